@@ -1,0 +1,87 @@
+//! Inputs of `attention`.
+
+use anyhow::Result;
+use kernproof_reference::DType;
+
+use super::cache::Side;
+use super::{Scene, descale};
+use crate::layout::place_pair;
+use crate::settings::{Sinks, Unused};
+
+pub fn inputs(scene: &mut Scene) -> Result<Vec<&'static str>> {
+    let (settings, designer) = (scene.settings, scene.designer);
+    let queries = scene.packing(|lengths| lengths.q)?;
+    let (tokens, heads) = (queries.tokens(), settings.q_heads);
+
+    let (q_type, q_scale) = (settings.q_dtype.unwrap_or(settings.dtype), scene.attention.q_scale);
+    let q =
+        scene.generate("q", q_type, &[tokens, heads, settings.head_size], |_, row, values| {
+            designer.query(queries.place(row, heads), values);
+            descale(values, q_scale, q_type);
+        })?;
+    let mut names = vec![q, scene.offsets("cu_seqlens_q", &queries)?];
+    names.extend(if settings.page_size.is_some() { paged(scene)? } else { packed(scene)? });
+
+    if settings.sinks != Sinks::None {
+        let shape = if settings.sinks == Sinks::PerHead { &[heads][..] } else { &[tokens, heads] };
+        let level = designer.sink_level();
+        names.push(scene.generate("sinks", DType::F32, shape, |random, _, row| {
+            random.fill(1.0, row);
+            row.iter_mut().for_each(|sink| *sink += level);
+        })?);
+    }
+    if settings.alibi {
+        names.push(scene.generate("alibi_slopes", DType::F32, &[heads], |_, _, slopes| {
+            for (head, slope) in slopes.iter_mut().enumerate() {
+                *slope = libm::exp2(-8.0 * (head + 1) as f64 / heads as f64);
+            }
+        })?);
+    }
+    if settings.rel_extent > 0 {
+        names.push(scene.noise("rel_logits", &[tokens, heads, settings.rel_extent], 1.0)?);
+    }
+    Ok(names)
+}
+
+fn packed(scene: &mut Scene) -> Result<Vec<&'static str>> {
+    let (settings, keys) = (scene.settings, scene.packing(|lengths| lengths.k)?);
+    if !scene.tensors.contains_key("k") {
+        let [k, v] = Side::both(scene);
+        let plan = |side: &Side, variety| {
+            scene.plan(side.dtype, &[keys.tokens(), settings.kv_heads, side.width], variety)
+        };
+        let views =
+            place_pair([plan(&k, 0)?, plan(&v, 1)?], settings.strides, &mut scene.memory, None)?;
+        for (side, view) in [k, v].iter().zip(views) {
+            scene.memory.write_rows(&view, view.rows(), |row, values| {
+                side.stored(keys.place(row, settings.kv_heads), values);
+                row
+            });
+            scene.tensors.insert(side.name.to_owned(), view);
+        }
+    }
+    Ok(vec!["k", "v", scene.offsets("cu_seqlens_k", &keys)?])
+}
+
+fn paged(scene: &mut Scene) -> Result<Vec<&'static str>> {
+    let lengths = scene.lengths;
+    let unused_entry = if scene.settings.unused == Unused::Nan { -1.0 } else { 0.0 };
+    let tables = &scene.cache(|lengths| lengths.k)?.tables;
+    let columns = 1 + tables.iter().map(Vec::len).max().unwrap_or(0);
+    anyhow::ensure!(
+        tables.len() * columns <= 1 << 26,
+        "`block_table` is past the limit of 2^26 entries"
+    );
+    let row = |table: &Vec<usize>| {
+        let entry = |column: usize| table.get(column).map_or(unused_entry, |page| *page as f64);
+        (0..columns).map(entry).collect::<Vec<_>>()
+    };
+    let table: Vec<f64> = tables.iter().flat_map(row).collect();
+    let keys: Vec<f64> = lengths.iter().map(|lengths| lengths.k as f64).collect();
+    Ok(vec![
+        "k_cache",
+        "v_cache",
+        scene.indices("block_table", &[lengths.len(), columns], &table)?,
+        scene.indices("seq_lens_k", &[lengths.len()], &keys)?,
+    ])
+}

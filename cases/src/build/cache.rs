@@ -1,0 +1,118 @@
+//! The keys and values of a case, and the paged cache that holds them.
+
+use anyhow::{Context, Result};
+use kernproof_reference::DType;
+use kernproof_reference::ops::pages::Pages;
+
+use super::{Scene, descale, unused_values};
+use crate::design::{Designer, Place};
+use crate::layout::place_pair;
+use crate::paging::Paging;
+use crate::random::Random;
+use crate::settings::{Lengths, Strides, Unused};
+
+/// K or V.
+pub struct Side<'a> {
+    pub name: &'static str,
+    pub width: usize,
+    /// As stored in the cache.
+    pub dtype: DType,
+    pub scale: f64,
+    designer: &'a Designer<'a>,
+}
+
+impl<'a> Side<'a> {
+    pub(super) fn both(scene: &Scene<'a>) -> [Self; 2] {
+        let Scene { settings, attention, designer, .. } = *scene;
+        let dtype = settings.kv_dtype.unwrap_or(settings.dtype);
+        [
+            ("k", settings.head_size, attention.k_scale),
+            ("v", settings.v_head_size(), attention.v_scale),
+        ]
+        .map(|(name, width, scale)| Self { name, width, dtype, scale, designer })
+    }
+
+    pub fn real(&self, place: Place, row: &mut [f64]) {
+        if self.name == "k" {
+            self.designer.key(place, row)
+        } else {
+            self.designer.value(place, row)
+        }
+    }
+
+    pub fn stored(&self, place: Place, row: &mut [f64]) {
+        self.real(place, row);
+        descale(row, self.scale, self.dtype);
+    }
+
+    fn unused(&self, unused: Unused, random: Random, row: &mut [f64]) {
+        match (self.name, unused) {
+            ("k", Unused::Stale) => self.designer.stale_key(random, row),
+            _ => unused_values(unused, random, row),
+        }
+        descale(row, self.scale, self.dtype);
+    }
+}
+
+impl Scene<'_> {
+    /// Adds `k_cache` and `v_cache` with the first `cached` keys of each sequence, unless they exist.
+    pub(super) fn cache(&mut self, cached: impl Fn(&Lengths) -> usize + Sync) -> Result<&Paging> {
+        let paging = match self.paging.take() {
+            Some(paging) => paging,
+            None => self.new_cache(cached)?,
+        };
+        Ok(self.paging.insert(paging))
+    }
+
+    fn new_cache(&mut self, cached: impl Fn(&Lengths) -> usize + Sync) -> Result<Paging> {
+        let (settings, lengths, sides) = (self.settings, self.lengths, Side::both(self));
+        let size = settings.page_size.context("a paged cache needs a `page_size`")?;
+        let pool =
+            Pages { layout: self.attention.kv_layout, count: 1, size, heads: settings.kv_heads };
+        let plans = |pool: Pages| -> Result<_> {
+            let plan = |at: usize| self.plan(sides[at].dtype, &pool.shape(sides[at].width), at);
+            Ok([plan(0)?, plan(1)?])
+        };
+
+        let [k_pitch, v_pitch] = plans(pool)?.map(|plan| plan.pitch());
+        let pitch = if settings.strides == Strides::Fused {
+            k_pitch + v_pitch
+        } else {
+            k_pitch.min(v_pitch)
+        };
+        let far_page = settings.pool_elements_log2.map(|bits| (1 << bits) / pitch);
+        let paging = Paging::new(
+            lengths,
+            size,
+            settings.shared_prefix,
+            far_page,
+            self.random.named("pages"),
+        );
+        let pool = Pages { count: paging.pool_pages(), ..pool };
+        let views =
+            place_pair(plans(pool)?, settings.strides, &mut self.memory, Some(&paging.resident))?;
+
+        let rows_per_page = size * pool.heads;
+        for (side, view) in sides.iter().zip(views) {
+            let name = format!("{}_cache", side.name);
+            let stale = self.random.named(&name);
+            self.memory.write_rows(&view, paging.pages.len() * rows_per_page, |at, values| {
+                let page = paging.pages[at / rows_per_page];
+                let (offset, head) = (at % rows_per_page / pool.heads, at % pool.heads);
+                match page.owner.map(|(sequence, first)| Place {
+                    sequence,
+                    token: first + offset,
+                    head,
+                }) {
+                    Some(place) if place.token < cached(&lengths[place.sequence]) => {
+                        side.stored(place, values)
+                    }
+                    _ => side.unused(settings.unused, stale.at(at), values),
+                }
+                pool.row(page.id * size + offset, head)
+            });
+            self.tensors.insert(name, view);
+        }
+        Ok(paging)
+    }
+}

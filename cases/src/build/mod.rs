@@ -1,0 +1,196 @@
+//! Turns a case's settings into calls on filled buffers.
+//!
+//! Steps are joined by name: an operation takes a tensor that an earlier step left under the name
+//! of one of its inputs, and the rest are generated.
+
+mod attention;
+mod cache;
+mod cache_write;
+mod cast;
+mod inkling_prep;
+mod merge;
+
+use anyhow::{Result, bail, ensure};
+use kernproof_reference::call::{Call, Views};
+use kernproof_reference::{DType, Memory, Operation, View, ops};
+
+use crate::GENERATOR_VERSION;
+use crate::design::{Designer, Place, STALE_SPREAD};
+use crate::layout::Plan;
+use crate::paging::Paging;
+use crate::random::Random;
+use crate::settings::{Design, Lengths, Settings, Unused};
+
+/// Adds an operation's inputs to the scene and names them.
+type Builder = fn(&mut Scene) -> Result<Vec<&'static str>>;
+
+fn builder(op: &str) -> Result<(Builder, &'static [Design])> {
+    use Design::*;
+    Ok(match op {
+        "attention" => (attention::inputs, &[Normal, Sunk, Ladder, Flat]),
+        "merge_attention_states" => (merge::inputs, &[Normal, Sunk]),
+        "kv_cache_write" => (cache_write::inputs, &[Normal, Sunk, Ladder, Flat, Edges]),
+        "inkling_qkv_prep" => (inkling_prep::inputs, &[Normal]),
+        "cast" => (cast::inputs, &[Edges]),
+        _ => bail!("no inputs can be generated for {op}"),
+    })
+}
+
+/// A case, ready to run: its calls in order, on one memory. Outputs are poisoned.
+pub struct Instance {
+    pub memory: Memory,
+    pub calls: Vec<Call>,
+}
+
+pub fn instance(id: &str, op: &str, settings: &Settings, seed: u64) -> Result<Instance> {
+    let random = Random::new(seed).at(GENERATOR_VERSION as usize).named(id);
+    let attention =
+        ops::attention::Settings::parse(&settings.params_of(Operation::named("attention")?))?;
+    let lengths = settings.lengths();
+    let mut scene = Scene {
+        settings,
+        attention: &attention,
+        lengths: &lengths,
+        designer: &Designer::new(settings, &attention, &lengths, random),
+        random,
+        memory: Memory::default(),
+        tensors: Views::new(),
+        paging: None,
+    };
+    let steps: Vec<&str> = settings.steps.iter().map(|step| step.op.as_str()).collect();
+    let steps = if steps.is_empty() { vec![op] } else { steps };
+    let calls = steps.into_iter().map(|op| scene.step(op)).collect::<Result<_>>()?;
+    Ok(Instance { memory: scene.memory, calls })
+}
+
+struct Scene<'a> {
+    settings: &'a Settings,
+    /// Designs and caches follow the scale, masks and layout that attention will use.
+    attention: &'a ops::attention::Settings,
+    lengths: &'a [Lengths],
+    designer: &'a Designer<'a>,
+    random: Random,
+    memory: Memory,
+    tensors: Views,
+    paging: Option<Paging>,
+}
+
+impl Scene<'_> {
+    fn step(&mut self, op: &str) -> Result<Call> {
+        let (build, designs) = builder(op)?;
+        let design = self.settings.design;
+        ensure!(
+            designs.contains(&design),
+            "{op} has no `design` {}",
+            format!("{design:?}").to_lowercase()
+        );
+        let inputs =
+            build(self)?.into_iter().map(|name| (name.to_owned(), self.tensors[name].clone()));
+        let params = self.settings.params_of(Operation::named(op)?);
+        let mut call = Call::new(op, &params, inputs.collect(), &self.memory)?;
+        for output in call.describe_outputs(&self.memory)?.iter().filter(|output| !output.in_place)
+        {
+            let view = self.allocate(output.dtype, &output.shape)?;
+            call.outputs.insert(output.name.to_owned(), view);
+        }
+        self.tensors.extend(call.outputs.clone());
+        Ok(call)
+    }
+
+    fn plan(&self, dtype: DType, shape: &[usize], variety: usize) -> Result<Plan> {
+        Plan::new(dtype, shape, self.settings.strides, self.memory.buffers().len() + variety)
+    }
+
+    fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<View> {
+        self.plan(dtype, shape, 0)?.place(&mut self.memory, None)
+    }
+
+    /// Generates a tensor row by row, unless an earlier step left one of this name.
+    fn generate(
+        &mut self,
+        name: &'static str,
+        dtype: DType,
+        shape: &[usize],
+        fill: impl Fn(Random, usize, &mut [f64]) + Sync,
+    ) -> Result<&'static str> {
+        if !self.tensors.contains_key(name) {
+            let (view, random) = (self.allocate(dtype, shape)?, self.random.named(name));
+            self.memory.write_rows(&view, view.rows(), |row, values| {
+                fill(random.at(row), row, values);
+                row
+            });
+            self.tensors.insert(name.to_owned(), view);
+        }
+        Ok(name)
+    }
+
+    /// Normal values in the case's type.
+    fn noise(
+        &mut self,
+        name: &'static str,
+        shape: &[usize],
+        deviation: f64,
+    ) -> Result<&'static str> {
+        self.generate(name, self.settings.dtype, shape, |random, _, row| {
+            random.fill(deviation, row)
+        })
+    }
+
+    fn indices(
+        &mut self,
+        name: &'static str,
+        shape: &[usize],
+        values: &[f64],
+    ) -> Result<&'static str> {
+        // Serving stacks keep slots in 64 bits, whatever the other indices are.
+        let dtype = if name == "slot_mapping" { DType::I64 } else { self.settings.index_dtype };
+        let view = self.memory.add_values(dtype, shape, values)?;
+        self.tensors.insert(name.to_owned(), view);
+        Ok(name)
+    }
+
+    fn offsets(&mut self, name: &'static str, packing: &Packing) -> Result<&'static str> {
+        let offsets: Vec<f64> = packing.offsets.iter().map(|offset| *offset as f64).collect();
+        self.indices(name, &[offsets.len()], &offsets)
+    }
+
+    /// How the queries, or the keys, of the batch are packed.
+    fn packing(&self, length: impl Fn(&Lengths) -> usize) -> Result<Packing> {
+        ensure!(self.lengths.iter().any(|lengths| lengths.q > 0), "`batch` has no query tokens");
+        let mut offsets = vec![0];
+        self.lengths
+            .iter()
+            .for_each(|lengths| offsets.push(offsets[offsets.len() - 1] + length(lengths)));
+        Ok(Packing { offsets })
+    }
+}
+
+struct Packing {
+    offsets: Vec<usize>,
+}
+
+impl Packing {
+    fn tokens(&self) -> usize {
+        self.offsets[self.offsets.len() - 1]
+    }
+
+    /// What a row of a [tokens, heads, width] tensor holds.
+    fn place(&self, row: usize, heads: usize) -> Place {
+        let sequence = self.offsets.partition_point(|offset| *offset <= row / heads) - 1;
+        Place { sequence, token: row / heads - self.offsets[sequence], head: row % heads }
+    }
+}
+
+/// Turns real values into those that a tensor with this scale stores.
+fn descale(row: &mut [f64], scale: f64, dtype: DType) {
+    let (factor, largest) = (if scale == 0.0 { 1.0 } else { scale.recip() }, dtype.largest());
+    row.iter_mut().for_each(|x| *x = (*x * factor).clamp(-largest, largest));
+}
+
+/// Values for memory that a call must not use.
+fn unused_values(unused: Unused, random: Random, row: &mut [f64]) {
+    match unused {
+        Unused::Stale => random.fill(STALE_SPREAD, row),
+        Unused::Nan => row.fill(f64::NAN),
+    }
+}

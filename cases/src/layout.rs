@@ -1,0 +1,78 @@
+//! Places tensors in guarded buffers, with the strides that a case asks for.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use kernproof_reference::{DType, GUARD_BYTES, Memory, View, element_count};
+
+use crate::settings::Strides;
+
+/// Padding keeps every row on a 16-byte boundary, as kernels may require.
+const PAD_ELEMENTS: usize = 16;
+
+/// A tensor's strides, before it has a buffer.
+pub struct Plan {
+    view: View,
+}
+
+impl Plan {
+    /// `variety` gives the tensors of one case different padding.
+    pub fn new(dtype: DType, shape: &[usize], strides: Strides, variety: usize) -> Result<Self> {
+        element_count(shape)?;
+        let mut view = View::packed(0, GUARD_BYTES, dtype, shape);
+        let rank = shape.len();
+        match strides {
+            Strides::Padded if rank >= 3 => {
+                for axis in (0..rank - 1).rev() {
+                    let padding = PAD_ELEMENTS * (1 + (variety + axis) % 3);
+                    view.strides[axis] = view.strides[axis + 1] * shape[axis + 1] + padding;
+                }
+            }
+            // The token axis and the head axis trade places.
+            Strides::Transposed if rank >= 3 => {
+                view.strides[rank - 3] = shape[rank - 1];
+                view.strides[rank - 2] = shape[rank - 1] * shape[rank - 3];
+            }
+            _ => {}
+        }
+        Ok(Self { view })
+    }
+
+    /// Elements from one token or page to the next.
+    pub fn pitch(&self) -> usize {
+        self.view.strides[0]
+    }
+
+    /// A poisoned tensor. If `used` is given, only those entries of the first axis exist.
+    pub fn place(self, memory: &mut Memory, used: Option<&[Range<usize>]>) -> Result<View> {
+        let mut view = self.view;
+        let ends = view.shape.iter().zip(&view.strides).map(|(size, stride)| size * stride);
+        let bytes = ends.max().unwrap_or(1) * view.dtype.size();
+        let pitch = view.strides.first().unwrap_or(&1) * view.dtype.size();
+        view.buffer = match used {
+            Some(used) => {
+                memory.add_guarded(bytes, used.iter().map(|r| r.start * pitch..r.end * pitch))?
+            }
+            None => memory.add_guarded(bytes, std::iter::once(0..bytes))?,
+        };
+        Ok(view)
+    }
+}
+
+/// K and V. Fused, they alternate along the first axis of one buffer.
+pub fn place_pair(
+    [k, v]: [Plan; 2],
+    strides: Strides,
+    memory: &mut Memory,
+    used: Option<&[Range<usize>]>,
+) -> Result<[View; 2]> {
+    if strides != Strides::Fused {
+        return Ok([k.place(memory, used)?, v.place(memory, used)?]);
+    }
+    let (k_pitch, pitch) = (k.pitch(), k.pitch() + v.pitch());
+    let (mut k, mut v) = (k, v.view);
+    (k.view.strides[0], v.strides[0]) = (pitch, pitch);
+    let k = k.place(memory, used)?;
+    (v.buffer, v.offset) = (k.buffer, k.offset + k_pitch * k.dtype.size());
+    Ok([k, v])
+}

@@ -1,0 +1,71 @@
+//! Deals the pages of a pool out to the sequences, in shuffled order.
+
+use std::ops::Range;
+
+use crate::random::Random;
+use crate::settings::Lengths;
+
+pub struct Paging {
+    pub page_size: usize,
+    /// The pages of each sequence, in order.
+    pub tables: Vec<Vec<usize>>,
+    /// Every page that exists. The first is page 0, which no sequence has.
+    pub pages: Vec<Page>,
+    /// The ids of those pages.
+    pub resident: Vec<Range<usize>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Page {
+    pub id: usize,
+    /// The sequence whose keys it holds, and the first of them.
+    pub owner: Option<(usize, usize)>,
+}
+
+impl Paging {
+    /// With `far_page`, most pages lie on both sides of that id and the rest at the pool's start,
+    /// where an offset that wraps round would land.
+    pub fn new(
+        lengths: &[Lengths],
+        page_size: usize,
+        shared_prefix: usize,
+        far_page: Option<usize>,
+        random: Random,
+    ) -> Self {
+        let cached = |lengths: &Lengths| lengths.k.saturating_sub(lengths.q);
+        let shareable = |lengths: &Lengths| shared_prefix.min(cached(lengths)) / page_size;
+        let shared =
+            |b: usize| if b == 0 { 0 } else { shareable(&lengths[0]).min(shareable(&lengths[b])) };
+        let own = |b: usize| shared(b)..lengths[b].k.div_ceil(page_size);
+
+        let used: usize = (0..lengths.len()).map(|b| own(b).len()).sum();
+        let count = used + 2 + used / 32;
+        let near = count / 4 + 1;
+        let far_start = far_page.map_or(near, |far| far.saturating_sub(count / 8).max(near));
+        let resident = vec![0..near, far_start..far_start + count - near];
+        let ids = resident.iter().cloned().flatten();
+        let mut pages: Vec<Page> = ids.map(|id| Page { id, owner: None }).collect();
+        random.shuffle(&mut pages[1..]);
+
+        let mut free = pages[1..].iter_mut();
+        let mut tables: Vec<Vec<usize>> = Vec::new();
+        for sequence in 0..lengths.len() {
+            let mut table =
+                tables.first().map_or(Vec::new(), |first| first[..shared(sequence)].to_vec());
+            for (column, page) in own(sequence).zip(&mut free) {
+                page.owner = Some((sequence, column * page_size));
+                table.push(page.id);
+            }
+            tables.push(table);
+        }
+        Self { page_size, tables, pages, resident }
+    }
+
+    pub fn pool_pages(&self) -> usize {
+        self.resident[1].end
+    }
+
+    pub fn slot(&self, sequence: usize, key: usize) -> usize {
+        self.tables[sequence][key / self.page_size] * self.page_size + key % self.page_size
+    }
+}

@@ -1,0 +1,221 @@
+//! Everything that a segment of an id can set. `docs/cases.md` describes each key.
+
+use anyhow::{Result, bail, ensure};
+use kernproof_reference::{DType, Operation, Params, typed};
+use serde::Deserialize;
+use serde_json::Value;
+
+const MAX_WIDTH: usize = 1 << 16;
+const MAX_SEQUENCES: usize = 1 << 16;
+const MAX_TOKENS: usize = 1 << 24;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub steps: Vec<Step>,
+    /// Each step takes the parameters that its operation has.
+    pub params: Params,
+
+    pub q_heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub v_head_size: Option<usize>,
+    pub rel_extent: usize,
+    pub rel_rank: usize,
+    pub conv_width: usize,
+    pub sinks: Sinks,
+    pub alibi: bool,
+
+    pub batch: Vec<Sequences>,
+    pub parts: usize,
+    pub judged_tokens: Option<usize>,
+
+    pub dtype: DType,
+    pub q_dtype: Option<DType>,
+    pub kv_dtype: Option<DType>,
+    pub index_dtype: DType,
+    pub strides: Strides,
+    pub page_size: Option<usize>,
+    pub shared_prefix: usize,
+    pub pool_elements_log2: Option<u32>,
+    pub unused: Unused,
+    pub holes: bool,
+
+    pub design: Design,
+    pub spread: f64,
+    pub depth: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Step {
+    pub op: String,
+}
+
+/// `count` sequences; each has `k_step` more keys than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sequences {
+    q: usize,
+    k: usize,
+    count: Option<usize>,
+    #[serde(default)]
+    k_step: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lengths {
+    pub q: usize,
+    pub k: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sinks {
+    None,
+    PerHead,
+    PerToken,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Strides {
+    Packed,
+    Padded,
+    Transposed,
+    Fused,
+}
+
+/// What lies in memory that a call must not use.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unused {
+    Stale,
+    Nan,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Design {
+    Normal,
+    Sunk,
+    Ladder,
+    Flat,
+    Edges,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            steps: Vec::new(),
+            params: Params::new(),
+            q_heads: 1,
+            kv_heads: 1,
+            head_size: 128,
+            v_head_size: None,
+            rel_extent: 0,
+            rel_rank: 16,
+            conv_width: 4,
+            sinks: Sinks::None,
+            alibi: false,
+            batch: Vec::new(),
+            parts: 2,
+            judged_tokens: None,
+            dtype: DType::BF16,
+            q_dtype: None,
+            kv_dtype: None,
+            index_dtype: DType::I32,
+            strides: Strides::Packed,
+            page_size: None,
+            shared_prefix: 0,
+            pool_elements_log2: None,
+            unused: Unused::Stale,
+            holes: false,
+            design: Design::Normal,
+            spread: 1.0,
+            depth: 24.0,
+        }
+    }
+}
+
+impl Settings {
+    /// Checks what can be checked of one segment alone.
+    pub fn parse(table: Value) -> Result<Self> {
+        let settings: Self = typed::decode(table)?;
+        let known: Params = Operation::all().iter().flat_map(Operation::defaults).collect();
+        if let Some(key) = settings.params.keys().find(|key| !known.contains_key(*key)) {
+            bail!(typed::unknown("parameter", key, known.keys().map(String::as_str)));
+        }
+        for step in &settings.steps {
+            Operation::named(&step.op)?;
+        }
+        for (key, size, least, most) in [
+            ("q_heads", settings.q_heads, 1, MAX_WIDTH),
+            ("kv_heads", settings.kv_heads, 1, MAX_WIDTH),
+            ("head_size", settings.head_size, 1, MAX_WIDTH),
+            ("v_head_size", settings.v_head_size(), 1, MAX_WIDTH),
+            ("rel_extent", settings.rel_extent, 0, MAX_WIDTH),
+            ("rel_rank", settings.rel_rank, 1, MAX_WIDTH),
+            ("conv_width", settings.conv_width, 1, MAX_WIDTH),
+            ("parts", settings.parts, 1, MAX_WIDTH),
+            ("page_size", settings.page_size.unwrap_or(1), 1, MAX_WIDTH),
+            ("judged_tokens", settings.judged_tokens.unwrap_or(1), 1, MAX_TOKENS),
+            ("pool_elements_log2", settings.pool_elements_log2.unwrap_or(0) as usize, 0, 33),
+            ("steps", settings.steps.len(), 0, 64),
+        ] {
+            ensure!(
+                (least..=most).contains(&size),
+                "`{key}` is {size}; the limits are {least} and {most}"
+            );
+        }
+        let is_index = matches!(settings.index_dtype, DType::I32 | DType::I64);
+        ensure!(is_index, "`index_dtype` is {}; expected i32 or i64", settings.index_dtype);
+        settings.check_batch()?;
+        Ok(settings)
+    }
+
+    fn check_batch(&self) -> Result<()> {
+        let (mut sequences, mut tokens) = (0.0, 0.0);
+        for entry in &self.batch {
+            let count = entry.count.unwrap_or(1) as f64;
+            let mean_keys = entry.k as f64 + entry.k_step as f64 * (count - 1.0) / 2.0;
+            sequences += count;
+            tokens += count * mean_keys.max(entry.q as f64);
+        }
+        ensure!(
+            sequences <= MAX_SEQUENCES as f64 && tokens <= MAX_TOKENS as f64,
+            "`batch` has {tokens} tokens in {sequences} sequences, \
+             past the limit of {MAX_TOKENS} tokens or {MAX_SEQUENCES} sequences"
+        );
+        Ok(())
+    }
+
+    /// Checks the settings of a whole case.
+    pub fn validate(&self, op: &str) -> Result<()> {
+        let Self { q_heads, kv_heads, .. } = self;
+        ensure!(
+            q_heads % kv_heads == 0,
+            "`q_heads` is {q_heads}, no multiple of `kv_heads` {kv_heads}"
+        );
+        let has_op = self.steps.is_empty() || self.steps.iter().any(|step| step.op == op);
+        ensure!(has_op, "`steps` does not include {op}");
+        Ok(())
+    }
+
+    pub fn v_head_size(&self) -> usize {
+        self.v_head_size.unwrap_or(self.head_size)
+    }
+
+    pub fn lengths(&self) -> Vec<Lengths> {
+        let expand = |&Sequences { q, k, count, k_step }| {
+            (0..count.unwrap_or(1)).map(move |at| Lengths { q, k: k + at * k_step })
+        };
+        self.batch.iter().flat_map(expand).collect()
+    }
+
+    pub fn params_of(&self, op: &Operation) -> Params {
+        let (mut params, known) = (self.params.clone(), op.defaults());
+        params.retain(|key, _| known.contains_key(key));
+        params
+    }
+}

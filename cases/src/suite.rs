@@ -1,0 +1,143 @@
+//! The format of a suite file.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::Read;
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kernproof_reference::typed;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use toml::Spanned;
+
+const FORMAT_VERSION: i64 = 1;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Each tier includes the ones before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tier {
+    #[default]
+    Smoke,
+    Full,
+    Stress,
+}
+
+pub type Segments = BTreeMap<Spanned<String>, toml::Table>;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Suite {
+    version: i64,
+    pub geometry: Segments,
+    pub shape: Segments,
+    pub variant: Segments,
+    pub input: Segments,
+    pub cases: Vec<Group>,
+    pub bench: Vec<Bench>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Group {
+    #[serde(default)]
+    pub tier: Tier,
+    /// What these cases are designed to catch.
+    #[serde(default)]
+    pub purpose: String,
+    pub ids: Vec<Spanned<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Bench {
+    pub id: String,
+    pub case: Spanned<String>,
+    pub peer: String,
+}
+
+/// A suite's text, and what to call it in errors.
+pub struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self> {
+        let name = path.display().to_string();
+        let mut bytes = Vec::new();
+        let file = std::fs::File::open(path);
+        let read = file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+        ensure!(
+            read.with_context(|| name.clone())? as u64 <= MAX_FILE_BYTES,
+            "{name}: the file is past the limit of {} MiB",
+            MAX_FILE_BYTES >> 20
+        );
+        let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+        let text = text.ok_or_else(|| anyhow!("{name}: not UTF-8 text; save it as UTF-8"))?;
+        Ok(Self { text: text.trim_start_matches('\u{feff}').to_owned(), name })
+    }
+
+    /// `file:line` of a byte offset.
+    pub fn place(&self, offset: usize) -> String {
+        let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+        format!("{}:{line}", self.name)
+    }
+
+    pub fn parse(&self) -> Result<Suite> {
+        let located = |error: toml::de::Error| {
+            let start = error.span().map_or(0, |span| span.start);
+            let line_start = self.text[..self.text.floor_char_boundary(start)].rfind('\n');
+            let line = self.text[line_start.map_or(0, |at| at + 1)..].lines().next();
+            let line: String = line.unwrap_or_default().trim().chars().take(120).collect();
+            anyhow!(
+                "{}: {}\n    {line}",
+                self.place(start),
+                typed::with_suggestion(error.message())
+            )
+        };
+        // The version comes first: a newer file may fail to parse for no fault of its own.
+        let table: toml::Table = toml::from_str(&self.text).map_err(located)?;
+        if let Some(version) = table.get("version").and_then(toml::Value::as_integer)
+            && version > FORMAT_VERSION
+        {
+            bail!("{}: `version` is {version}; this kernproof reads {FORMAT_VERSION}", self.name);
+        }
+        let suite: Suite = toml::from_str(&self.text).map_err(located)?;
+        let versioned = suite.version == FORMAT_VERSION;
+        ensure!(versioned, "{}: start the file with `version = {FORMAT_VERSION}`", self.name);
+        Ok(suite)
+    }
+}
+
+/// JSON would turn NaN into null, which reads as "use the default".
+pub fn to_json(key: &str, value: &toml::Value) -> Result<Value> {
+    Ok(match value {
+        toml::Value::Float(x) if !x.is_finite() => bail!("`{key}` is {x}; it must be finite"),
+        toml::Value::Datetime(date) => bail!("`{key}` is the date {date}"),
+        toml::Value::Array(items) => {
+            items.iter().map(|item| to_json(key, item)).collect::<Result<_>>()?
+        }
+        toml::Value::Table(table) => {
+            let entries = table.iter().map(|(key, item)| Ok((key.clone(), to_json(key, item)?)));
+            Value::Object(entries.collect::<Result<_>>()?)
+        }
+        plain => serde_json::to_value(plain)?,
+    })
+}
+
+impl FromStr for Tier {
+    type Err = kernproof_reference::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        typed::decode(Value::from(name))
+    }
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,97 @@
+// Online softmax over accumulator fragments, in base 2.
+#pragma once
+#include "codec.cuh"
+
+constexpr float LOG2_E = 1.44269504088896341f;
+
+__device__ inline float exp2_approx(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// The state of the 2 * M rows that a lane has a part of.
+template <int M>
+struct Softmax {
+    // The maximum is raised only when a score passes it by this much, which saves nearly all
+    // rescaling. Weights then reach 2^8, well inside f16.
+    static constexpr float SLACK = 8.0f;
+
+    float top[M][2];
+    float sum[M][2];  // of this lane's columns
+
+    __device__ Softmax() {
+#pragma unroll
+        for (int r = 0; r < 2 * M; ++r) {
+            top[r / 2][r % 2] = -INFINITY_F32;
+            sum[r / 2][r % 2] = 0.0f;
+        }
+    }
+
+    // Turns scores into weights. `to_log2` is positive, and scales them to base 2.
+    template <int N, int D>
+    __device__ void absorb(float (&s)[M][N][4], float to_log2, float (&o)[M][D][4]) {
+        float tile_top[M][2];
+        bool raised = false;
+#pragma unroll
+        for (int r = 0; r < 2 * M; ++r) {
+            const int m = r / 2, half = r % 2;
+            float largest = -INFINITY_F32;
+#pragma unroll
+            for (int c = 0; c < 2 * N; ++c) largest = fmaxf(largest, s[m][c / 2][2 * half + c % 2]);
+            tile_top[m][half] = __fmul_rn(largest, to_log2);
+            raised |= tile_top[m][half] > top[m][half] + SLACK;
+        }
+        if (__any_sync(~0u, raised)) {
+#pragma unroll
+            for (int r = 0; r < 2 * M; ++r) {
+                const int m = r / 2, half = r % 2;
+                float largest = fmaxf(tile_top[m][half], __shfl_xor_sync(~0u, tile_top[m][half], 1));
+                largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
+                const float shrink = raise(m, half, largest);
+#pragma unroll
+                for (int c = 0; c < 2 * D; ++c) o[m][c / 2][2 * half + c % 2] *= shrink;
+            }
+        }
+#pragma unroll
+        for (int r = 0; r < 2 * M; ++r) {
+            const int m = r / 2, half = r % 2;
+            const float base = finite_top(m, half);
+#pragma unroll
+            for (int c = 0; c < 2 * N; ++c) {
+                float& weight = s[m][c / 2][2 * half + c % 2];
+                weight = exp2_approx(fmaf(weight, to_log2, -base));
+                sum[m][half] += weight;
+            }
+        }
+    }
+
+    struct Total {
+        float normaliser;  // 0 for an empty row
+        float log2_sum;
+    };
+
+    // `sink` is in base 2, and -inf for none.
+    __device__ Total finish(int m, int half, float sink) {
+        sum[m][half] += __shfl_xor_sync(~0u, sum[m][half], 1);
+        sum[m][half] += __shfl_xor_sync(~0u, sum[m][half], 2);
+        const float shrink = raise(m, half, sink);
+        const float total = sum[m][half] + exp2_approx(sink - finite_top(m, half));
+        return {total > 0.0f ? shrink / total : 0.0f, top[m][half] + log2f(total)};
+    }
+
+private:
+    // A row that has seen no key must not compute -inf - -inf.
+    __device__ float finite_top(int m, int half) const {
+        return top[m][half] == -INFINITY_F32 ? 0.0f : top[m][half];
+    }
+
+    // Returns the factor by which earlier weights shrink.
+    __device__ float raise(int m, int half, float score) {
+        const float before = top[m][half];
+        top[m][half] = fmaxf(before, score);
+        const float shrink = exp2_approx(before - finite_top(m, half));
+        sum[m][half] *= shrink;
+        return shrink;
+    }
+};

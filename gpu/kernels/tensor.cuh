@@ -1,0 +1,44 @@
+// Element access to a strided `Tensor` of any type. An absent tensor has a null `data`.
+#pragma once
+#include "codec.cuh"
+
+__device__ inline char* address(const Tensor& t, long long i, long long j = 0, long long k = 0,
+                                long long l = 0) {
+    return t.data + i * t.byte_strides[0] + j * t.byte_strides[1] + k * t.byte_strides[2] +
+           l * t.byte_strides[3];
+}
+
+__device__ inline float load(const Tensor& t, long long i, long long j = 0, long long k = 0,
+                             long long l = 0) {
+    const char* at = address(t, i, j, k, l);
+    if (t.dtype == BF16) return from_bf16(*(const unsigned short*)at);
+    if (t.dtype == F16) return from_f16(*(const unsigned short*)at);
+    return *(const float*)at;
+}
+
+__device__ inline long long load_index(const Tensor& t, long long i, long long j = 0) {
+    const char* at = address(t, i, j);
+    return t.dtype == I64 ? *(const long long*)at : *(const int*)at;
+}
+
+// FP8 saturates.
+__device__ inline void store(float x, const Tensor& t, long long i, long long j = 0, long long k = 0,
+                             long long l = 0) {
+    char* at = address(t, i, j, k, l);
+    if (t.dtype == BF16) *(unsigned short*)at = pack_bf16(x, 0.0f);
+    else if (t.dtype == F16) *(unsigned short*)at = pack_f16(x, 0.0f);
+    else if (t.dtype == E4M3) *at = encode(saturate(x, E4M3_FORMAT), E4M3_FORMAT);
+    else if (t.dtype == E5M2) *at = encode(saturate(x, E5M2_FORMAT), E5M2_FORMAT);
+    else *(float*)at = x;
+}
+
+struct Span {
+    int start, length;
+};
+
+// The rows of one sequence. Without offsets, one sequence has them all.
+__device__ inline Span sequence_rows(const Tensor& offsets, int sequence, int total) {
+    if (!offsets.data) return {0, total};
+    const int start = load_index(offsets, sequence);
+    return {start, int(load_index(offsets, sequence + 1)) - start};
+}

@@ -1,0 +1,56 @@
+// Loads tiles into shared memory through a table of row pointers, so that packed, strided and
+// paged tensors take the same path.
+#pragma once
+#include "mma.cuh"
+
+// 16 bytes of padding put the eight rows of a fragment into different banks.
+template <int ROWS, int WIDTH>
+struct alignas(16) Tile {
+    static constexpr int PITCH = WIDTH + 8;
+    Element at[ROWS][PITCH];
+};
+
+// FP8 widens exactly; its scale is applied in f32.
+__device__ inline uint4 widen_fp8(uint2 codes, const Format& format) {
+    const auto pair = [&](unsigned bits) {
+        return pack(decode(bits & 0xFF, format), decode(bits >> 8 & 0xFF, format));
+    };
+    return {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
+}
+
+// Starts the copy. Columns from `width` on become zero. Eight threads share a row.
+template <int THREADS, int ROWS, int WIDTH>
+__device__ inline void load_tile(Tile<ROWS, WIDTH>& tile, const char* const (&rows)[ROWS], int dtype,
+                                 int width) {
+    const int first_row = threadIdx.x / 8, first_column = threadIdx.x % 8 * 8;
+    if (dtype == E4M3 || dtype == E5M2) {
+#pragma unroll 1
+        for (int row = first_row; row < ROWS; row += THREADS / 8) {
+#pragma unroll 1
+            for (int column = first_column; column < WIDTH; column += 64) {
+                const uint2 codes = column < width ? *(const uint2*)(rows[row] + column) : uint2{0, 0};
+                *(uint4*)&tile.at[row][column] =
+                    dtype == E4M3 ? widen_fp8(codes, E4M3_FORMAT) : widen_fp8(codes, E5M2_FORMAT);
+            }
+        }
+        return;
+    }
+    const unsigned first = shared_address(&tile.at[first_row][first_column]);
+#pragma unroll
+    for (int row = 0; row < ROWS; row += THREADS / 8) {
+        if (ROWS % (THREADS / 8) != 0 && first_row + row >= ROWS) break;
+        const char* from = rows[first_row + row] + 2 * first_column;
+#pragma unroll
+        for (int column = 0; column < WIDTH; column += 64) {
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                         :: "r"(first + 2 * (row * tile.PITCH + column)), "l"(from + 2 * column),
+                            "r"(first_column + column < width ? 16 : 0) : "memory");
+        }
+    }
+}
+
+// Waits for every copy of the block. It is also the barrier that frees the other tile.
+__device__ inline void await_tiles() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+}

@@ -1,0 +1,38 @@
+use anyhow::Result;
+use kernproof_reference::ops::merge::Problem;
+use kernproof_reference::{Inputs, Params};
+
+use super::Written;
+
+pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = Problem::bind(params, inputs)?;
+    let (rows, width) = (problem.tokens * problem.heads, problem.head_size);
+    let to_log2 = (problem.settings.lse_base.ln() / std::f64::consts::LN_2) as f32;
+    let mut out = vec![0.0; rows * width];
+    let lse = out.chunks_mut(width).enumerate().map(|(at, out)| {
+        let lses: Vec<f32> =
+            (0..problem.parts).map(|part| problem.lses.get(part * rows + at) as f32).collect();
+        row(&lses, to_log2, out, |part, into| {
+            problem.outs.read_f32((part * rows + at) * width, into)
+        })
+    });
+    let lse = Written::whole("lse", lse.collect());
+    Ok(vec![Written::whole("out", out), lse])
+}
+
+/// Merges one row into the zeroed `out` and returns its LSE. Empty parts are not read.
+pub fn row(lses: &[f32], to_log2: f32, out: &mut [f32], read: impl Fn(usize, &mut [f32])) -> f32 {
+    let parts = || lses.iter().enumerate().filter(|(_, lse)| !lse.is_infinite());
+    let top = parts().fold(f32::NEG_INFINITY, |top, (_, lse)| top.max(*lse));
+    let (mut total, mut values) = (0.0, vec![0.0; out.len()]);
+    for (part, lse) in parts() {
+        let weight = ((lse - top) * to_log2).exp2();
+        read(part, &mut values);
+        out.iter_mut().zip(&values).for_each(|(out, x)| *out += weight * x);
+        total += weight;
+    }
+    if total > 0.0 {
+        out.iter_mut().for_each(|x| *x /= total);
+    }
+    top + total.log2() / to_log2
+}

@@ -1,0 +1,127 @@
+//! Kernel arguments. Each struct is declared once, for both Rust and CUDA.
+
+use bytemuck::NoUninit;
+use kernproof_reference::{DType, Specials};
+
+/// A type with the same layout on both sides.
+pub trait CType {
+    const NAME: &'static str;
+    const ARRAY: &'static str = "";
+}
+
+macro_rules! c_types {
+    ($($rust:ty => $name:literal $($array:literal)?),*) => {$(
+        impl CType for $rust {
+            const NAME: &'static str = $name;
+            $(const ARRAY: &'static str = $array;)?
+        }
+    )*};
+}
+
+c_types!(
+    i32 => "int", u32 => "unsigned", f32 => "float", i64 => "long long", u64 => "char*",
+    [i64; 4] => "long long" "[4]", Tensor => "Tensor", Format => "Format"
+);
+
+/// Declares a struct, and a `declaration()` of it in CUDA. `NoUninit` rejects implicit padding.
+macro_rules! c_struct {
+    ($(#[$meta:meta])* $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Default, bytemuck::NoUninit)]
+        #[repr(C)]
+        pub struct $name { $($(#[$field_meta])* pub $field: $type,)* }
+
+        impl $name {
+            pub fn declaration() -> String {
+                use $crate::cuda::args::CType;
+                let fields = [$(format!(" {} {}{};", <$type>::NAME, stringify!($field), <$type>::ARRAY)),*];
+                format!("struct {} {{{} }};\n", stringify!($name), fields.concat())
+            }
+        }
+    };
+}
+pub(super) use c_struct;
+
+c_struct! {
+    /// The default is an absent tensor.
+    Tensor {
+        data: u64,
+        byte_strides: [i64; 4],
+        dtype: i32,
+        padding: i32,
+    }
+}
+
+c_struct!(Format {
+    exponent_bits: i32,
+    fraction_bits: i32,
+    bias: i32,
+    largest_code: u32,
+    nan_code: u32,
+    specials: i32,
+});
+
+impl Tensor {
+    /// `strides` are in elements, for at most four axes.
+    pub fn new(data: u64, dtype: DType, strides: &[usize]) -> Self {
+        let stride =
+            |axis: usize| strides.get(axis).map_or(0, |stride| (stride * dtype.size()) as i64);
+        Self { data, byte_strides: std::array::from_fn(stride), dtype: dtype as i32, padding: 0 }
+    }
+
+    /// Puts an axis in front, along which nothing moves.
+    pub fn broadcast(self) -> Self {
+        let [a, b, c, _] = self.byte_strides;
+        Self { byte_strides: [0, a, b, c], ..self }
+    }
+}
+
+impl From<kernproof_reference::Format> for Format {
+    fn from(format: kernproof_reference::Format) -> Self {
+        let layout = format.layout();
+        Self {
+            exponent_bits: layout.exponent_bits as i32,
+            fraction_bits: layout.fraction_bits as i32,
+            bias: layout.bias,
+            largest_code: layout.largest_code.into(),
+            nan_code: layout.nan_code.unwrap_or_default().into(),
+            specials: layout.specials as i32,
+        }
+    }
+}
+
+/// The declarations that every kernel starts with.
+pub fn prelude() -> String {
+    use DType::*;
+    let mut text = Tensor::declaration() + &Format::declaration();
+    let types = [F32, F16, BF16, E4M3, E5M2, I64, I32, U16, U8];
+    let types = types.map(|dtype| (dtype.to_string().to_uppercase(), dtype as i32));
+    let specials = [
+        ("IEEE", Specials::Ieee),
+        ("UNSIGNED_ZERO", Specials::UnsignedZero),
+        ("FINITE", Specials::Finite),
+        ("POWERS_OF_TWO", Specials::PowersOfTwo),
+    ];
+    for (name, value) in
+        types.into_iter().chain(specials.map(|(name, kind)| (name.into(), kind as i32)))
+    {
+        text += &format!("constexpr int {name} = {value};\n");
+    }
+    for (name, format) in
+        [E4M3, E5M2].into_iter().filter_map(|dtype| Some((dtype, dtype.format()?)))
+    {
+        let format = Format::from(format);
+        let fields: Vec<String> =
+            bytemuck::cast_slice::<_, i32>(&[format]).iter().map(i32::to_string).collect();
+        text += &format!(
+            "#define {}_FORMAT (Format{{{}}})\n",
+            name.to_string().to_uppercase(),
+            fields.join(", ")
+        );
+    }
+    text
+}
+
+pub fn bytes(args: &impl NoUninit) -> Vec<u8> {
+    bytemuck::bytes_of(args).to_vec()
+}

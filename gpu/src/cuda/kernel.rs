@@ -1,0 +1,113 @@
+//! Assembles kernel sources, and compiles them through a cache on disk.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use include_dir::{Dir, include_dir};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::args;
+use super::nvrtc::Nvrtc;
+
+static SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
+
+/// One build of `kernels/NAME.cu`, whose entry point is NAME.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub(super) name: &'static str,
+    /// The declaration of `Args`.
+    pub(super) args: String,
+    pub(super) defines: Vec<(&'static str, usize)>,
+}
+
+impl std::fmt::Display for Kernel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)?;
+        self.defines.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
+impl Kernel {
+    pub(super) fn plain(name: &'static str, args: String) -> Self {
+        Self { name, args, defines: Vec::new() }
+    }
+
+    /// The whole source, with the headers that it uses pasted in.
+    fn source(&self) -> Result<String> {
+        let defines = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
+        let mut text = args::prelude() + &self.args + &defines.collect::<String>();
+        paste(&format!("{}.cu", self.name), &mut Vec::new(), &mut text)?;
+        Ok(text)
+    }
+}
+
+fn paste(file: &str, pasted: &mut Vec<String>, text: &mut String) -> Result<()> {
+    if pasted.iter().any(|done| done == file) {
+        return Ok(());
+    }
+    pasted.push(file.to_owned());
+    let source = SOURCES.get_file(file).and_then(|file| file.contents_utf8());
+    let source = source.with_context(|| format!("no kernel source {file}"))?;
+    *text += &format!("#line 1 \"{file}\"\n");
+    for (number, line) in (1..).zip(source.lines()) {
+        if let Some(header) = line.strip_prefix("#include ") {
+            paste(header.trim_matches('"'), pasted, text)?;
+            *text += &format!("#line {number} \"{file}\"\n");
+        } else if line != "#pragma once" {
+            *text += line;
+        }
+        text.push('\n');
+    }
+    Ok(())
+}
+
+pub struct Compiler {
+    nvrtc: Nvrtc,
+    cache: Option<PathBuf>,
+}
+
+impl Compiler {
+    /// Caches in `KERNPROOF_CACHE`, or in the user's cache folder.
+    pub fn new() -> Result<Self> {
+        let chosen = std::env::var_os("KERNPROOF_CACHE").map(PathBuf::from);
+        let cache = chosen.or_else(|| Some(dirs::cache_dir()?.join("kernproof")));
+        Ok(Self { nvrtc: Nvrtc::load()?, cache: cache.map(|folder| folder.join("cuda")) })
+    }
+
+    pub fn version(&self) -> &str {
+        &self.nvrtc.version
+    }
+
+    /// Machine code for one compute capability.
+    pub fn cubin(&self, kernel: &Kernel, capability: u32) -> Result<Vec<u8>> {
+        let source = kernel.source()?;
+        let options = [format!("--gpu-architecture=sm_{capability}"), "--std=c++17".to_owned()];
+        let key = xxh3_128(format!("{} {options:?}\n{source}", self.nvrtc.version).as_bytes());
+        let name = format!("{}-sm{capability}-{key:032x}.cubin", kernel.name);
+        if let Some(cubin) = self.read_cached(&name) {
+            return Ok(cubin);
+        }
+        let cubin = self.nvrtc.compile(&source, &options);
+        let cubin = cubin.with_context(|| format!("compiling {kernel} for sm_{capability}"))?;
+        // A cache that cannot be written only costs time.
+        let _ = self.write_cached(&name, &cubin);
+        Ok(cubin)
+    }
+
+    /// A file ends with the hash of its code, so a damaged one is compiled again instead of blamed.
+    fn read_cached(&self, name: &str) -> Option<Vec<u8>> {
+        let file = std::fs::read(self.cache.as_ref()?.join(name)).ok()?;
+        let (cubin, hash) = file.split_last_chunk()?;
+        (xxh3_128(cubin).to_le_bytes() == *hash).then(|| cubin.to_vec())
+    }
+
+    fn write_cached(&self, name: &str, cubin: &[u8]) -> Result<()> {
+        let folder = self.cache.as_ref().context("no cache folder")?;
+        std::fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(&[cubin, &xxh3_128(cubin).to_le_bytes()].concat())?;
+        file.persist(folder.join(name))?;
+        Ok(())
+    }
+}

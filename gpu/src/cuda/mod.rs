@@ -1,0 +1,15 @@
+//! The `cuda` back end. Planning and compiling need no GPU; only `device` touches one.
+
+mod args;
+#[allow(unsafe_code)]
+mod device;
+mod kernel;
+#[allow(unsafe_code)]
+mod nvrtc;
+mod ops;
+mod target;
+
+pub use device::Cuda;
+pub use kernel::{Compiler, Kernel};
+pub use ops::{check_support, kernels};
+pub use target::Target;

@@ -1,0 +1,37 @@
+use anyhow::Result;
+use kernproof_reference::ops::cache_write::{Problem, Side};
+
+use super::{Launch, Planner, int};
+use crate::cuda::Kernel;
+use crate::cuda::args::{Tensor, c_struct};
+
+c_struct!(Args {
+    tokens: Tensor,
+    cache: Tensor,
+    slot_mapping: Tensor,
+    page_size: i32,
+    heads: i32,
+    head_size: i32,
+    scale: f32,
+});
+
+pub fn kernel() -> Kernel {
+    Kernel::plain("cache_write", Args::declaration())
+}
+
+pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
+    let Problem { pages, sides, .. } = Problem::bind(&planner.call.params, &planner.inputs)?;
+    let launch = |side: &Side| {
+        let args = Args {
+            tokens: planner.tensor(side.new.view),
+            cache: planner.cache(side.cache_name, pages.layout),
+            slot_mapping: planner.input("slot_mapping"),
+            page_size: int(pages.size)?,
+            heads: int(pages.heads)?,
+            head_size: int(side.new.view.width())?,
+            scale: side.scale.unwrap_or(1.0),
+        };
+        Ok(Launch::simple(kernel(), side.new.shape()[0], 256, &args))
+    };
+    sides.iter().map(launch).collect()
+}

@@ -1,0 +1,68 @@
+//! Tile sizes of the attention kernel.
+
+use crate::cuda::Target;
+
+/// The head sizes (K, V) that are compiled. A call takes the first that holds it.
+pub const HEAD_SIZES: [(usize, usize); 5] =
+    [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)];
+
+const MAX_SPLITS: usize = 64;
+/// A shorter split costs more to merge than it saves.
+const LEAST_SPLIT_KEYS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Prefill,
+    Decode,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub head_sizes: (usize, usize),
+    /// Warps that divide the rows, and warps that divide the dims.
+    pub warps: (usize, usize),
+    /// Tiles of 16 rows in one warp.
+    pub m_tiles: usize,
+    pub keys: usize,
+}
+
+impl Tiling {
+    /// The fastest tiling that fits the target's shared memory.
+    pub fn choose(head_sizes: (usize, usize), phase: Phase, target: &Target) -> Option<Self> {
+        // A warp's accumulator has at most 128 registers a lane: m_tiles * dims / 2.
+        let candidates: &[((usize, usize), usize, usize)] = match (phase, head_sizes.1) {
+            (Phase::Prefill, ..=128) => &[((4, 1), 2, 64), ((4, 1), 2, 32)],
+            (Phase::Prefill, ..=256) => &[((8, 1), 1, 64), ((4, 1), 1, 32)],
+            (Phase::Prefill, _) => &[((4, 2), 1, 64), ((4, 2), 1, 32), ((2, 2), 1, 16)],
+            (Phase::Decode, ..=128) => &[((1, 1), 1, 32)],
+            (Phase::Decode, ..=256) => &[((1, 2), 1, 32)],
+            (Phase::Decode, _) => &[((1, 4), 1, 32)],
+        };
+        let tiling = |&(warps, m_tiles, keys)| Self { head_sizes, warps, m_tiles, keys };
+        candidates.iter().map(tiling).find(|tiling| tiling.shared_bytes() <= target.shared_bytes)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.warps.0 * self.m_tiles * 16
+    }
+
+    pub fn threads(&self) -> usize {
+        32 * self.warps.0 * self.warps.1
+    }
+
+    /// The size of the kernel's `Shared`, which asserts it.
+    pub fn shared_bytes(&self) -> usize {
+        let (rows, keys, (dk, dv)) = (self.rows(), self.keys, self.head_sizes);
+        let tiles = 2 * ((rows + keys) * (dk + 8) + keys * (dv + 8));
+        let partial_scores = if self.warps.1 > 1 { 4 * self.warps.1 * rows * keys } else { 0 };
+        tiles + partial_scores + 24 * rows + 16 * keys
+    }
+
+    /// As many KV splits as let all blocks be resident at once.
+    pub fn splits(&self, blocks: usize, keys: usize, target: &Target) -> usize {
+        let by_registers = (65536 / (160 * self.threads())).max(1);
+        let resident = (target.shared_bytes / (self.shared_bytes() + 1024)).clamp(1, by_registers);
+        let to_fill = target.multiprocessors * resident / blocks.max(1);
+        to_fill.min(keys / LEAST_SPLIT_KEYS).clamp(1, MAX_SPLITS)
+    }
+}

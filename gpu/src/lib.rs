@@ -1,0 +1,54 @@
+//! The kernels that kernproof ships. They share the reference's types and formats, never its maths.
+//!
+//! Internal to the `kernproof` binary: this API may change in any release.
+
+pub mod cpu;
+pub mod cuda;
+
+use std::fmt;
+
+use anyhow::Result;
+use kernproof_reference::call::Call;
+use kernproof_reference::{DType, Memory, Precision};
+
+pub trait Backend {
+    /// What the kernels run on.
+    fn device(&self) -> String;
+
+    /// Writes the call's outputs. A refusal is an [`Unsupported`] error.
+    fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()>;
+
+    /// Like [`Self::run`], and returns the median time of the call in milliseconds.
+    fn time(&mut self, _call: &Call, _memory: &mut Memory) -> Result<f64> {
+        unsupported!("this back end does not time its kernels");
+    }
+}
+
+/// Why a back end does not serve a call.
+#[derive(Debug)]
+pub struct Unsupported(pub String);
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unsupported {}
+
+macro_rules! unsupported {
+    ($($reason:tt)*) => { return Err($crate::Unsupported(format!($($reason)*)).into()) };
+}
+use unsupported;
+
+/// What both back ends really do, which is stricter than the defaults.
+pub fn precision(call: &Call) -> Precision {
+    let mut precision = Precision::default();
+    precision.p = call.inputs.get("q").filter(|q| q.dtype.is_fp8()).map(|_| DType::BF16);
+    precision.partials = Some(DType::F32);
+    precision.dequantized = Some(DType::F32);
+    precision.intermediates = Some(DType::F32);
+    precision.exp_error = Some(2_f64.powi(-21));
+    precision.tanh_error = Some(2_f64.powi(-21));
+    precision
+}

@@ -1,0 +1,157 @@
+//! Checks an operation's input tensors against its description.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::error::{refuse, require};
+use crate::{DType, Error, Memory, Result, Tensor, View, typed};
+
+pub(crate) const FLOAT: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+pub(crate) const FLOAT_OR_FP8: &[DType] =
+    &[DType::F32, DType::F16, DType::BF16, DType::E4M3, DType::E5M2];
+pub(crate) const INT: &[DType] = &[DType::I32, DType::I64];
+
+/// The largest head size, head count or other per-token width.
+const MAX_WIDTH: usize = 1 << 16;
+
+/// The input tensors of one call, by name.
+#[derive(Clone, Debug)]
+pub struct Inputs<'a>(BTreeMap<&'a str, Tensor<'a>>);
+
+impl<'a> Inputs<'a> {
+    pub fn new(
+        memory: &'a Memory,
+        views: impl IntoIterator<Item = (&'a str, &'a View)>,
+    ) -> Result<Self> {
+        let tensors = views.into_iter().map(|(name, view)| match memory.tensor(view) {
+            Ok(tensor) => Ok((name, tensor)),
+            Err(cause) => Err(Error::new(format!("`{name}`: {cause}"))),
+        });
+        tensors.collect::<Result<_>>().map(Self)
+    }
+
+    #[doc(hidden)]
+    pub fn get(&self, name: &str) -> Option<Tensor<'a>> {
+        self.0.get(name).copied()
+    }
+}
+
+/// Hands out tensors, and holds axes of the same name to the same size.
+pub(crate) struct Binder<'a, 'b> {
+    inputs: &'b Inputs<'a>,
+    /// Each axis's size, and what set it.
+    sizes: BTreeMap<&'static str, (usize, String)>,
+}
+
+impl<'a, 'b> Binder<'a, 'b> {
+    pub fn new(inputs: &'b Inputs<'a>, known: &[&str]) -> Result<Self> {
+        match inputs.0.keys().find(|name| !known.contains(name)) {
+            Some(name) => Err(typed::unknown("input tensor", name, known.iter().copied())),
+            None => Ok(Self { inputs, sizes: BTreeMap::new() }),
+        }
+    }
+
+    pub fn required(
+        &mut self,
+        name: &str,
+        types: &[DType],
+        axes: &[&'static str],
+    ) -> Result<Tensor<'a>> {
+        let tensor = self.any_shape(name, types)?;
+        let (shape, wanted) = (tensor.shape(), axes.join(", "));
+        require!(shape.len() == axes.len(), "`{name}` has shape {shape:?}; expected [{wanted}]");
+        for (&axis, &size) in axes.iter().zip(shape) {
+            let (agreed, source) = self.sizes.entry(axis).or_insert((size, format!("`{name}`")));
+            require!(
+                *agreed == size,
+                "`{name}` has shape {shape:?} as [{wanted}], but {axis} is {agreed} from {source}"
+            );
+        }
+        Ok(tensor)
+    }
+
+    pub fn optional(
+        &mut self,
+        name: &str,
+        types: &[DType],
+        axes: &[&'static str],
+    ) -> Result<Option<Tensor<'a>>> {
+        self.inputs.get(name).map(|_| self.required(name, types, axes)).transpose()
+    }
+
+    pub fn any_shape(&self, name: &str, types: &[DType]) -> Result<Tensor<'a>> {
+        let Some(tensor) = self.inputs.get(name) else { refuse!("input `{name}` is missing") };
+        if !types.contains(&tensor.dtype()) {
+            let types: Vec<String> = types.iter().map(DType::to_string).collect();
+            refuse!("`{name}` has type {}; expected {}", tensor.dtype(), types.join(", "));
+        }
+        Ok(tensor)
+    }
+
+    /// Fixes an axis whose size follows from other tensors.
+    pub fn define(&mut self, axis: &'static str, size: usize, source: &str) {
+        self.sizes.insert(axis, (size, source.to_owned()));
+    }
+
+    /// The size of an axis of a tensor that was already handed out.
+    pub fn size(&self, axis: &str) -> usize {
+        self.sizes[axis].0
+    }
+
+    /// Like [`Self::size`], for an axis that may be neither empty nor huge.
+    pub fn width(&self, axis: &str) -> Result<usize> {
+        let (size, source) = &self.sizes[axis];
+        let allowed = (1..=MAX_WIDTH).contains(size);
+        require!(allowed, "{axis} is {size} in {source}; the limits are 1 and {MAX_WIDTH}");
+        Ok(*size)
+    }
+
+    /// The rows of each sequence, from optional cumulative offsets. Absent: one sequence.
+    pub fn sequences(&mut self, name: &str, tokens: usize) -> Result<Vec<Range<usize>>> {
+        let Some(offsets) = self.optional(name, INT, &["B+1"])? else {
+            return Ok(std::iter::once(0..tokens).collect());
+        };
+        let offsets = offsets.to_vec();
+        require!(offsets.first() == Some(&0.0), "`{name}` must start at 0");
+        if let Some(at) = offsets.windows(2).position(|pair| pair[1] < pair[0]) {
+            refuse!(
+                "`{name}` decreases from {} to {} at [{}]",
+                offsets[at],
+                offsets[at + 1],
+                at + 1
+            );
+        }
+        let end = offsets[offsets.len() - 1];
+        require!(end == tokens as f64, "`{name}` ends at {end}, but there are {tokens} tokens");
+        Ok(offsets.windows(2).map(|pair| pair[0] as usize..pair[1] as usize).collect())
+    }
+}
+
+/// Refuses a parameter that is not finite as an f32, which is how kernels receive it.
+pub(crate) fn require_finite(name: &str, value: f64) -> Result<()> {
+    require!((value as f32).is_finite(), "`{name}` is {value:e}, which is not finite in f32");
+    Ok(())
+}
+
+/// Reads part of a row that the result depends on, refusing NaN and infinity.
+pub(crate) fn read_finite(name: &str, from: Tensor, start: usize, into: &mut [f64]) -> Result<()> {
+    from.read(start, into);
+    if !into.iter().fold(true, |finite, x| finite & x.is_finite()) {
+        let at = into.iter().position(|x| !x.is_finite()).unwrap_or_default();
+        refuse!(
+            "`{name}`{:?} is {}, and the call uses it",
+            from.view.index_of(start + at),
+            into[at]
+        );
+    }
+    Ok(())
+}
+
+/// A whole tensor that the result depends on.
+pub(crate) fn finite_values(name: &str, from: Tensor) -> Result<Vec<f64>> {
+    let (mut values, width) = (vec![0.0; from.view.count()], from.view.width().max(1));
+    for (row, into) in values.chunks_mut(width).enumerate() {
+        read_finite(name, from, row * width, into)?;
+    }
+    Ok(values)
+}

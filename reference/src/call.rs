@@ -1,0 +1,78 @@
+//! One call of an operation on views of memory: what a back end is handed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Expected, Inputs, Memory, Operation, Output, Params, Result, Scope, View};
+
+pub type Views = BTreeMap<String, View>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub op: String,
+    /// Every parameter, with defaults filled in.
+    pub params: Params,
+    pub inputs: Views,
+    pub outputs: Views,
+}
+
+impl Call {
+    /// Validates the inputs. Outputs that are not written in place have no view yet.
+    pub fn new(op: &str, params: &Params, inputs: Views, memory: &Memory) -> Result<Self> {
+        let mut call =
+            Self { op: op.to_owned(), params: params.clone(), inputs, outputs: Views::new() };
+        let (params, outputs) = call.operation()?.signature(params, &call.inputs(memory)?)?;
+        call.params = params;
+        for output in outputs.iter().filter(|output| output.in_place) {
+            call.outputs.insert(output.name.to_owned(), call.inputs[output.name].clone());
+        }
+        Ok(call)
+    }
+
+    /// Gives every output that lacks one a poisoned buffer between guard zones.
+    pub fn allocate_outputs(&mut self, memory: &mut Memory) -> Result<()> {
+        for output in self.describe_outputs(memory)? {
+            if !self.outputs.contains_key(output.name) {
+                let view = memory.add_poisoned(output.dtype, &output.shape)?;
+                self.outputs.insert(output.name.to_owned(), view);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn operation(&self) -> Result<&'static Operation> {
+        Operation::named(&self.op)
+    }
+
+    pub fn inputs<'a>(&'a self, memory: &'a Memory) -> Result<Inputs<'a>> {
+        Inputs::new(memory, self.inputs.iter().map(|(name, view)| (name.as_str(), view)))
+    }
+
+    pub fn output(&self, name: &str) -> Result<&View> {
+        self.outputs.get(name).ok_or_else(|| Error::new(format!("no buffer for output `{name}`")))
+    }
+
+    pub fn describe_outputs(&self, memory: &Memory) -> Result<Vec<Output>> {
+        self.operation()?.outputs(&self.params, &self.inputs(memory)?)
+    }
+
+    pub fn expect(&self, memory: &Memory, scope: &Scope) -> Result<Vec<Expected>> {
+        self.operation()?.expect(&self.params, &self.inputs(memory)?, scope)
+    }
+
+    /// Stores the reference's values in the outputs, rounded to their types.
+    pub fn store(&self, expected: &[Expected], memory: &mut Memory) -> Result<()> {
+        for output in expected {
+            let view = self.output(output.name)?;
+            let buffer = memory.buffers_mut()[view.buffer].bytes_mut();
+            let mut packed = vec![0; output.elements.ncols() * view.dtype.size()];
+            for (start, elements) in output.starts.iter().zip(output.elements.rows()) {
+                let values: Vec<f64> = elements.iter().map(|element| element.value).collect();
+                view.dtype.encode(&values, &mut packed);
+                view.put(buffer, *start, &packed);
+            }
+        }
+        Ok(())
+    }
+}

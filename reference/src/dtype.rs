@@ -1,0 +1,169 @@
+//! Element types of tensors.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Format;
+use crate::format::power_of_two;
+
+/// How a tensor's elements are stored. All are little-endian.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DType {
+    F64,
+    F32,
+    F16,
+    BF16,
+    #[serde(alias = "e4m3fn")]
+    E4M3,
+    E5M2,
+    I64,
+    I32,
+    U16,
+    U8,
+}
+
+static F16_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::F16));
+static E4M3_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::E4M3Fn));
+static E5M2_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::E5M2));
+
+fn values_of(format: Format) -> Vec<f32> {
+    (0..format.codes()).map(|code| format.decode(code as u16) as f32).collect()
+}
+
+impl DType {
+    /// Bytes per element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F64 | Self::I64 => 8,
+            Self::F32 | Self::I32 => 4,
+            Self::F16 | Self::BF16 | Self::U16 => 2,
+            Self::E4M3 | Self::E5M2 | Self::U8 => 1,
+        }
+    }
+}
+
+#[doc(hidden)]
+impl DType {
+    pub const fn format(self) -> Option<Format> {
+        match self {
+            Self::F16 => Some(Format::F16),
+            Self::BF16 => Some(Format::BF16),
+            Self::E4M3 => Some(Format::E4M3Fn),
+            Self::E5M2 => Some(Format::E5M2),
+            _ => None,
+        }
+    }
+
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::E4M3 | Self::E5M2)
+    }
+
+    pub const fn is_float(self) -> bool {
+        !matches!(self, Self::I64 | Self::I32 | Self::U16 | Self::U8)
+    }
+
+    /// The largest relative error of one rounding.
+    #[inline]
+    pub const fn roundoff(self) -> f64 {
+        match (self, self.format()) {
+            (_, Some(format)) => power_of_two(-1 - format.layout().fraction_bits as i32),
+            (Self::F32, _) => power_of_two(-24),
+            _ => power_of_two(-53),
+        }
+    }
+
+    #[inline]
+    pub const fn least_normal(self) -> f64 {
+        match (self, self.format()) {
+            (_, Some(format)) => power_of_two(1 - format.layout().bias),
+            (Self::F32, _) => f32::MIN_POSITIVE as f64,
+            _ => f64::MIN_POSITIVE,
+        }
+    }
+
+    pub const fn largest(self) -> f64 {
+        match (self, self.format()) {
+            (_, Some(format)) => format.largest(),
+            (Self::F32, _) => f32::MAX as f64,
+            _ => f64::MAX,
+        }
+    }
+
+    /// The nearest value of a floating-point type.
+    #[inline]
+    pub fn round(self, x: f64) -> f64 {
+        match (self, self.format()) {
+            (_, Some(format)) => format.encode(x).map_or(x, |code| format.decode(code)),
+            (Self::F32, _) => f64::from(x as f32),
+            _ => x,
+        }
+    }
+
+    /// Decodes packed elements, passing each through `convert`.
+    #[inline]
+    pub fn decode<T>(self, bytes: &[u8], into: &mut [T], convert: impl Fn(f64) -> T) {
+        fn each<const N: usize, T>(bytes: &[u8], into: &mut [T], value: impl Fn([u8; N]) -> T) {
+            into.iter_mut().zip(bytes.as_chunks().0).for_each(|(x, raw)| *x = value(*raw));
+        }
+        let code = u16::from_le_bytes;
+        match self {
+            Self::F64 => each(bytes, into, |raw| convert(f64::from_le_bytes(raw))),
+            Self::F32 => each(bytes, into, |raw| convert(f32::from_le_bytes(raw).into())),
+            Self::BF16 => {
+                each(bytes, into, |raw| convert(f32::from_bits(u32::from(code(raw)) << 16).into()));
+            }
+            Self::F16 => {
+                let values = &F16_VALUES[..1 << 16];
+                each(bytes, into, |raw| convert(values[usize::from(code(raw))].into()));
+            }
+            Self::E4M3 | Self::E5M2 => {
+                let values = &(if self == Self::E4M3 { &E4M3_VALUES } else { &E5M2_VALUES })[..256];
+                each(bytes, into, |[code]| convert(values[usize::from(code)].into()));
+            }
+            Self::I64 => each(bytes, into, |raw| convert(i64::from_le_bytes(raw) as f64)),
+            Self::I32 => each(bytes, into, |raw| convert(i32::from_le_bytes(raw).into())),
+            Self::U16 => each(bytes, into, |raw| convert(code(raw).into())),
+            Self::U8 => each(bytes, into, |[code]| convert(code.into())),
+        }
+    }
+
+    /// Rounds `values` and packs them into `bytes`.
+    pub fn encode<T: Copy + Into<f64>>(self, values: &[T], bytes: &mut [u8]) {
+        #[inline(always)]
+        fn each<const N: usize, T: Copy + Into<f64>>(
+            values: &[T],
+            bytes: &mut [u8],
+            raw: impl Fn(f64) -> [u8; N],
+        ) {
+            let slots = bytes.as_chunks_mut().0.iter_mut();
+            slots.zip(values).for_each(|(slot, x)| *slot = raw((*x).into()));
+        }
+        // Every storage format has a NaN, so encoding cannot fail.
+        #[inline(always)]
+        fn code(format: Format, x: f64) -> u16 {
+            format.encode(x).unwrap_or_default()
+        }
+        match self {
+            Self::F64 => each(values, bytes, f64::to_le_bytes),
+            Self::F32 => each(values, bytes, |x| (x as f32).to_le_bytes()),
+            Self::F16 => each(values, bytes, |x| code(Format::F16, x).to_le_bytes()),
+            Self::BF16 => each(values, bytes, |x| code(Format::BF16, x).to_le_bytes()),
+            Self::E4M3 => each(values, bytes, |x| [code(Format::E4M3Fn, x) as u8]),
+            Self::E5M2 => each(values, bytes, |x| [code(Format::E5M2, x) as u8]),
+            Self::I64 => each(values, bytes, |x| (x as i64).to_le_bytes()),
+            Self::I32 => each(values, bytes, |x| (x as i32).to_le_bytes()),
+            Self::U16 => each(values, bytes, |x| (x as u16).to_le_bytes()),
+            Self::U8 => each(values, bytes, |x| [x as u8]),
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

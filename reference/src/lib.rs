@@ -1,0 +1,54 @@
+//! CPU references of LLM inference kernels. Every output element comes with a budget: how far an
+//! honest kernel of a declared [`Precision`] may be from it.
+//!
+//! ```
+//! use kernproof_reference::{DType, Inputs, Memory, Operation, Params, Scope};
+//!
+//! let mut memory = Memory::default();
+//! let q = memory.add_values(DType::BF16, &[1, 1, 1], &[0.0])?;
+//! let k = memory.add_values(DType::BF16, &[2, 1, 1], &[1.0, 2.0])?;
+//! let v = memory.add_values(DType::BF16, &[2, 1, 1], &[1.0, 3.0])?;
+//! let inputs = Inputs::new(&memory, [("q", &q), ("k", &k), ("v", &v)])?;
+//!
+//! let expected = Operation::named("attention")?.expect(&Params::new(), &inputs, &Scope::default())?;
+//! let out = expected[0].elements[[0, 0]];
+//! assert_eq!(out.value, 2.0);
+//! assert!(out.bound < 0.05);
+//! # Ok::<(), kernproof_reference::Error>(())
+//! ```
+//!
+//! Items hidden from this documentation serve kernproof's other crates and may change.
+
+mod bind;
+mod dtype;
+mod error;
+mod expected;
+mod format;
+mod memory;
+mod operation;
+mod precision;
+mod tensor;
+
+#[doc(hidden)]
+pub mod call;
+#[doc(hidden)]
+pub mod ops;
+#[doc(hidden)]
+pub mod typed;
+
+pub use bind::Inputs;
+pub use dtype::DType;
+pub use error::{Error, Result};
+pub use expected::{Element, Expected, Rule};
+pub use format::Format;
+pub use memory::Memory;
+pub use operation::{Operation, Output, Params, Scope};
+pub use precision::Precision;
+pub use tensor::View;
+
+#[doc(hidden)]
+pub use {
+    format::{Layout, Specials},
+    memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
+    tensor::{Tensor, element_count},
+};

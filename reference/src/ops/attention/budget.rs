@@ -1,0 +1,193 @@
+//! The error budget of attention. `docs/verdict.md` derives each term.
+
+use super::Problem;
+use super::score::{Row, Score};
+use crate::expected::Budget;
+use crate::format::power_of_two;
+use crate::precision::{ROUNDING_RMS, U32};
+use crate::{DType, Element, Precision};
+
+/// Relative error of a sum of 128 products on FP8 tensor cores, which keep about 14 bits.
+const FP8_SUM_ERROR: f64 = power_of_two(-10);
+
+/// The roundings that a kernel of the declared precision may make on this problem. A roundoff is 0
+/// where that rounding cannot occur.
+pub(super) struct Roundings {
+    out: DType,
+    p: DType,
+    exp_error: f64,
+    tanh_error: f64,
+    scores: f64,
+    dot_product: f64,
+    q: f64,
+    k: f64,
+    v: f64,
+    partials: f64,
+    narrow_accumulator: f64,
+    fp8_products: f64,
+    ln_base: f64,
+}
+
+/// The largest sizes of the scaled products q_d k_d over a row's visible keys.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ProductSizes {
+    /// Σ_d |q k|
+    pub lin: f64,
+    /// sqrt(Σ_d q² k²), if [`Roundings::needs_product_quad`]
+    pub quad: f64,
+}
+
+/// What the budget needs to know about one row's softmax. p are the normalised weights.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RowSums {
+    pub keys: f64,
+    pub products: ProductSizes,
+    /// The largest logit, and the natural LSE.
+    pub top: f64,
+    pub lse: f64,
+    /// Σ p²
+    pub squares: f64,
+    /// Σ p δ, with δ the relative error of a weight
+    pub weight_error: f64,
+    /// The weight of the keys that score the same as their neighbour.
+    pub tied: f64,
+}
+
+/// The same for one output element.
+pub(super) struct ElementSums {
+    pub value: f64,
+    /// Σ p |v|
+    pub lin: f64,
+    /// sqrt(Σ p² v²)
+    pub quad: f64,
+    /// Σ p δ |v|, plus the terms that may underflow to zero
+    pub weight_error: f64,
+    /// The range that the running sum Σ p v covers.
+    pub swing: f64,
+}
+
+impl Roundings {
+    pub fn new(problem: &Problem, declared: &Precision) -> Self {
+        let (out, settings) = (problem.out_type(), &problem.settings);
+        let depth = problem.head_size as f64;
+        let is_power_of_two = |x: f64| x.to_bits() << 12 == 0;
+        let dequantized = declared.dequantized.unwrap_or(out);
+        let dequantizing = |stored: DType, scale: f64| {
+            let exact = is_power_of_two(scale) && stored.roundoff() >= dequantized.roundoff();
+            if exact { 0.0 } else { dequantized.roundoff() }
+        };
+        let accumulator = declared.accumulator.unwrap_or(DType::F32).roundoff();
+        // Kernels often fold log2(e) into the scale, so prescaling rounds whatever the scale is.
+        let prescaling = if declared.prescaled_q { out.roundoff() } else { 0.0 };
+        Self {
+            out,
+            p: declared.p.unwrap_or(problem.q.dtype()),
+            exp_error: declared.exp_error(),
+            tanh_error: if settings.softcap > 0.0 { declared.tanh_error() } else { 0.0 },
+            scores: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
+            // Once one large term is in, each of the other additions rounds at the size of the sum:
+            // by chance on f32 units, and toward zero once per 16 terms on tensor cores.
+            dot_product: U32 * (2.0 * depth.sqrt() + depth / 16.0),
+            q: prescaling + dequantizing(problem.q.dtype(), settings.q_scale),
+            k: dequantizing(problem.k.dtype(), settings.k_scale),
+            v: dequantizing(problem.v.dtype(), settings.v_scale),
+            partials: declared.partials.unwrap_or(out).roundoff(),
+            narrow_accumulator: if accumulator > U32 { accumulator } else { 0.0 },
+            fp8_products: if problem.q.dtype().is_fp8() { FP8_SUM_ERROR } else { 0.0 },
+            ln_base: settings.lse_base.ln(),
+        }
+    }
+
+    pub fn needs_product_quad(&self) -> bool {
+        self.q + self.k + self.fp8_products > 0.0
+    }
+
+    /// The part of δ that all keys of a row share.
+    pub fn row_weight_error(&self, row: &Row, keys: usize, products: ProductSizes) -> f64 {
+        let summing = 8.0 * U32 * products.lin + self.fp8_products * products.quad;
+        let rounded_q = self.q * products.lin.min(2.0 * products.quad);
+        // ALiBi may be formed from absolute positions.
+        let reach = (keys as f64).max(row.position.abs() as f64);
+        self.exp_error + summing + rounded_q + 3.0 * U32 * row.slope.abs() * reach
+    }
+
+    /// The part of δ that grows with a key's own score.
+    #[inline]
+    pub fn key_weight_error(&self, score: &Score) -> f64 {
+        let of_product = self.dot_product + self.fp8_products + self.tanh_error + 3.0 * self.scores;
+        of_product * score.product.abs() + 3.0 * self.scores * score.biases
+    }
+
+    pub fn sink_weight_error(&self, sink: f64) -> f64 {
+        self.exp_error + 3.0 * self.scores * sink.abs()
+    }
+
+    /// The normalised weight below which P is subnormal, and the one below which it becomes zero.
+    pub fn underflow(&self, largest_weight: f64) -> (f64, f64) {
+        // 16-bit P may be normalised before it is rounded; FP8 P would not survive that.
+        let unit = if self.p.is_fp8() { largest_weight } else { 1.0 };
+        let subnormal = self.p.least_normal().max(DType::F32.least_normal()) * unit;
+        (subnormal, subnormal * self.p.roundoff())
+    }
+
+    #[inline]
+    pub fn out(&self, row: &RowSums, sums: &ElementSums) -> Element {
+        let ElementSums { value, lin, quad, weight_error, swing } = *sums;
+        if lin == 0.0 {
+            return Element::exact(0.0);
+        }
+        let size = value.abs();
+        // How far independent relative errors of size 1 move the output, through both sums.
+        let spread = (quad * quad + value * value * row.squares).sqrt();
+        // Partial sums exceed the result where the values of distant keys cancel.
+        let detour = 2.0 * (swing - size - 2.0 * quad).max(0.0);
+        let running = size + quad + detour;
+        let random = |bound: f64, sigma: f64| Budget { bound, variance: sigma * sigma };
+
+        let score = weight_error + size * row.weight_error;
+        let fp8_sum = if self.p.is_fp8() { self.fp8_products } else { 0.0 };
+        let drift = (U32 * (16.0 + row.keys / 4.0 + row.keys / 16.0) + fp8_sum) * running;
+        let mut budget = random(score + drift, (score + drift) / 4.0)
+            + random(0.0, drift / 2.0)
+            + random(0.0, weight_error / lin * spread);
+
+        let p = self.p.roundoff();
+        budget =
+            budget + random(p * lin.min(4.0 * quad + row.tied * size), ROUNDING_RMS * p * quad);
+        // Equal weights all round the same way.
+        budget = budget + random(0.0, p * row.tied * (size - quad).max(0.0));
+
+        if row.keys > 1.0 {
+            let parts =
+                (quad * quad).max((quad * quad + value * value) / 2.0) + detour * detour / 2.0;
+            let bound = self.partials * lin.min(running + 3.0 * quad);
+            budget = budget + random(bound, ROUNDING_RMS * self.partials * parts.sqrt());
+        }
+        if self.k + self.v > 0.0 {
+            // A scale rounds the few FP8 mantissas with a common bias, which does not average out.
+            let (k, products) = (self.k, row.products);
+            let of_k = (k * products.lin * (lin + size)).min(4.0 * k * products.quad * spread);
+            let of_v = self.v * lin.min(4.0 * quad + size);
+            budget = budget
+                + random(of_k, ROUNDING_RMS * k * products.quad * spread)
+                + random(of_v, ROUNDING_RMS * self.v * quad.max(size));
+        }
+        if self.narrow_accumulator > 0.0 {
+            // Chance errors add up as a random walk, those of a steadily growing sum in line.
+            let steps = 1.0 + row.keys / 16.0;
+            let walk = steps.sqrt() * running + steps / 8.0 * (running - 4.0 * quad).max(0.0);
+            let walk = self.narrow_accumulator * walk;
+            budget = budget + random(2.0 * walk, ROUNDING_RMS * walk);
+        }
+        budget.finish(value, self.out)
+    }
+
+    pub fn lse(&self, row: &RowSums) -> Element {
+        let summing = U32 * (16.0 + row.keys / 16.0 + 2.0 * row.keys.sqrt());
+        let logarithm = 4.0 * U32 * (row.top.abs() + row.lse.abs());
+        let products = row.products;
+        let rounded_k = self.k * products.lin.min(products.quad * (1.0 + 3.0 * row.squares.sqrt()));
+        let bound = row.weight_error + self.exp_error + summing + logarithm + rounded_k;
+        Budget::systematic(bound / self.ln_base).finish(row.lse / self.ln_base, DType::F32)
+    }
+}

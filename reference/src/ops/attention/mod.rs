@@ -1,0 +1,278 @@
+//! `attention`: parameters, tensors and validation.
+
+mod blocked;
+mod budget;
+#[cfg(test)]
+mod plain;
+mod score;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::LseBase;
+use super::pages::{KvLayout, Pages};
+use crate::bind::{Binder, FLOAT, FLOAT_OR_FP8, INT, require_finite};
+use crate::error::{refuse, require};
+use crate::operation::{parse_params, to_params};
+use crate::{DType, Inputs, Operation, Output, Params, Result, Tensor};
+
+const INPUTS: &[&str] = &[
+    "q",
+    "cu_seqlens_q",
+    "k",
+    "v",
+    "cu_seqlens_k",
+    "k_cache",
+    "v_cache",
+    "block_table",
+    "seq_lens_k",
+    "sinks",
+    "alibi_slopes",
+    "rel_logits",
+];
+
+/// The most keys in one sequence.
+const MAX_KEYS: usize = 1 << 24;
+
+pub(crate) const OPERATION: Operation = Operation {
+    name: "attention",
+    inputs: INPUTS,
+    defaults: || to_params(&Settings::default()),
+    signature: |params, inputs| {
+        let problem = Problem::bind(params, inputs)?;
+        let shape = [problem.tokens, problem.q_heads, problem.v_head_size];
+        let out = Output::float("out", problem.out_type(), &shape);
+        let settings = Settings { scale: Some(problem.scale), ..problem.settings };
+        Ok((to_params(&settings), vec![out, Output::lse(&shape[..2])]))
+    },
+    expect: |params, inputs, scope| blocked::expect(&Problem::bind(params, inputs)?, scope),
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub scale: Option<f64>,
+    pub causal: bool,
+    pub causal_align: Align,
+    pub window_left: i64,
+    pub window_right: i64,
+    pub softcap: f64,
+    pub kv_layout: KvLayout,
+    pub q_scale: f64,
+    pub k_scale: f64,
+    pub v_scale: f64,
+    pub lse_base: LseBase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Align {
+    BottomRight,
+    TopLeft,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            scale: None,
+            causal: false,
+            causal_align: Align::BottomRight,
+            window_left: -1,
+            window_right: -1,
+            softcap: 0.0,
+            kv_layout: KvLayout::Nhd,
+            q_scale: 1.0,
+            k_scale: 1.0,
+            v_scale: 1.0,
+            lse_base: LseBase::E,
+        }
+    }
+}
+
+impl Settings {
+    pub fn parse(params: &Params) -> Result<Self> {
+        let settings: Self = parse_params(params)?;
+        for (name, value) in [
+            ("scale", settings.scale.unwrap_or(1.0)),
+            ("softcap", settings.softcap),
+            ("q_scale", settings.q_scale),
+            ("k_scale", settings.k_scale),
+            ("v_scale", settings.v_scale),
+        ] {
+            require_finite(name, value)?;
+        }
+        require!(
+            settings.softcap >= 0.0,
+            "`softcap` is {}; it cannot be negative",
+            settings.softcap
+        );
+        for (side, window) in [("left", settings.window_left), ("right", settings.window_right)] {
+            require!(window >= -1, "`window_{side}` is {window}; the least is -1, for no limit");
+        }
+        Ok(settings)
+    }
+
+    pub fn scale_for(&self, head_size: usize) -> f64 {
+        self.scale.unwrap_or(1.0 / (head_size as f64).sqrt())
+    }
+}
+
+pub struct Problem<'a> {
+    pub settings: Settings,
+    pub scale: f64,
+    pub q: Tensor<'a>,
+    /// `k` or `k_cache`.
+    pub k: Tensor<'a>,
+    /// `v` or `v_cache`.
+    pub v: Tensor<'a>,
+    pub pages: Option<Pages>,
+    pub sequences: Vec<Sequence>,
+    pub sinks: Option<Tensor<'a>>,
+    pub alibi_slopes: Option<Tensor<'a>>,
+    pub rel_logits: Option<Tensor<'a>>,
+    pub tokens: usize,
+    pub q_heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub v_head_size: usize,
+}
+
+pub struct Sequence {
+    /// Its rows of `q`.
+    pub queries: Range<usize>,
+    pub keys: usize,
+    /// Packed form: its first row of `k`.
+    first_key: usize,
+    /// Paged form: the pages that hold its keys.
+    pages: Vec<usize>,
+}
+
+impl<'a> Problem<'a> {
+    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
+        let settings = Settings::parse(params)?;
+        let mut binder = Binder::new(inputs, INPUTS)?;
+        let q_types = [FLOAT, &[DType::E4M3]].concat();
+        let q = binder.required("q", &q_types, &["Tq", "Hq", "Dk"])?;
+        let queries = binder.sequences("cu_seqlens_q", binder.size("Tq"))?;
+
+        let given =
+            |names: &[&'static str]| names.iter().copied().find(|n| inputs.get(n).is_some());
+        let packed = given(&["k", "v", "cu_seqlens_k"]);
+        let paged = given(&["k_cache", "v_cache", "block_table", "seq_lens_k"]);
+        let (k, v, pages, sequences) = match (packed, paged) {
+            (Some(_), None) => {
+                let k = binder.required("k", FLOAT_OR_FP8, &["Tk", "Hkv", "Dk"])?;
+                let v = binder.required("v", FLOAT_OR_FP8, &["Tk", "Hkv", "Dv"])?;
+                (k, v, None, packed_sequences(&mut binder, queries)?)
+            }
+            (None, Some(_)) => {
+                let (pages, k, v) = Pages::bind(&mut binder, settings.kv_layout)?;
+                (k, v, Some(pages), paged_sequences(&mut binder, queries, pages)?)
+            }
+            (Some(a), Some(b)) => {
+                refuse!("`{a}` is of the packed form and `{b}` of the paged; give one")
+            }
+            (None, None) => refuse!("inputs `k` and `v`, or `k_cache` and `v_cache`, are missing"),
+        };
+        let (q_heads, kv_heads) = (binder.width("Hq")?, binder.width("Hkv")?);
+        let grouped = q_heads % kv_heads == 0;
+        require!(
+            grouped,
+            "`q` has {q_heads} heads, which is no multiple of the {kv_heads} KV heads"
+        );
+
+        let per_token = inputs.get("sinks").is_some_and(|sinks| sinks.shape().len() == 2);
+        let sinks =
+            binder.optional("sinks", FLOAT, if per_token { &["Tq", "Hq"] } else { &["Hq"] })?;
+        let alibi_slopes = binder.optional("alibi_slopes", &[DType::F32], &["Hq"])?;
+        let rel_logits = binder.optional("rel_logits", FLOAT, &["Tq", "Hq", "E"])?;
+        if rel_logits.is_some() {
+            require!(binder.size("E") > 0, "`rel_logits` has an extent of 0");
+        }
+        let head_size = binder.width("Dk")?;
+        Ok(Self {
+            scale: settings.scale_for(head_size),
+            tokens: binder.size("Tq"),
+            v_head_size: binder.width("Dv")?,
+            settings,
+            q,
+            k,
+            v,
+            pages,
+            sequences,
+            sinks,
+            alibi_slopes,
+            rel_logits,
+            q_heads,
+            kv_heads,
+            head_size,
+        })
+    }
+
+    pub fn out_type(&self) -> DType {
+        if self.q.dtype().is_fp8() { DType::BF16 } else { self.q.dtype() }
+    }
+
+    /// Query heads per KV head.
+    pub fn group(&self) -> usize {
+        self.q_heads / self.kv_heads
+    }
+
+    /// The row of the K or V tensor that holds one head of a key.
+    pub fn kv_row(&self, sequence: &Sequence, key: usize, kv_head: usize) -> usize {
+        match self.pages {
+            Some(pages) => {
+                pages.row(sequence.pages[key / pages.size] * pages.size + key % pages.size, kv_head)
+            }
+            None => (sequence.first_key + key) * self.kv_heads + kv_head,
+        }
+    }
+}
+
+fn packed_sequences(binder: &mut Binder, queries: Vec<Range<usize>>) -> Result<Vec<Sequence>> {
+    let keys = binder.sequences("cu_seqlens_k", binder.size("Tk"))?;
+    let (of_q, of_k) = (queries.len(), keys.len());
+    require!(
+        of_q == of_k,
+        "`cu_seqlens_q` gives {of_q} sequences, but `cu_seqlens_k` gives {of_k}"
+    );
+    let sequence = |(queries, keys): (Range<usize>, Range<usize>)| {
+        require!(keys.len() <= MAX_KEYS, "a sequence of `k` is past the limit of {MAX_KEYS} keys");
+        Ok(Sequence { queries, keys: keys.len(), first_key: keys.start, pages: Vec::new() })
+    };
+    queries.into_iter().zip(keys).map(sequence).collect()
+}
+
+fn paged_sequences(
+    binder: &mut Binder,
+    queries: Vec<Range<usize>>,
+    pool: Pages,
+) -> Result<Vec<Sequence>> {
+    binder.define("B", queries.len(), "`cu_seqlens_q`");
+    let table = binder.required("block_table", INT, &["B", "M"])?;
+    let lengths = binder.required("seq_lens_k", INT, &["B"])?.to_vec();
+    let (columns, size, count) = (binder.size("M"), pool.size, pool.count);
+    let sequence = |(b, (queries, keys)): (usize, (Range<usize>, f64))| {
+        let allowed = (0.0..=MAX_KEYS as f64).contains(&keys);
+        require!(allowed, "`seq_lens_k`[{b}] is {keys}; the limits are 0 and {MAX_KEYS}");
+        let needed = (keys as usize).div_ceil(size);
+        require!(
+            needed <= columns,
+            "`seq_lens_k`[{b}] is {keys}, but `block_table` has only {columns} pages of {size}"
+        );
+        let mut pages = vec![0.0; needed];
+        table.read(b * columns, &mut pages);
+        if let Some(at) = pages.iter().position(|page| !(0.0..count as f64).contains(page)) {
+            let page = pages[at];
+            refuse!(
+                "`block_table`[{b}, {at}] is page {page}, out of range: the cache has {count} pages"
+            );
+        }
+        let pages = pages.into_iter().map(|page| page as usize).collect();
+        Ok(Sequence { queries, keys: keys as usize, first_key: 0, pages })
+    };
+    queries.into_iter().zip(lengths).enumerate().map(sequence).collect()
+}

@@ -1,0 +1,88 @@
+//! One row of attention: which keys it sees, and how their scores are formed.
+
+use std::ops::Range;
+
+use super::{Align, Problem, Sequence};
+use crate::Result;
+use crate::error::require;
+
+/// One query and head.
+pub(super) struct Row {
+    pub position: i64,
+    pub visible: Range<usize>,
+    /// -inf for none.
+    pub sink: f64,
+    pub slope: f64,
+    softcap: f64,
+    /// By backward distance.
+    rel_logits: Vec<f64>,
+}
+
+/// A final score, with the sizes of its parts.
+pub(super) struct Score {
+    pub value: f64,
+    /// The scaled product, after the soft cap.
+    pub product: f64,
+    /// The magnitudes of the biases, summed.
+    pub biases: f64,
+}
+
+impl Problem<'_> {
+    pub(super) fn position(&self, sequence: &Sequence, token: usize) -> i64 {
+        let index = (token - sequence.queries.start) as i64;
+        match self.settings.causal_align {
+            Align::BottomRight => index + sequence.keys as i64 - sequence.queries.len() as i64,
+            Align::TopLeft => index,
+        }
+    }
+
+    pub(super) fn visible(&self, sequence: &Sequence, token: usize) -> Range<usize> {
+        let (position, keys) = (self.position(sequence, token), sequence.keys as i64);
+        let limit = |window: i64| if window < 0 { i64::MAX / 2 } else { window.min(i64::MAX / 2) };
+        let ahead = if self.settings.causal { 0 } else { limit(self.settings.window_right) };
+        let start = (position - limit(self.settings.window_left)).clamp(0, keys);
+        start as usize..(position + ahead + 1).clamp(start, keys) as usize
+    }
+
+    /// The factor between a product of stored values and a score.
+    pub(super) fn product_scale(&self) -> f64 {
+        self.scale * self.settings.q_scale * self.settings.k_scale
+    }
+}
+
+impl Row {
+    pub fn new(problem: &Problem, sequence: &Sequence, token: usize, head: usize) -> Result<Self> {
+        let row = token * problem.q_heads + head;
+        let (position, visible) =
+            (problem.position(sequence, token), problem.visible(sequence, token));
+
+        let sink = problem.sinks.map_or(f64::NEG_INFINITY, |s| s.get(row % s.view.count()));
+        require!(sink < f64::INFINITY, "`sinks` is {sink} for token {token}, head {head}");
+        let slope = problem.alibi_slopes.map_or(0.0, |slopes| slopes.get(head));
+        require!(slope.is_finite(), "`alibi_slopes`[{head}] is {slope}");
+
+        let mut rel_logits = Vec::new();
+        if let Some(tensor) = problem.rel_logits {
+            let extent = tensor.view.width();
+            let distance =
+                |key: usize| (position - key as i64 + 1).clamp(0, extent as i64) as usize;
+            rel_logits.resize(distance(visible.start), 0.0);
+            tensor.read(row * extent, &mut rel_logits);
+            for (at, &logit) in rel_logits.iter().enumerate().skip(distance(visible.end)) {
+                require!(logit < f64::INFINITY, "`rel_logits`[{token}, {head}, {at}] is {logit}");
+            }
+        }
+        Ok(Self { position, visible, sink, slope, softcap: problem.settings.softcap, rel_logits })
+    }
+
+    /// The score of a visible key whose scaled product with the query is `x`.
+    #[inline]
+    pub fn score(&self, key: usize, x: f64) -> Score {
+        let distance = self.position - key as i64;
+        let product = if self.softcap > 0.0 { self.softcap * (x / self.softcap).tanh() } else { x };
+        let alibi = self.slope * distance.abs() as f64;
+        let relative = usize::try_from(distance).ok().and_then(|d| self.rel_logits.get(d));
+        let relative = relative.copied().unwrap_or(0.0);
+        Score { value: product - alibi + relative, product, biases: alibi.abs() + relative.abs() }
+    }
+}

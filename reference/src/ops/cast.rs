@@ -1,0 +1,93 @@
+//! `cast`: between f32 and the codes of a small format.
+
+use serde::{Deserialize, Serialize};
+
+use crate::bind::Binder;
+use crate::error::{refuse, require};
+use crate::operation::{parse_params, to_params};
+use crate::{
+    DType, Element, Expected, Format, Inputs, Operation, Output, Params, Result, Rule, Tensor,
+};
+
+pub(crate) const OPERATION: Operation = Operation {
+    name: "cast",
+    inputs: &["x", "codes"],
+    defaults: || to_params(&Settings::default()),
+    signature: |params, inputs| {
+        let problem = Problem::bind(params, inputs)?;
+        Ok((to_params(&problem.settings), vec![problem.output()]))
+    },
+    expect: |params, inputs, _| Ok(vec![Problem::bind(params, inputs)?.expect()?]),
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub format: Option<Format>,
+    pub direction: Direction,
+    pub saturate: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    #[default]
+    Encode,
+    Decode,
+}
+
+pub struct Problem<'a> {
+    pub settings: Settings,
+    pub format: Format,
+    /// `x` or `codes`.
+    pub input: Tensor<'a>,
+}
+
+/// The type in which a format's codes are stored.
+pub fn code_type(format: Format) -> DType {
+    if format.codes() > 256 { DType::U16 } else { DType::U8 }
+}
+
+impl<'a> Problem<'a> {
+    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
+        let settings: Settings = parse_params(params)?;
+        let Some(format) = settings.format else { refuse!("parameter `format` is missing") };
+        let (name, dtype) = match settings.direction {
+            Direction::Encode => ("x", DType::F32),
+            Direction::Decode => ("codes", code_type(format)),
+        };
+        let input = Binder::new(inputs, &[name])?.any_shape(name, &[dtype])?;
+        if format == Format::E2M1 {
+            for (at, x) in input.to_vec().into_iter().enumerate() {
+                let held = if name == "x" { !x.is_nan() } else { x < 16.0 };
+                require!(held, "`{name}`{:?} is {x}, which e2m1 lacks", input.view.index_of(at));
+            }
+        }
+        Ok(Self { settings, format, input })
+    }
+
+    pub fn output(&self) -> Output {
+        match self.settings.direction {
+            Direction::Encode => Output::exact("codes", code_type(self.format), self.input.shape()),
+            Direction::Decode => Output::exact("y", DType::F32, self.input.shape()),
+        }
+    }
+
+    fn expect(&self) -> Result<Expected> {
+        let Self { format, input, settings } = self;
+        let (rows, width) = (input.view.rows(), input.view.width());
+        let encodes = settings.direction == Direction::Encode;
+        let rule = if encodes { Rule::Codes(*format) } else { Rule::Exact };
+        let mut expected =
+            Expected::new(self.output().name, rule, (rows, width), |row| row * width)?;
+        for (element, x) in expected.flat_mut().iter_mut().zip(input.to_vec()) {
+            let code = |code: Option<u16>| code.map_or(f64::NAN, f64::from);
+            *element = Element::exact(match (encodes, settings.saturate) {
+                (true, false) => code(format.encode(x)),
+                (true, true) => code(format.encode_saturating(x)),
+                (false, _) => format.decode(x as u16),
+            });
+        }
+        Ok(expected)
+    }
+}

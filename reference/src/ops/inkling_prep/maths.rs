@@ -1,0 +1,164 @@
+//! Values and budgets of `inkling_qkv_prep`.
+//!
+//! A model may round after the convolution, after the normalisation, after its weight and before
+//! τ; the budget has one term for each, at the declared precision of `intermediates`.
+
+use rayon::prelude::*;
+
+use super::{Convolved, Problem};
+use crate::bind::{finite_values, read_finite};
+use crate::error::require;
+use crate::expected::Budget;
+use crate::operation::require_affordable;
+use crate::precision::U32;
+use crate::{Expected, Result, Scope};
+
+/// A value, and a kernel's error in it so far.
+type Inexact = (f64, Budget);
+
+pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
+    let tokens = scope.tokens(problem.tokens);
+    let per_token = problem.q_heads as f64 * problem.rank as f64 * problem.extent as f64
+        + 2.0 * problem.k.weight.view.count() as f64;
+    require_affordable(tokens.len() as f64 * per_token)?;
+
+    let q_norm = finite_values("q_norm_weight", problem.q_norm_weight)?;
+    let k_norm = finite_values("k_norm_weight", problem.k_norm_weight)?;
+    let k_taps = finite_values("k_conv_weight", problem.k.weight)?;
+    let v_taps = finite_values("v_conv_weight", problem.v.weight)?;
+    let rel_proj = finite_values("rel_proj", problem.rel_proj)?;
+
+    let compute = |output: &crate::Output| {
+        let (heads, width) = (output.shape[1], output.shape[2]);
+        let roundoff = scope.precision.intermediates.unwrap_or(output.dtype).roundoff();
+        let mut expected = Expected::per_head(output.name, &tokens, heads, width)?;
+        expected.flat_mut().par_chunks_mut(width).enumerate().try_for_each(|(row, elements)| {
+            let head = Head { problem, token: tokens[row / heads], head: row % heads, roundoff };
+            let values = match output.name {
+                "q" => head.times_tau(head.normalise("q", head.raw_q()?, &q_norm)?),
+                "k" => head.normalise("k", head.convolve(problem.k, &k_taps)?, &k_norm)?,
+                "v" => head.convolve(problem.v, &v_taps)?,
+                _ => head.times_tau(head.project(&rel_proj)?),
+            };
+            for (element, (value, budget)) in elements.iter_mut().zip(values) {
+                *element = budget.finish(value, output.dtype);
+            }
+            Ok(())
+        })?;
+        Ok(expected)
+    };
+    problem.outputs().iter().map(compute).collect()
+}
+
+/// One head of one token. Each step adds the rounding of its operand, not of its result.
+struct Head<'a> {
+    problem: &'a Problem<'a>,
+    token: usize,
+    head: usize,
+    roundoff: f64,
+}
+
+impl Head<'_> {
+    /// The sequence, and the token's index within it.
+    fn place(&self) -> (usize, usize) {
+        let sequence = self.problem.sequence_of(self.token);
+        (sequence, self.token - self.problem.sequences[sequence].start)
+    }
+
+    fn raw_q(&self) -> Result<Vec<Inexact>> {
+        let Problem { q, q_heads, head_size, .. } = *self.problem;
+        let mut x = vec![0.0; head_size];
+        read_finite("q", q, (self.token * q_heads + self.head) * head_size, &mut x)?;
+        Ok(x.into_iter().map(|x| (x, Budget::default())).collect())
+    }
+
+    /// The raw values `back` positions before this token.
+    fn earlier(&self, side: Convolved, back: usize) -> Result<Vec<f64>> {
+        let Problem { kv_heads, head_size, taps, .. } = *self.problem;
+        let (sequence, index) = self.place();
+        let start = |row: usize| (row * kv_heads + self.head) * head_size;
+        let mut x = vec![0.0; head_size];
+        if back <= index {
+            read_finite(side.name, side.raw, start(self.token - back), &mut x)?;
+        } else if let Some(state) = side.state
+            && back <= self.problem.start_pos[sequence] + index
+        {
+            let row = (sequence + 1) * (taps - 1) - (back - index);
+            read_finite(&format!("{}_conv_state", side.name), state, start(row), &mut x)?;
+        }
+        Ok(x)
+    }
+
+    fn convolve(&self, side: Convolved, weights: &[f64]) -> Result<Vec<Inexact>> {
+        let Problem { head_size, taps, .. } = *self.problem;
+        let window = (0..taps).map(|tap| self.earlier(side, taps - 1 - tap));
+        let window = window.collect::<Result<Vec<_>>>()?;
+        let channel = |dim: usize| {
+            let weights = &weights[(self.head * head_size + dim) * taps..][..taps];
+            let terms = || weights.iter().zip(&window).map(|(w, x)| w * x[dim]);
+            let (x, sum) = (window[taps - 1][dim], terms().sum::<f64>());
+            let size = x.abs() + terms().map(f64::abs).sum::<f64>();
+            let summing = Budget::systematic((taps + 1) as f64 * U32 * size);
+            (x + sum, summing + Budget::rounding(self.roundoff, sum))
+        };
+        Ok((0..head_size).map(channel).collect())
+    }
+
+    fn normalise(&self, name: &str, mut x: Vec<Inexact>, weights: &[f64]) -> Result<Vec<Inexact>> {
+        for (x, budget) in x.iter_mut().filter(|(_, budget)| budget.bound > 0.0) {
+            *budget = *budget + Budget::rounding(self.roundoff, *x);
+        }
+        let count = x.len() as f64;
+        let squares = x.iter().map(|(x, _)| x * x).sum::<f64>() + count * self.problem.settings.eps;
+        let (token, head) = (self.token, self.head);
+        require!(squares > 0.0, "`{name}`[{token}, {head}] is all zero and `eps` is 0");
+        let rms = (squares / count).sqrt();
+        // The relative error of 1 / rms: its own arithmetic, and the errors in x.
+        let own = Budget::systematic(U32 * (12.0 + count.sqrt()));
+        let rms_error = x.iter().fold(own, |sum, (x, budget)| sum + budget.times(x / squares));
+        let scaled = x.into_iter().zip(weights).map(|((x, budget), weight)| {
+            let value = x / rms * weight;
+            let rounding = Budget::rounding(self.roundoff, value);
+            (value, budget.times(weight / rms) + rms_error.times(value) + rounding)
+        });
+        Ok(scaled.collect())
+    }
+
+    fn project(&self, rel_proj: &[f64]) -> Result<Vec<Inexact>> {
+        let Problem { r, q_heads, rank, extent, .. } = *self.problem;
+        let mut factors = vec![0.0; rank];
+        read_finite("r", r, (self.token * q_heads + self.head) * rank, &mut factors)?;
+        let (mut sums, mut sizes) = (vec![0.0; extent], vec![0.0; extent]);
+        for (factor, row) in factors.iter().zip(rel_proj.chunks(extent)) {
+            for ((sum, size), entry) in sums.iter_mut().zip(&mut sizes).zip(row) {
+                *sum += factor * entry;
+                *size += (factor * entry).abs();
+            }
+        }
+        let summing = U32 * (4.0 + 2.0 * (rank as f64).sqrt());
+        Ok(sums
+            .into_iter()
+            .zip(sizes)
+            .map(|(x, size)| (x, Budget::systematic(summing * size)))
+            .collect())
+    }
+
+    fn times_tau(&self, x: Vec<Inexact>) -> Vec<Inexact> {
+        let settings = &self.problem.settings;
+        let Some(floor) = settings.log_scaling_n_floor else { return x };
+        let (sequence, index) = self.place();
+        let length = (self.problem.start_pos[sequence] + index + 1) as f64;
+        let growth = settings.log_scaling_alpha * libm::log((length / floor).max(1.0));
+        let tau_error = 8.0 * U32 * (1.0 + settings.log_scaling_alpha.abs() + growth.abs());
+        // Multiplying by exactly 1 leaves the earlier rounding as the only one.
+        let roundoff = if growth == 0.0 { 0.0 } else { self.roundoff };
+        let scaled = x.into_iter().map(|(x, budget)| {
+            let before = budget + Budget::rounding(roundoff, x);
+            (
+                x * (1.0 + growth),
+                before.times(1.0 + growth) + Budget::systematic(tau_error * x.abs()),
+            )
+        });
+        scaled.collect()
+    }
+}

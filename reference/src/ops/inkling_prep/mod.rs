@@ -1,0 +1,151 @@
+//! `inkling_qkv_prep`: the step between Inkling's input projections and `attention`.
+
+mod maths;
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::bind::{Binder, FLOAT, INT, require_finite};
+use crate::error::require;
+use crate::operation::{parse_params, to_params};
+use crate::{Inputs, Operation, Output, Params, Result, Tensor};
+
+const INPUTS: &[&str] = &[
+    "q",
+    "k",
+    "v",
+    "r",
+    "k_conv_weight",
+    "v_conv_weight",
+    "q_norm_weight",
+    "k_norm_weight",
+    "rel_proj",
+    "cu_seqlens_q",
+    "start_pos",
+    "k_conv_state",
+    "v_conv_state",
+];
+
+pub(crate) const OPERATION: Operation = Operation {
+    name: "inkling_qkv_prep",
+    inputs: INPUTS,
+    defaults: || to_params(&Settings::default()),
+    signature: |params, inputs| {
+        let problem = Problem::bind(params, inputs)?;
+        Ok((to_params(&problem.settings), problem.outputs()))
+    },
+    expect: |params, inputs, scope| maths::expect(&Problem::bind(params, inputs)?, scope),
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub eps: f64,
+    pub log_scaling_n_floor: Option<f64>,
+    pub log_scaling_alpha: f64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { eps: 1e-6, log_scaling_n_floor: None, log_scaling_alpha: 0.1 }
+    }
+}
+
+pub struct Problem<'a> {
+    pub settings: Settings,
+    pub q: Tensor<'a>,
+    pub k: Convolved<'a>,
+    pub v: Convolved<'a>,
+    pub r: Tensor<'a>,
+    pub q_norm_weight: Tensor<'a>,
+    pub k_norm_weight: Tensor<'a>,
+    pub rel_proj: Tensor<'a>,
+    /// The rows of each sequence.
+    pub sequences: Vec<Range<usize>>,
+    pub start_pos: Vec<usize>,
+    pub tokens: usize,
+    pub q_heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub rank: usize,
+    pub extent: usize,
+    pub taps: usize,
+}
+
+/// K or V, with what its short convolution needs.
+#[derive(Clone, Copy)]
+pub struct Convolved<'a> {
+    pub name: &'static str,
+    pub raw: Tensor<'a>,
+    pub weight: Tensor<'a>,
+    pub state: Option<Tensor<'a>>,
+}
+
+impl<'a> Problem<'a> {
+    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
+        let settings: Settings = parse_params(params)?;
+        require_finite("eps", settings.eps)?;
+        require_finite("log_scaling_alpha", settings.log_scaling_alpha)?;
+        require!(settings.eps >= 0.0, "`eps` is {}; it cannot be negative", settings.eps);
+        let floor = settings.log_scaling_n_floor.unwrap_or(1.0);
+        require!(floor >= 1.0, "`log_scaling_n_floor` is {floor}; it must be at least 1, or null");
+
+        let mut binder = Binder::new(inputs, INPUTS)?;
+        let q = binder.required("q", FLOAT, &["T", "Hq", "D"])?;
+        binder.required("k", FLOAT, &["T", "Hkv", "D"])?;
+        let (tokens, kv_heads, head_size) =
+            (binder.size("T"), binder.width("Hkv")?, binder.width("D")?);
+        let sequences = binder.sequences("cu_seqlens_q", tokens)?;
+        binder.define("B", sequences.len(), "`cu_seqlens_q`");
+        binder.define("Hkv*D", kv_heads * head_size, "`k`");
+
+        let mut convolved = |name: &'static str| {
+            let raw = binder.required(name, FLOAT, &["T", "Hkv", "D"])?;
+            let weight = binder.required(&format!("{name}_conv_weight"), FLOAT, &["Hkv*D", "W"])?;
+            binder.define("W-1", binder.width("W")? - 1, "`k_conv_weight`");
+            let state =
+                binder.optional(&format!("{name}_conv_state"), FLOAT, &["B", "W-1", "Hkv*D"])?;
+            Ok(Convolved { name, raw, weight, state })
+        };
+        let (k, v) = (convolved("k")?, convolved("v")?);
+
+        let start_pos = binder.optional("start_pos", INT, &["B"])?;
+        let start_pos = start_pos.map_or(vec![0.0; sequences.len()], |start| start.to_vec());
+        for (sequence, start) in start_pos.iter().enumerate() {
+            let allowed = (0.0..=f64::from(i32::MAX)).contains(start);
+            require!(allowed, "`start_pos`[{sequence}] is {start}; the limits are 0 and 2^31 - 1");
+        }
+        Ok(Self {
+            r: binder.required("r", FLOAT, &["T", "Hq", "R"])?,
+            q_norm_weight: binder.required("q_norm_weight", FLOAT, &["D"])?,
+            k_norm_weight: binder.required("k_norm_weight", FLOAT, &["D"])?,
+            rel_proj: binder.required("rel_proj", FLOAT, &["R", "E"])?,
+            start_pos: start_pos.into_iter().map(|start| start as usize).collect(),
+            q_heads: binder.width("Hq")?,
+            rank: binder.width("R")?,
+            extent: binder.width("E")?,
+            taps: binder.size("W"),
+            settings,
+            q,
+            k,
+            v,
+            sequences,
+            tokens,
+            kv_heads,
+            head_size,
+        })
+    }
+
+    /// The sequence that owns a packed row.
+    pub fn sequence_of(&self, token: usize) -> usize {
+        self.sequences.partition_point(|rows| rows.end <= token)
+    }
+
+    fn outputs(&self) -> Vec<Output> {
+        let like = |name, input: Tensor| Output::float(name, input.dtype(), input.shape());
+        let rel_shape = [self.tokens, self.q_heads, self.extent];
+        let rel_logits = Output::float("rel_logits", self.r.dtype(), &rel_shape);
+        vec![like("q", self.q), like("k", self.k.raw), like("v", self.v.raw), rel_logits]
+    }
+}

@@ -1,0 +1,61 @@
+//! Arguments and exit codes.
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{bench, eval, list, run, verify};
+use crate::worker::{self, Builtin};
+
+/// Tells whether an LLM inference kernel is right, and if not, what is wrong with it.
+#[derive(Parser)]
+#[command(name = "kernproof", version, after_help = EXIT_CODES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_CODES: &str =
+    "Exit codes: 0 nothing failed; 1 a case failed; 2 bad input or usage, or no case was judged.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run cases on a back end and judge the results
+    Run(run::Args),
+    /// Print one case id a line
+    List(list::Args),
+    /// Compute the outputs of a tensor file, or of each line of a JSONL file
+    Eval(eval::Args),
+    /// Judge the outputs that tensor files hold
+    Verify(verify::Args),
+    /// Check, then time, each workload beside its peer
+    Bench(bench::Args),
+    /// Serve a built-in back end over the worker protocol
+    #[command(hide = true)]
+    Worker { backend: Builtin },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Success = 0,
+    Failed = 1,
+    BadInput = 2,
+    Interrupted = 130,
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::execute(&args),
+        Command::List(args) => list::execute(&args),
+        Command::Eval(args) => eval::execute(&args),
+        Command::Verify(args) => verify::execute(&args),
+        Command::Bench(args) => bench::execute(&args),
+        Command::Worker { backend } => worker::serve(backend.open()).map(|()| Exit::Success),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| report_error(&error)) as u8)
+}
+
+pub fn report_error(error: &anyhow::Error) -> Exit {
+    eprintln!("error: {}", crate::report::printable(&format!("{error:#}")));
+    Exit::BadInput
+}

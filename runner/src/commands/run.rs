@@ -1,0 +1,81 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use kernproof_cases::{Case, Catalog};
+
+use super::{BackendArgs, Selection, rerun_command};
+use crate::cli::Exit;
+use crate::report::{JsonLines, Report, Status};
+use crate::trial::Trial;
+use crate::worker::interrupted;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    backend: BackendArgs,
+    /// Write one line of JSON per case
+    #[arg(long, value_name = "FILE")]
+    jsonl: Option<PathBuf>,
+    /// Stop at the first failure
+    #[arg(long)]
+    fail_fast: bool,
+    /// Count an unsupported case as a failure
+    #[arg(long)]
+    deny_unsupported: bool,
+    /// Draw other inputs for the same cases
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Print every case, not only the failures
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+pub fn execute(args: &Args) -> Result<Exit> {
+    let catalog = Catalog::load(&args.selection.suites)?;
+    let cases = catalog.select(&args.selection.filters, args.selection.tier)?;
+    let jsonl = JsonLines::create(args.jsonl.as_deref())?;
+    let mut trial = Trial::new(args.backend.start()?, args.seed)?;
+    let mut report = Report::new(cases.len(), jsonl, args.verbose);
+
+    // Whatever stops the run, the results so far are kept.
+    let outcome = run_all(args, &cases, &mut trial, &mut report);
+    let exit = report.finish(args.deny_unsupported)?;
+    if interrupted() {
+        eprintln!("interrupted");
+        return Ok(Exit::Interrupted);
+    }
+    outcome.map(|()| exit)
+}
+
+fn run_all(args: &Args, cases: &[&Case], trial: &mut Trial, report: &mut Report) -> Result<()> {
+    for case in cases {
+        report.begin(&case.id);
+        let mut record = trial.run(case)?;
+        // The interrupt killed the worker, so this case's status would be a false accusation.
+        if interrupted() {
+            break;
+        }
+        let failed = record.status.is_failure()
+            || (args.deny_unsupported && record.status == Status::Unsupported);
+        record.rerun = failed.then(|| rerun(args, case, trial));
+        report.add(&record)?;
+        if failed && args.fail_fast {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn rerun(args: &Args, case: &Case, trial: &Trial) -> String {
+    let mut words =
+        vec!["run".into(), case.id.clone(), "--backend".into(), trial.worker.name.to_string()];
+    if args.seed != 0 {
+        words.extend(["--seed".into(), args.seed.to_string()]);
+    }
+    for suite in args.selection.suites.iter().filter(|_| !case.is_embedded()) {
+        words.extend(["--cases".into(), suite.display().to_string()]);
+    }
+    rerun_command(words)
+}

@@ -1,0 +1,14 @@
+//! The `kernproof` command. Its interface is the command line; this library exists so that the
+//! workspace's tests can build the same binary.
+
+mod cli;
+mod commands;
+mod files;
+mod report;
+mod tensor_file;
+mod trial;
+mod verdict;
+mod worker;
+
+#[doc(hidden)]
+pub use {cli::main, worker::serve};

@@ -1,0 +1,116 @@
+//! The progress bar, failures as they happen, and the summary by operation.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{Record, Status};
+
+pub struct Terminal {
+    bar: ProgressBar,
+    verbose: bool,
+    by_operation: BTreeMap<String, Totals>,
+    /// Each reason for a refusal, with its count and first case.
+    refusals: BTreeMap<String, (usize, String)>,
+}
+
+#[derive(Default)]
+struct Totals {
+    statuses: Vec<Status>,
+    /// The largest share of a bound or RMS limit that a passing case used.
+    budget_used: f64,
+    /// Cases that were judged on chosen tokens.
+    sampled: usize,
+}
+
+/// Prints a line. A reader that has gone away, as `head` does, is no reason to stop.
+pub fn say(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{}", printable(text));
+}
+
+/// Escapes control characters, so that a file name or a worker's message cannot steer the terminal.
+pub fn printable(text: &str) -> String {
+    let is_plain = |c: char| !c.is_control() || c == '\n' || c == '\t';
+    text.chars()
+        .map(|c| if is_plain(c) { c.to_string() } else { c.escape_default().to_string() })
+        .collect()
+}
+
+pub fn describe(record: &Record) -> String {
+    let mut lines = Vec::new();
+    lines.extend(record.failed_step.iter().map(|op| format!("in the step {op}")));
+    lines.extend(record.reason.clone());
+    lines.extend(record.judged_tokens.map(|tokens| format!("judged on {tokens} chosen tokens")));
+    if let Some(precision) = &record.verdict.passes_with {
+        let precision = serde_json::to_string(precision).unwrap_or_default();
+        lines.push(format!("it would pass if the kernel declared the precision {precision}"));
+    }
+    lines.extend(record.rerun.iter().map(|command| format!("rerun: {command}")));
+    let details = lines.iter().flat_map(|text| text.lines()).map(|line| format!("\n    {line}"));
+    format!(
+        "{} {}{}",
+        record.status.to_string().to_uppercase(),
+        record.id,
+        details.collect::<String>()
+    )
+}
+
+impl Terminal {
+    pub fn new(cases: usize, verbose: bool) -> Self {
+        let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}");
+        let bar = ProgressBar::new(cases as u64)
+            .with_style(style.unwrap_or(ProgressStyle::default_bar()));
+        Self { bar, verbose, by_operation: BTreeMap::new(), refusals: BTreeMap::new() }
+    }
+
+    pub fn begin(&self, id: &str) {
+        self.bar.set_message(printable(id));
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        let totals = self.by_operation.entry(record.op.clone()).or_default();
+        totals.statuses.push(record.status);
+        if record.status == Status::Pass {
+            let used =
+                record.verdict.outputs.iter().map(|output| output.bound_used.max(output.rms_used));
+            totals.budget_used = used.fold(totals.budget_used, f64::max);
+            totals.sampled += usize::from(record.judged_tokens.is_some());
+        }
+        if record.status == Status::Unsupported {
+            let reason = record.reason.clone().unwrap_or_default();
+            self.refusals.entry(reason).or_insert((0, record.id.clone())).0 += 1;
+        }
+        if self.verbose || record.status.is_failure() {
+            self.bar.suspend(|| say(&describe(record)));
+        }
+        self.bar.inc(1);
+    }
+
+    pub fn finish(self) {
+        self.bar.finish_and_clear();
+        for (reason, (count, first)) in &self.refusals {
+            say(&format!("UNSUPPORTED {count} x: {reason}\n    first: {first}"));
+        }
+        let count = |statuses: &[Status], wanted| statuses.iter().filter(|s| **s == wanted).count();
+        let header = Status::ALL.map(|status| format!("{:>12}", status.to_string())).concat();
+        say(&format!("\n{:<24}{header}  budget used", "operation"));
+        for (op, totals) in &self.by_operation {
+            let counts =
+                Status::ALL.map(|status| format!("{:>12}", count(&totals.statuses, status)));
+            say(&format!("{op:<24}{}{:>13.2}", counts.concat(), totals.budget_used));
+        }
+        let sampled: usize = self.by_operation.values().map(|totals| totals.sampled).sum();
+        if sampled > 0 {
+            say(&format!(
+                "{sampled} large cases were judged on chosen tokens; `judgeN` in an id is their number"
+            ));
+        }
+        let all: Vec<Status> =
+            self.by_operation.into_values().flat_map(|totals| totals.statuses).collect();
+        if all.iter().all(|status| *status == Status::Unsupported) {
+            say("no case was judged");
+        }
+        say(&Status::ALL.map(|status| format!("{} {status}", count(&all, status))).join(", "));
+    }
+}

@@ -1,0 +1,132 @@
+//! Safetensors files that hold one call: `in.*` and `out.*` tensors, and JSON under `case`.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kernproof_reference::call::{Call, Views};
+use kernproof_reference::{DType, Memory, Params, Precision, typed};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::files::{self, AtomicFile};
+
+const FORMAT_VERSION: &str = "1";
+const VERSION_KEY: &str = "kernproof_format";
+const MAX_FILE_MIB: u64 = 4096;
+
+const TYPES: [(DType, Dtype); 10] = [
+    (DType::F64, Dtype::F64),
+    (DType::F32, Dtype::F32),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::E4M3, Dtype::F8_E4M3),
+    (DType::E5M2, Dtype::F8_E5M2),
+    (DType::I64, Dtype::I64),
+    (DType::I32, Dtype::I32),
+    (DType::U16, Dtype::U16),
+    (DType::U8, Dtype::U8),
+];
+
+pub struct TensorFile {
+    pub memory: Memory,
+    /// Validated. Only the outputs that are written in place have views.
+    pub call: Call,
+    /// The file's `out.*` tensors.
+    pub outputs: Views,
+    pub precision: Precision,
+}
+
+/// The JSON that names an operation and its parameters.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CaseJson {
+    op: String,
+    #[serde(default)]
+    params: Params,
+}
+
+/// A tensor on its way into a file.
+pub struct Entry {
+    name: String,
+    dtype: DType,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+impl TensorFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = files::read(path, MAX_FILE_MIB)?;
+        let invalid =
+            |cause| anyhow!("not a valid safetensors file ({} bytes): {cause}", bytes.len());
+        let metadata = SafeTensors::read_metadata(&bytes).map_err(invalid)?.1.metadata().clone();
+        let metadata = metadata.unwrap_or_default();
+        if let Some(version) =
+            metadata.get(VERSION_KEY).filter(|version| *version != FORMAT_VERSION)
+        {
+            bail!("metadata `{VERSION_KEY}` is {version}; this kernproof reads {FORMAT_VERSION}");
+        }
+        let case = metadata.get("case").context("the metadata key `case` is missing")?;
+        let case =
+            || -> Result<CaseJson> { Ok(typed::decode(serde_json::from_str::<Value>(case)?)?) };
+        let case = case().context("metadata `case`")?;
+        let precision = metadata.get("declare").map(|text| declared(text)).transpose();
+        let precision = precision.context("metadata `declare`")?.unwrap_or_default();
+
+        let (mut memory, mut inputs, mut outputs) = (Memory::default(), Views::new(), Views::new());
+        let mut tensors = SafeTensors::deserialize(&bytes).map_err(invalid)?.tensors();
+        tensors.sort_by(|a, b| a.0.cmp(&b.0));
+        for (name, tensor) in tensors {
+            let (views, short) = match name.split_once('.') {
+                Some(("in", short)) => (&mut inputs, short),
+                Some(("out", short)) => (&mut outputs, short),
+                _ => bail!("tensor `{name}` starts with neither `in.` nor `out.`"),
+            };
+            let dtype = TYPES.iter().find(|pair| pair.1 == tensor.dtype());
+            let dtype = dtype
+                .with_context(|| format!("no operation takes `{name}` as {}", tensor.dtype()))?;
+            let view = memory.add_bytes(dtype.0, tensor.shape(), tensor.data());
+            views.insert(short.to_owned(), view.with_context(|| format!("tensor `{name}`"))?);
+        }
+        let call = Call::new(&case.op, &case.params, inputs, &memory)?;
+        Ok(Self { memory, call, outputs, precision })
+    }
+}
+
+/// Either `{"precision": {...}}`, or the precision itself.
+fn declared(text: &str) -> Result<Precision> {
+    let mut json: Value = serde_json::from_str(text)?;
+    if let Some(inner) = json.as_object_mut().and_then(|keys| keys.remove("precision")) {
+        ensure!(json == json!({}), "`precision` must be the only key");
+        json = inner;
+    }
+    let precision: Precision = typed::decode(json)?;
+    precision.validate()?;
+    Ok(precision)
+}
+
+/// Copies tensors out of memory, under the names `prefix.*`.
+pub fn entries(prefix: &str, views: &Views, memory: &Memory) -> Result<Vec<Entry>> {
+    let entry = |(name, view)| {
+        let tensor = memory.tensor(view)?;
+        let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+        Ok(Entry { name: format!("{prefix}.{name}"), dtype, shape, bytes: tensor.to_bytes() })
+    };
+    views.iter().map(entry).collect()
+}
+
+pub fn write(mut file: AtomicFile, call: &Call, entries: &[Entry]) -> Result<()> {
+    let metadata = HashMap::from([
+        ("case".to_owned(), json!({"op": call.op, "params": call.params}).to_string()),
+        (VERSION_KEY.to_owned(), FORMAT_VERSION.to_owned()),
+    ]);
+    let mut tensors = Vec::new();
+    for Entry { name, dtype, shape, bytes } in entries {
+        let dtype = TYPES.iter().find(|pair| pair.0 == *dtype).context("a type that files lack")?.1;
+        tensors.push((name, TensorView::new(dtype, shape.clone(), bytes)?));
+    }
+    file.write(&safetensors::serialize(tensors, Some(metadata))?)?;
+    file.finish()
+}

@@ -1,0 +1,12 @@
+//! Kernels run in a long-lived worker process, so that a crash or a hang costs one case.
+
+mod backend;
+mod client;
+mod process;
+mod protocol;
+mod server;
+
+pub use backend::{BackendName, Builtin};
+pub use client::{Done, Outcome, Worker};
+pub use process::interrupted;
+pub use server::serve;

@@ -1,0 +1,176 @@
+//! A child process that can be timed out, and that never outlives the run.
+
+use std::collections::VecDeque;
+use std::io::{BufReader, Read};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, Once};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use crate::cli::Exit;
+
+const STDERR_TAIL_BYTES: usize = 4000;
+const POLL: Duration = Duration::from_millis(50);
+/// How long a worker gets to exit by itself, for instance to let a sanitizer report.
+const GRACE: Duration = Duration::from_secs(2);
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+/// The live worker's process group, or 0.
+static GROUP: AtomicU32 = AtomicU32::new(0);
+
+/// Whether the user asked the run to stop.
+pub fn interrupted() -> bool {
+    INTERRUPTED.load(Ordering::Relaxed)
+}
+
+pub struct Process {
+    child: Child,
+    pipes: Option<Pipes>,
+    stderr: Arc<Mutex<VecDeque<u8>>>,
+    stderr_reader: JoinHandle<()>,
+}
+
+pub struct Pipes {
+    pub input: ChildStdin,
+    pub output: BufReader<ChildStdout>,
+}
+
+/// Why an exchange gave no answer. The process is gone.
+pub enum Lost {
+    TimedOut,
+    Broke(String),
+}
+
+impl Process {
+    pub fn spawn(mut command: Command) -> Result<Self> {
+        static HANDLER: Once = Once::new();
+        // Without the handler, Ctrl-C still ends the run and the worker then sees its input close.
+        HANDLER.call_once(|| drop(ctrlc::set_handler(on_interrupt)));
+        // Its own group, so that whatever it starts can be killed with it.
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child =
+            piped.spawn().with_context(|| format!("cannot start {:?}", command.get_program()))?;
+        GROUP.store(child.id(), Ordering::Relaxed);
+
+        let streams = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((input, output), mut errors) = streams.context("the worker has no pipes")?;
+        #[cfg(target_os = "linux")]
+        let _ = rustix::pipe::fcntl_setpipe_size(&input, 1 << 20)
+            .and(rustix::pipe::fcntl_setpipe_size(&output, 1 << 20));
+        let stderr = Arc::new(Mutex::new(VecDeque::new()));
+        let tail = Arc::clone(&stderr);
+        let stderr_reader = std::thread::spawn(move || {
+            let mut piece = [0; 4096];
+            while let (Ok(count @ 1..), Ok(mut tail)) = (errors.read(&mut piece), tail.lock()) {
+                tail.extend(&piece[..count]);
+                let excess = tail.len().saturating_sub(STDERR_TAIL_BYTES);
+                tail.drain(..excess);
+            }
+        });
+        let pipes = Some(Pipes { input, output: BufReader::new(output) });
+        Ok(Self { child, pipes, stderr, stderr_reader })
+    }
+
+    /// Runs `talk` on the pipes, and kills the process if that takes too long.
+    pub fn exchange<T: Send>(
+        &mut self,
+        timeout: Duration,
+        talk: impl FnOnce(&mut Pipes) -> Result<T> + Send,
+    ) -> Result<T, Lost> {
+        let Self { child, pipes: Some(pipes), .. } = self else {
+            return Err(Lost::Broke("the worker is gone".into()));
+        };
+        let (start, (sender, receiver)) = (Instant::now(), mpsc::channel());
+        let answer = std::thread::scope(|scope| {
+            scope.spawn(move || sender.send(talk(pipes)));
+            loop {
+                match receiver.recv_timeout(POLL) {
+                    Ok(answer) => return Some(answer),
+                    Err(RecvTimeoutError::Timeout)
+                        if start.elapsed() < timeout && !interrupted() =>
+                    {
+                        // What a dead worker started could hold the pipes open.
+                        if child.try_wait().is_ok_and(|status| status.is_some()) {
+                            kill(child);
+                        }
+                    }
+                    Err(_) => {
+                        kill(child);
+                        return None;
+                    }
+                }
+            }
+        });
+        match answer.ok_or(Lost::TimedOut)? {
+            Ok(answer) => Ok(answer),
+            Err(cause) => Err(Lost::Broke(match self.stop() {
+                Some(status) if !status.success() => format!("the worker died ({status})"),
+                _ => format!("the worker broke the protocol: {cause:#}"),
+            })),
+        }
+    }
+
+    /// The end of what the process has written to stderr since the last call.
+    pub fn take_stderr(&mut self) -> String {
+        let bytes: Vec<u8> =
+            self.stderr.lock().map(|mut tail| tail.drain(..).collect()).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).trim_end().to_owned()
+    }
+
+    /// Closes the input, waits a moment, and kills. Returns the status if it exited by itself.
+    pub fn stop(&mut self) -> Option<std::process::ExitStatus> {
+        let Pipes { input, output } = self.pipes.take()?;
+        drop(input);
+        wait_until(|| !matches!(self.child.try_wait(), Ok(None)));
+        let status = self.child.try_wait().ok().flatten();
+        kill(&mut self.child);
+        drop(output);
+        let _ = self.child.wait();
+        GROUP.store(0, Ordering::Relaxed);
+        wait_until(|| self.stderr_reader.is_finished());
+        status
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn wait_until(mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() && start.elapsed() < GRACE {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The first signal lets the run keep its results; the second ends it at once.
+fn on_interrupt() {
+    let again = INTERRUPTED.swap(true, Ordering::Relaxed);
+    kill_group(GROUP.load(Ordering::Relaxed));
+    if again {
+        std::process::exit(Exit::Interrupted as i32);
+    }
+}
+
+fn kill(child: &mut Child) {
+    kill_group(child.id());
+    let _ = child.kill();
+}
+
+#[cfg(unix)]
+fn kill_group(id: u32) {
+    if let Some(group) = rustix::process::Pid::from_raw(id as i32) {
+        let _ = rustix::process::kill_process_group(group, rustix::process::Signal::KILL);
+    }
+}
+
+#[cfg(not(unix))]
+fn kill_group(_: u32) {}

@@ -1,0 +1,108 @@
+//! The messages between the runner and a worker. `docs/protocol.md` is their specification.
+
+use std::io::{BufRead, Read, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use kernproof_reference::call::Call;
+use kernproof_reference::{Buffer, Precision, typed};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub const VERSION: u32 = 1;
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// A worker's first line.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Hello {
+    pub protocol: u32,
+    #[serde(default)]
+    pub device: String,
+    /// Why the worker cannot serve on this machine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unavailable: Option<String>,
+}
+
+/// Followed by the bytes of every extent of every buffer.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Request {
+    #[serde(flatten)]
+    pub call: Call,
+    pub buffers: Vec<BufferShape>,
+    /// Also time the call.
+    pub time: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BufferShape {
+    pub bytes: usize,
+    /// Start and end of each part that holds data.
+    pub extents: Vec<(usize, usize)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "status", rename_all = "lowercase", deny_unknown_fields)]
+pub enum Reply {
+    /// Followed by the bytes of every extent of the listed buffers.
+    Done {
+        buffers: Vec<usize>,
+        #[serde(default)]
+        omitted: Vec<String>,
+        #[serde(default)]
+        precision: Precision,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        ms: Option<f64>,
+    },
+    Unsupported {
+        reason: String,
+    },
+    /// The worker is then replaced, since a fault may have spoilt its device.
+    Failed {
+        reason: String,
+    },
+}
+
+impl BufferShape {
+    pub fn of(buffer: &Buffer) -> Self {
+        let extents = buffer.extents().iter().map(|extent| (extent.start, extent.end)).collect();
+        Self { bytes: buffer.bytes().len(), extents }
+    }
+
+    pub fn receive(&self, input: &mut impl Read) -> Result<Buffer> {
+        let extents = self.extents.iter().map(|&(start, end)| start..end).collect();
+        let mut buffer = Buffer::new(self.bytes, extents)?;
+        let read = buffer.extents_mut().try_for_each(|(_, bytes)| input.read_exact(bytes));
+        read.context("the bytes of a buffer ended early")?;
+        Ok(buffer)
+    }
+}
+
+pub fn send<'a>(
+    output: &mut impl Write,
+    message: &impl Serialize,
+    buffers: impl IntoIterator<Item = &'a Buffer>,
+) -> Result<()> {
+    output.write_all((serde_json::to_string(message)? + "\n").as_bytes())?;
+    for buffer in buffers {
+        buffer
+            .extents()
+            .iter()
+            .try_for_each(|extent| output.write_all(&buffer.bytes()[extent.clone()]))?;
+    }
+    Ok(output.flush()?)
+}
+
+/// `None` at the end of the stream.
+pub fn receive<T: DeserializeOwned>(input: &mut impl BufRead) -> Result<Option<T>> {
+    let mut line = Vec::new();
+    if input.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
+        return Ok(None);
+    }
+    ensure!(line.ends_with(b"\n"), "a message was cut off, or is past the limit of 1 MiB");
+    let Ok(json) = serde_json::from_slice::<Value>(&line) else {
+        let start: String = String::from_utf8_lossy(&line).trim_end().chars().take(80).collect();
+        bail!("expected a line of JSON, found {start:?}; a worker's own output belongs on stderr");
+    };
+    Ok(Some(typed::decode(json)?))
+}

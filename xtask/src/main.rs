@@ -1,0 +1,61 @@
+//! Chores of the workspace: `cargo xtask --help`.
+
+mod golden;
+mod kernels;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build kernproof and run cases; takes the arguments of `kernproof run`
+    #[command(disable_help_flag = true)]
+    Conformance(Forwarded),
+    /// Build kernproof and time its kernels; takes the arguments of `kernproof bench`
+    #[command(disable_help_flag = true)]
+    Bench(Forwarded),
+    /// Regenerate the golden files
+    Golden {
+        /// Change nothing, and fail if they have drifted
+        #[arg(long)]
+        check: bool,
+    },
+    /// Compile every CUDA kernel with NVRTC, which needs no GPU
+    Kernels {
+        /// Only for this compute capability, such as 90
+        #[arg(long)]
+        sm: Option<u32>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Forwarded {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+fn main() -> Result<ExitCode> {
+    match Task::parse() {
+        Task::Conformance(forwarded) => kernproof("run", &forwarded),
+        Task::Bench(forwarded) => kernproof("bench", &forwarded),
+        Task::Golden { check } => golden::update(&root().join("golden/data"), check),
+        Task::Kernels { sm } => kernels::compile(sm).map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+fn kernproof(command: &str, forwarded: &Forwarded) -> Result<ExitCode> {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["run", "--release", "--package", "kernproof", "--manifest-path"]);
+    cargo.arg(root().join("Cargo.toml")).args(["--", command]).args(&forwarded.arguments);
+    let status = cargo.status().context("cannot start cargo")?;
+    Ok(ExitCode::from(status.code().unwrap_or(2) as u8))
+}
