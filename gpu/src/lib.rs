@@ -18,6 +18,9 @@ pub trait Backend {
     /// Writes the call's outputs. A refusal is an [`Unsupported`] error.
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()>;
 
+    /// What the kernel for this call declares.
+    fn precision(&self, call: &Call) -> Precision;
+
     /// Like [`Self::run`], and returns the median time of the call in milliseconds.
     fn time(&mut self, _call: &Call, _memory: &mut Memory) -> Result<f64> {
         unsupported!("this back end does not time its kernels");
@@ -42,7 +45,7 @@ macro_rules! unsupported {
 use unsupported;
 
 /// What both back ends really do, which is stricter than the defaults.
-pub fn precision(call: &Call) -> Precision {
+fn strict_precision(call: &Call) -> Precision {
     let mut precision = Precision::default();
     precision.p = call.inputs.get("q").filter(|q| q.dtype.is_fp8()).map(|_| DType::BF16);
     precision.partials = Some(DType::F32);

@@ -85,6 +85,13 @@ impl DType {
         }
     }
 
+    /// The largest error of rounding a value of this size.
+    #[inline]
+    pub fn half_ulp(self, x: f64) -> f64 {
+        let binade = x.abs().max(self.least_normal()).to_bits() & f64::INFINITY.to_bits();
+        self.roundoff() * f64::from_bits(binade)
+    }
+
     pub const fn largest(self) -> f64 {
         match (self, self.format()) {
             (_, Some(format)) => format.largest(),

@@ -114,18 +114,13 @@ impl Budget {
         if !value.is_finite() || (value == 0.0 && self.bound == 0.0) {
             return Element::exact(value);
         }
-        let half_ulp = |x: f64| {
-            let binade = x.max(output.least_normal()).to_bits() & f64::INFINITY.to_bits();
-            output.roundoff() * f64::from_bits(binade)
-        };
-        // Where many elements share one value their rounding errors are alike, not uniform.
-        let own_rounding = (output.round(value) - value).abs().min(half_ulp(value.abs()));
-        let rounding = (half_ulp(value.abs()).powi(2) / 3.0).max(own_rounding.powi(2));
+        let rounding = output.half_ulp(value).powi(2) / 3.0;
         // GPUs may flush f32 subnormals to zero.
         let flush = f64::from(f32::MIN_POSITIVE);
         Element {
             value,
-            bound: ((self.bound + half_ulp(value.abs() + self.bound) + flush) as f32).next_up(),
+            bound: ((self.bound + output.half_ulp(value.abs() + self.bound) + flush) as f32)
+                .next_up(),
             sigma: ((self.variance + rounding).sqrt() + flush) as f32,
         }
     }

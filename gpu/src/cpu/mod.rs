@@ -8,7 +8,7 @@ mod merge;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
-use kernproof_reference::{Inputs, Memory, Params};
+use kernproof_reference::{Inputs, Memory, Params, Precision};
 
 use crate::{Backend, unsupported};
 
@@ -31,6 +31,10 @@ impl Written {
 impl Backend for Cpu {
     fn device(&self) -> String {
         format!("{} CPU, {} threads", std::env::consts::ARCH, rayon::current_num_threads())
+    }
+
+    fn precision(&self, call: &Call) -> Precision {
+        crate::strict_precision(call)
     }
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, DriverError, result};
 use cudarc::nvrtc::Ptx;
 use kernproof_reference::call::Call;
-use kernproof_reference::{Buffer, Memory, POISON};
+use kernproof_reference::{Buffer, Memory, POISON, Precision};
 
 use super::ops::{self, Launch};
 use super::{Compiler, Kernel, Target};
@@ -130,6 +130,10 @@ impl Backend for Cuda {
     fn device(&self) -> String {
         let name = self.context.name().unwrap_or_else(|_| "unnamed GPU".to_owned());
         format!("{name}, {}, NVRTC {}", self.target.name(), self.compiler.version())
+    }
+
+    fn precision(&self, call: &Call) -> Precision {
+        crate::strict_precision(call)
     }
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {

@@ -42,9 +42,10 @@ pub fn describe(record: &Record) -> String {
     lines.extend(record.failed_step.iter().map(|op| format!("in the step {op}")));
     lines.extend(record.reason.clone());
     lines.extend(record.judged_tokens.map(|tokens| format!("judged on {tokens} chosen tokens")));
-    if let Some(precision) = &record.verdict.passes_with {
-        let precision = serde_json::to_string(precision).unwrap_or_default();
-        lines.push(format!("it would pass if the kernel declared the precision {precision}"));
+    let weaker = record.verdict.passes_with.iter().filter_map(|p| serde_json::to_string(p).ok());
+    let weaker = weaker.collect::<Vec<_>>().join(" or ");
+    if !weaker.is_empty() {
+        lines.push(format!("it would pass if the kernel declared the precision {weaker}"));
     }
     lines.extend(record.rerun.iter().map(|command| format!("rerun: {command}")));
     let details = lines.iter().flat_map(|text| text.lines()).map(|line| format!("\n    {line}"));

@@ -31,9 +31,9 @@ pub struct Verdict {
     /// What is wrong, a sentence each. Empty for a pass.
     #[serde(skip)]
     pub findings: Vec<String>,
-    /// A weaker precision under which the result would pass.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub passes_with: Option<Precision>,
+    /// Weaker precisions under which the result would pass, best fit first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub passes_with: Vec<Precision>,
 }
 
 /// A finished call. `before` is the memory that the kernel was given.
@@ -52,7 +52,7 @@ impl Evidence<'_> {
         let only_imprecise = verdict.outputs.iter().filter(|m| m.is_imprecise()).count();
         if stray_writes.is_empty() && only_imprecise > 0 && only_imprecise == verdict.findings.len()
         {
-            verdict.passes_with = weaker::passing_declaration(self, scope)?;
+            verdict.passes_with = weaker::passing_declarations(self, scope)?;
         }
         verdict.findings.extend(stray_writes);
         Ok(verdict)

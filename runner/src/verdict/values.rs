@@ -67,9 +67,11 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, got: Tensor) -> M
     let rms = (tally.squares / tally.terms.max(1) as f64).sqrt();
     let limit = |independent: f64| RMS_LIMIT.max(1.0 + RMS_SCATTER / independent.max(1.0).sqrt());
     let rms_used = match expected.rule {
-        // Counting repeats takes a pass, so it is done only when it can matter.
+        // Allowing for errors that are alike takes two passes, so it is done only when it matters.
         Rule::Budget { independent, .. } if rms > RMS_LIMIT => {
-            rms / limit(independent.min(distinct(expected)))
+            let unlucky = unlucky_rounding(expected, output.dtype) / tally.terms as f64;
+            (rms * rms - unlucky.max(0.0)).max(0.0).sqrt()
+                / limit(independent.min(distinct(expected)))
         }
         Rule::Budget { independent, .. } => rms / limit(independent),
         _ => 0.0,
@@ -120,6 +122,16 @@ fn distinct(expected: &Expected) -> f64 {
     }
     let sum = |power: i32| counts.iter().map(|count| f64::from(*count).powi(power)).sum::<f64>();
     sum(1).powi(2) / sum(2)
+}
+
+/// How far Σ (error / sigma)² of the correctly rounded result exceeds its share of sigma. Values
+/// that crowd near one midpoint all round by nearly half an ulp, instead of by a uniform amount.
+fn unlucky_rounding(expected: &Expected, dtype: DType) -> f64 {
+    let excess = |&Element { value, sigma, .. }: &Element| {
+        let (error, half_ulp) = ((dtype.round(value) - value).abs(), dtype.half_ulp(value));
+        (error.min(half_ulp).powi(2) - half_ulp.powi(2) / 3.0) / f64::from(sigma).powi(2)
+    };
+    expected.elements.iter().filter(|element| element.sigma > 0.0).map(excess).sum()
 }
 
 /// The tokens that the reference did not compute must at least have been written, without NaN.

@@ -7,7 +7,7 @@ use super::Evidence;
 
 type Weakening = fn(&mut Precision, DType);
 
-/// Mildest first. The second argument is the 16-bit type of the call.
+/// Mildest first, which settles ties. The second argument is the 16-bit type of the call.
 const WEAKENINGS: [Weakening; 10] = [
     |precision, _| precision.partials = None,
     |precision, _| precision.dequantized = None,
@@ -21,39 +21,64 @@ const WEAKENINGS: [Weakening; 10] = [
     },
     |precision, _| precision.prescaled_q = true,
     |precision, narrow| precision.scores = Some(narrow),
-    |precision, _| precision.exp_error = Some(precision.exp_error().max(1.0 / 256.0)),
+    |precision, _| precision.exp_error = Some(precision.exp_error().max(1.0 / 1024.0)),
     |precision, narrow| precision.accumulator = Some(narrow),
     |precision, _| precision.p = Some(DType::E4M3),
 ];
 
-/// One weakening if that is enough, else a set from which none can be dropped.
-pub fn passing_declaration(evidence: &Evidence, scope: &Scope) -> Result<Option<Precision>> {
+/// Candidates are compared on so many tokens; only those that pass are confirmed on all.
+const TRIAL_TOKENS: usize = 24;
+const MOST_SUGGESTIONS: usize = 3;
+
+/// The single weakenings that are enough, best fit first; else one set from which none can be
+/// dropped. Different roundings can look alike, so there may be several.
+pub fn passing_declarations(evidence: &Evidence, scope: &Scope) -> Result<Vec<Precision>> {
     let is_f16 = evidence.call.describe_outputs(evidence.before)?[0].dtype == DType::F16;
-    let narrow = if is_f16 { DType::F16 } else { DType::BF16 };
-    let passing = |weakenings: &[Weakening]| -> Result<Option<Precision>> {
-        let mut weaker = scope.clone();
-        weakenings.iter().for_each(|weaken| weaken(&mut weaker.precision, narrow));
-        let passes = weaker.precision != scope.precision
-            && evidence
-                .compare(&evidence.call.expect(evidence.before, &weaker)?)?
-                .findings
-                .is_empty();
-        Ok(passes.then_some(weaker.precision))
+    let weakened = |weakenings: &[Weakening]| {
+        let mut precision = scope.precision.clone();
+        let narrow = if is_f16 { DType::F16 } else { DType::BF16 };
+        weakenings.iter().for_each(|weaken| weaken(&mut precision, narrow));
+        precision
     };
+    // If the result passes, how much of the budget it uses: the more, the better the fit.
+    let fit = |precision: &Precision, max_tokens: Option<usize>| -> Result<Option<f64>> {
+        if *precision == scope.precision {
+            return Ok(None);
+        }
+        let mut weaker = Scope::default();
+        (weaker.precision, weaker.max_tokens) = (precision.clone(), max_tokens);
+        let verdict = evidence.compare(&evidence.call.expect(evidence.before, &weaker)?)?;
+        Ok(verdict
+            .findings
+            .is_empty()
+            .then(|| verdict.outputs.iter().map(|m| m.rms_used).product()))
+    };
+    let few = Some(scope.max_tokens.map_or(TRIAL_TOKENS, |most| most.min(TRIAL_TOKENS)));
 
     // Most faults are gross, and this one trial rules them out.
-    let Some(mut found) = passing(&WEAKENINGS)? else { return Ok(None) };
-    for weakening in WEAKENINGS {
-        if let Some(precision) = passing(&[weakening])? {
-            return Ok(Some(precision));
-        }
+    if fit(&weakened(&WEAKENINGS), few)?.is_none() {
+        return Ok(Vec::new());
     }
+    let mut singles = Vec::new();
+    for precision in WEAKENINGS.map(|weakening| weakened(&[weakening])) {
+        singles.extend(fit(&precision, few)?.map(|fit| (fit, precision)));
+    }
+    singles.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut confirmed = Vec::new();
+    for (_, precision) in singles.into_iter().take(MOST_SUGGESTIONS) {
+        confirmed.extend(fit(&precision, scope.max_tokens)?.map(|_| precision));
+    }
+    if !confirmed.is_empty() {
+        return Ok(confirmed);
+    }
+
     let mut needed = WEAKENINGS.to_vec();
     for at in (0..needed.len()).rev() {
         let fewer = [&needed[..at], &needed[at + 1..]].concat();
-        if let Some(precision) = passing(&fewer)? {
-            (found, needed) = (precision, fewer);
+        if fit(&weakened(&fewer), few)?.is_some() {
+            needed = fewer;
         }
     }
-    Ok(Some(found))
+    let precision = weakened(&needed);
+    Ok(Vec::from_iter(fit(&precision, scope.max_tokens)?.map(|_| precision)))
 }

@@ -36,7 +36,7 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
                 written.extend(
                     (0..buffers.len()).filter(|at| memory.buffers_mut()[*at].take_written()),
                 );
-                let precision = kernproof_gpu::precision(&call);
+                let precision = backend.precision(&call);
                 Reply::Done { buffers: written.clone(), omitted: Vec::new(), precision, ms }
             }
             Err(cause) if cause.is::<Unsupported>() => {

@@ -1,0 +1,100 @@
+//! Operations, cases, goldens and kernels keep in step. Nothing here needs a GPU.
+
+use std::collections::HashSet;
+
+use kernproof_cases::{Catalog, Instance, Tier};
+use kernproof_golden::Golden;
+use kernproof_gpu::Unsupported;
+use kernproof_gpu::cuda::{Target, check_support, kernels};
+use kernproof_reference::Operation;
+use rstest::rstest;
+
+use crate::Scratch;
+
+fn build(id: &str) -> Instance {
+    let scratch = Scratch::new();
+    let suite = scratch.file("suite.toml", format!("version = 1\n[[cases]]\nids = [{id:?}]"));
+    Catalog::load(&[suite]).unwrap().select(&[id.into()], Tier::Smoke).unwrap()[0].build(0).unwrap()
+}
+
+#[test]
+fn every_operation_has_smoke_cases_and_every_case_a_golden() {
+    let (catalog, goldens) = (Catalog::load(&[]).unwrap(), kernproof_golden::embedded().unwrap());
+    for op in Operation::all() {
+        catalog.select(&[op.name().into()], Tier::Smoke).unwrap();
+    }
+    let ids: HashSet<&String> =
+        catalog.select(&[], Tier::Stress).unwrap().iter().map(|case| &case.id).collect();
+    assert_eq!(ids, goldens.keys().collect());
+}
+
+#[rstest]
+#[case::value(1, |x: f64| x * 1.001)]
+#[case::bound(2, |x: f64| x * 1.01)]
+#[case::sigma(3, |x: f64| x * 1.01)]
+fn a_golden_notices_drift(#[case] field: usize, #[case] drift: fn(f64) -> f64) {
+    let id = "attention/llama3-8b/mixed-short/f16/alibi/normal";
+    let catalog = Catalog::load(&[]).unwrap();
+    let case = catalog.select(&[id.into()], Tier::Smoke).unwrap()[0];
+    let (fresh, pinned) =
+        (Golden::compute(case).unwrap(), &kernproof_golden::embedded().unwrap()[id]);
+    pinned.check(&fresh).unwrap();
+    assert!(pinned.check_inputs(&case.build(1).unwrap()).is_err());
+
+    let mut json = serde_json::to_value(pinned).unwrap();
+    let number = &mut json["outputs"]["out"][1][field];
+    *number = match number.as_str() {
+        Some(text) => drift(text.parse().unwrap()).to_string().into(),
+        None => drift(number.as_f64().unwrap()).into(),
+    };
+    assert!(serde_json::from_value::<Golden>(json).unwrap().check(&fresh).is_err());
+}
+
+#[test]
+fn full_is_supported_on_every_target_and_launches_every_kernel() {
+    let catalog = Catalog::load(&[]).unwrap();
+    let mut launched = Target::all().map(|_| HashSet::new());
+    for case in catalog.select(&[], Tier::Full).unwrap() {
+        let Instance { memory, calls } = case.build(0).unwrap();
+        for (target, launched) in Target::all().iter().zip(&mut launched) {
+            launched.extend(
+                calls.iter().flat_map(|call| check_support(call, &memory, target).expect(&case.id)),
+            );
+        }
+    }
+    for (target, launched) in Target::all().iter().zip(launched) {
+        let compiled: HashSet<_> = kernels(target).into_iter().collect();
+        let odd: Vec<String> =
+            compiled.symmetric_difference(&launched).map(ToString::to_string).collect();
+        assert!(odd.is_empty(), "{}: {odd:#?}", target.name());
+    }
+}
+
+#[rstest]
+#[case(75, "2q1kv-d64/prefill-4/bf16", "SM 8.0 or later")]
+#[case(90, "2q1kv-d64/prefill-4/f32", "`q` is f32")]
+#[case(90, "2q1kv-d640/prefill-4/bf16", "head size 640")]
+#[case(90, "2q1kv-d68/prefill-4/bf16", "multiples of 8")]
+#[case(90, "2q1kv-d64/prefill-4/bf16/to-f16", "`k` is f16")]
+fn cuda_gives_a_reason_for_a_refusal(
+    #[case] capability: u32,
+    #[case] case: &str,
+    #[case] reason: &str,
+) {
+    let Instance { memory, calls } = build(&format!("attention/{case}/normal"));
+    let refusal = check_support(&calls[0], &memory, &Target::typical(capability)).unwrap_err();
+    assert!(refusal.is::<Unsupported>() && refusal.to_string().contains(reason), "{refusal}");
+}
+
+#[rstest]
+fn a_far_pool_has_live_pages_on_both_sides_of_its_boundary(#[values(31, 32)] bits: u32) {
+    let Instance { memory, calls } =
+        build(&format!("attention/inkling-global/mixed/bf16/paged16/past2e{bits}/ladder"));
+    let (table, pitch) =
+        (&calls[0].inputs["block_table"], calls[0].inputs["k_cache"].strides[0] as f64);
+    let offsets: Vec<f64> =
+        memory.tensor(table).unwrap().to_vec().iter().map(|page| page * pitch).collect();
+    let boundary = 2_f64.powi(bits as i32);
+    assert!(offsets.iter().any(|offset| (boundary * 0.99..boundary).contains(offset)));
+    assert!(offsets.iter().any(|offset| *offset > boundary));
+}
