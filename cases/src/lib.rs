@@ -3,19 +3,29 @@
 //! Internal to the `kernproof` binary: this API may change in any release.
 
 mod build;
+mod case;
 mod catalog;
 mod design;
 mod filter;
 mod layout;
+mod model;
 mod paging;
 mod pattern;
 mod random;
+mod segment;
+mod select;
 mod settings;
+mod shrink;
 mod suite;
+mod tags;
 
 pub use build::Instance;
-pub use catalog::{Case, Catalog, Workload};
+pub use case::Case;
+pub use catalog::{Catalog, Workload};
+pub use model::Model;
+pub use segment::Override;
 pub use suite::Tier;
+pub use tags::Tag;
 
 /// With the id and the seed, this fixes a case's inputs bit for bit. Raise it when they change.
 pub const GENERATOR_VERSION: u32 = 1;

@@ -1,15 +1,17 @@
 //! Everything that a segment of an id can set. `docs/cases.md` describes each key.
 
+use std::sync::LazyLock;
+
 use anyhow::{Result, bail, ensure};
 use kernproof_reference::{DType, Operation, Params, typed};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 const MAX_WIDTH: usize = 1 << 16;
 const MAX_SEQUENCES: usize = 1 << 16;
 const MAX_TOKENS: usize = 1 << 24;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub steps: Vec<Step>,
@@ -46,21 +48,22 @@ pub struct Settings {
     pub depth: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
     pub op: String,
 }
 
 /// `count` sequences; each has `k_step` more keys than the one before.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Sequences {
     q: usize,
     k: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
     count: Option<usize>,
-    #[serde(default)]
-    k_step: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    k_step: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +72,7 @@ pub struct Lengths {
     pub k: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Sinks {
     None,
@@ -77,7 +80,7 @@ pub enum Sinks {
     PerToken,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Strides {
     Packed,
@@ -87,14 +90,14 @@ pub enum Strides {
 }
 
 /// What lies in memory that a call must not use.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Unused {
     Stale,
     Nan,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Design {
     Normal,
@@ -142,7 +145,7 @@ impl Settings {
     /// Checks what can be checked of one segment alone.
     pub fn parse(table: Value) -> Result<Self> {
         let settings: Self = typed::decode(table)?;
-        let known: Params = Operation::all().iter().flat_map(Operation::defaults).collect();
+        let known = all_params();
         if let Some(key) = settings.params.keys().find(|key| !known.contains_key(*key)) {
             bail!(typed::unknown("parameter", key, known.keys().map(String::as_str)));
         }
@@ -178,7 +181,7 @@ impl Settings {
         let (mut sequences, mut tokens) = (0.0, 0.0);
         for entry in &self.batch {
             let count = entry.count.unwrap_or(1) as f64;
-            let mean_keys = entry.k as f64 + entry.k_step as f64 * (count - 1.0) / 2.0;
+            let mean_keys = entry.k as f64 + entry.k_step.unwrap_or(0) as f64 * (count - 1.0) / 2.0;
             sequences += count;
             tokens += count * mean_keys.max(entry.q as f64);
         }
@@ -197,8 +200,7 @@ impl Settings {
             q_heads % kv_heads == 0,
             "`q_heads` is {q_heads}, no multiple of `kv_heads` {kv_heads}"
         );
-        let has_op = self.steps.is_empty() || self.steps.iter().any(|step| step.op == op);
-        ensure!(has_op, "`steps` does not include {op}");
+        ensure!(self.step_names(op).contains(&op), "`steps` does not include {op}");
         Ok(())
     }
 
@@ -208,9 +210,32 @@ impl Settings {
 
     pub fn lengths(&self) -> Vec<Lengths> {
         let expand = |&Sequences { q, k, count, k_step }| {
-            (0..count.unwrap_or(1)).map(move |at| Lengths { q, k: k + at * k_step })
+            (0..count.unwrap_or(1)).map(move |at| Lengths { q, k: k + at * k_step.unwrap_or(0) })
         };
         self.batch.iter().flat_map(expand).collect()
+    }
+
+    pub fn step_names<'a>(&'a self, op: &'a str) -> Vec<&'a str> {
+        if self.steps.is_empty() {
+            vec![op]
+        } else {
+            self.steps.iter().map(|step| step.op.as_str()).collect()
+        }
+    }
+
+    /// Every setting that is one word or number, with defaults resolved.
+    pub fn facts(&self) -> Params {
+        let resolved = Self {
+            v_head_size: Some(self.v_head_size()),
+            q_dtype: self.q_dtype.or(Some(self.dtype)),
+            kv_dtype: self.kv_dtype.or(Some(self.dtype)),
+            ..self.clone()
+        };
+        let Ok(Value::Object(mut facts)) = serde_json::to_value(resolved) else {
+            unreachable!("a struct")
+        };
+        facts.retain(|_, value| !value.is_array() && !value.is_object());
+        facts
     }
 
     pub fn params_of(&self, op: &Operation) -> Params {
@@ -218,4 +243,17 @@ impl Settings {
         params.retain(|key, _| known.contains_key(key));
         params
     }
+}
+
+impl From<Lengths> for Sequences {
+    fn from(Lengths { q, k }: Lengths) -> Self {
+        Self { q, k, count: None, k_step: None }
+    }
+}
+
+/// The parameters of every operation, with their defaults.
+pub fn all_params() -> &'static Params {
+    static ALL: LazyLock<Params> =
+        LazyLock::new(|| Operation::all().iter().flat_map(Operation::defaults).collect());
+    &ALL
 }

@@ -67,23 +67,16 @@ pub struct Source {
 impl Source {
     pub fn read(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
-        let mut bytes = Vec::new();
-        let file = std::fs::File::open(path);
-        let read = file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-        ensure!(
-            read.with_context(|| name.clone())? as u64 <= MAX_FILE_BYTES,
-            "{name}: the file is past the limit of {} MiB",
-            MAX_FILE_BYTES >> 20
-        );
-        let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-        let text = text.ok_or_else(|| anyhow!("{name}: not UTF-8 text; save it as UTF-8"))?;
-        Ok(Self { text: text.trim_start_matches('\u{feff}').to_owned(), name })
+        Ok(Self { text: read_text(path).with_context(|| name.clone())?, name })
+    }
+
+    pub fn line(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
     }
 
     /// `file:line` of a byte offset.
     pub fn place(&self, offset: usize) -> String {
-        let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-        format!("{}:{line}", self.name)
+        format!("{}:{}", self.name, self.line(offset))
     }
 
     pub fn parse(&self) -> Result<Suite> {
@@ -110,6 +103,28 @@ impl Source {
         ensure!(versioned, "{}: start the file with `version = {FORMAT_VERSION}`", self.name);
         Ok(suite)
     }
+}
+
+/// A small text file in UTF-8, or in the UTF-16 that PowerShell writes.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_FILE_BYTES,
+        "the file is past the limit of {} MiB",
+        MAX_FILE_BYTES >> 20
+    );
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes[..] {
+        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text =
+        text.filter(|text| !text.contains('\0')).context("not UTF-8 text; save it as UTF-8")?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 /// JSON would turn NaN into null, which reads as "use the default".

@@ -34,6 +34,10 @@ impl<'a> Inputs<'a> {
     pub fn get(&self, name: &str) -> Option<Tensor<'a>> {
         self.0.get(name).copied()
     }
+
+    pub(crate) fn remove(&mut self, name: &str) -> Option<Tensor<'a>> {
+        self.0.remove(name)
+    }
 }
 
 /// Hands out tensors, and holds axes of the same name to the same size.

@@ -20,6 +20,7 @@
 //! Items hidden from this documentation serve kernproof's other crates and may change.
 
 mod bind;
+mod confusion;
 mod dtype;
 mod error;
 mod expected;
@@ -48,6 +49,7 @@ pub use tensor::View;
 
 #[doc(hidden)]
 pub use {
+    confusion::Confusion,
     format::{Layout, Specials},
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
     tensor::{Tensor, element_count},

@@ -1,9 +1,12 @@
 //! The one description of an operation, and the list of all of them.
 
+use std::ops::Range;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::confusion::{Confusion, Misread};
 use crate::error::{refuse, require};
 use crate::{DType, Error, Expected, Inputs, Precision, Result, ops, typed};
 
@@ -18,14 +21,18 @@ static ALL: [Operation; 5] = [
 /// Parameters by name. One that is left out has its default.
 pub type Params = serde_json::Map<String, Value>;
 
+/// The parameters with defaults filled in, and the outputs.
+type Signature = (Params, Vec<Output>);
+
 /// An operation: its parameters, tensors, validation, maths and budget.
 #[derive(Debug)]
 pub struct Operation {
     pub(crate) name: &'static str,
     pub(crate) inputs: &'static [&'static str],
     pub(crate) defaults: fn() -> Params,
-    pub(crate) signature: fn(&Params, &Inputs) -> Result<(Params, Vec<Output>)>,
+    pub(crate) signature: fn(&Params, &Inputs) -> Result<Signature>,
     pub(crate) expect: fn(&Params, &Inputs, &Scope) -> Result<Vec<Expected>>,
+    pub(crate) confusions: &'static [Confusion],
 }
 
 /// An output tensor of a call.
@@ -42,6 +49,12 @@ pub struct Output {
     pub optional: bool,
     /// It is the input of the same name, changed.
     pub in_place: bool,
+    /// What each axis counts. The last ones have no name where the shape is free.
+    #[doc(hidden)]
+    pub axes: &'static [&'static str],
+    /// If the first axis packs sequences: the rows of each.
+    #[doc(hidden)]
+    pub sequences: Vec<Range<usize>>,
 }
 
 /// What the reference is asked for.
@@ -51,6 +64,10 @@ pub struct Scope {
     pub precision: Precision,
     /// Compute at most this many tokens, spread over the call. Exact outputs are always whole.
     pub max_tokens: Option<usize>,
+    /// A token that is computed in any case; with `max_tokens` 0, the only one.
+    #[doc(hidden)]
+    pub focus: Option<usize>,
+    pub(crate) confusion: Option<&'static str>,
 }
 
 impl Operation {
@@ -92,24 +109,53 @@ impl Operation {
         self.inputs
     }
 
+    pub fn confusions(&self) -> &'static [Confusion] {
+        self.confusions
+    }
+
+    /// What a kernel with this confusion computes. `None` if it makes no difference to the call.
+    pub fn expect_confused(
+        &self,
+        confusion: &Confusion,
+        params: &Params,
+        inputs: &Inputs,
+        scope: &Scope,
+    ) -> Option<Vec<Expected>> {
+        let mut call = Misread { params: params.clone(), inputs: inputs.clone() };
+        (confusion.misread)(&mut call)?;
+        // A misread call may be illegal, for instance by reaching NaN; it then explains nothing.
+        self.expect(
+            &call.params,
+            &call.inputs,
+            &Scope { confusion: Some(confusion.name), ..scope.clone() },
+        )
+        .ok()
+    }
+
     /// Every parameter; null where there is no fixed default.
     pub fn defaults(&self) -> Params {
         (self.defaults)()
     }
 
-    /// Validates a call. Returns the parameters with defaults filled in, and the outputs.
-    pub fn signature(&self, params: &Params, inputs: &Inputs) -> Result<(Params, Vec<Output>)> {
+    /// Validates a call.
+    pub fn signature(&self, params: &Params, inputs: &Inputs) -> Result<Signature> {
         (self.signature)(params, inputs)
     }
 }
 
 impl Output {
     pub(crate) fn float(name: &'static str, dtype: DType, shape: &[usize]) -> Self {
-        Self { name, shape: shape.to_vec(), dtype, exact: false, optional: false, in_place: false }
+        let axes = &["token", "head", "channel"][..shape.len().min(3)];
+        let (shape, sequences) = (shape.to_vec(), Vec::new());
+        Self { name, shape, dtype, exact: false, optional: false, in_place: false, axes, sequences }
     }
 
     pub(crate) fn exact(name: &'static str, dtype: DType, shape: &[usize]) -> Self {
-        Self { exact: true, ..Self::float(name, dtype, shape) }
+        Self { exact: true, axes: &[], ..Self::float(name, dtype, shape) }
+    }
+
+    pub(crate) fn packing(self, sequences: impl Iterator<Item = Range<usize>>) -> Self {
+        Self { sequences: sequences.collect(), ..self }
     }
 
     pub(crate) fn lse(shape: &[usize]) -> Self {
@@ -120,7 +166,8 @@ impl Output {
 impl Scope {
     /// The tokens to compute: the first, the last, and one from each stretch between them.
     pub(crate) fn tokens(&self, total: usize) -> Vec<usize> {
-        let count = self.max_tokens.map_or(total, |most| most.max(2).min(total));
+        let count =
+            self.max_tokens.map_or(total, |most| if most == 1 { 2 } else { most }).min(total);
         let pick = |stretch: usize| {
             let (start, end) = (stretch * total / count, (stretch + 1) * total / count);
             match stretch {
@@ -129,7 +176,13 @@ impl Scope {
                 _ => start + stretch * 37 % (end - start),
             }
         };
-        (0..count).map(pick).collect()
+        let focus = self.focus.filter(|token| *token < total);
+        (0..count)
+            .map(pick)
+            .chain(focus)
+            .collect::<std::collections::BTreeSet<_>>()
+            .into_iter()
+            .collect()
     }
 }
 

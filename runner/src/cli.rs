@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, eval, list, run, verify};
+use crate::commands::{bench, eval, export, init, list, run, session, shrink, verify};
 use crate::worker::{self, Builtin};
 
 /// Tells whether an LLM inference kernel is right, and if not, what is wrong with it.
@@ -28,8 +28,16 @@ enum Command {
     Eval(eval::Args),
     /// Judge the outputs that tensor files hold
     Verify(verify::Args),
+    /// Write the inputs of cases as tensor files, for `verify`
+    Export(export::Args),
+    /// Write a starter adapter for an operation
+    Init(init::Args),
+    /// Find the smallest case that fails like this one, and write a script that shows it
+    Shrink(shrink::Args),
     /// Check, then time, each workload beside its peer
     Bench(bench::Args),
+    #[command(hide = true)]
+    Session(session::Args),
     /// Serve a built-in back end over the worker protocol
     #[command(hide = true)]
     Worker { backend: Builtin },
@@ -49,6 +57,10 @@ pub fn main() -> ExitCode {
         Command::List(args) => list::execute(&args),
         Command::Eval(args) => eval::execute(&args),
         Command::Verify(args) => verify::execute(&args),
+        Command::Export(args) => export::execute(&args),
+        Command::Init(args) => init::execute(&args),
+        Command::Shrink(args) => shrink::execute(&args),
+        Command::Session(args) => session::execute(&args),
         Command::Bench(args) => bench::execute(&args),
         Command::Worker { backend } => worker::serve(backend.open()).map(|()| Exit::Success),
     };

@@ -47,6 +47,12 @@ impl AtomicFile {
         open().with_context(|| format!("cannot write {}", path.display()))
     }
 
+    pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+        let mut file = Self::create(path)?;
+        file.write(bytes)?;
+        file.finish()
+    }
+
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.file
             .write_all(bytes)

@@ -3,8 +3,11 @@
 
 mod cli;
 mod commands;
+mod diagnosis;
 mod files;
+mod python;
 mod report;
+mod reproducer;
 mod tensor_file;
 mod trial;
 mod verdict;

@@ -1,11 +1,12 @@
 //! Safetensors files that hold one call: `in.*` and `out.*` tensors, and JSON under `case`.
 
 use std::collections::HashMap;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use kernproof_reference::call::{Call, Views};
-use kernproof_reference::{DType, Memory, Params, Precision, typed};
+use kernproof_reference::{DType, Memory, Params, Precision, Scope, typed};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
@@ -15,7 +16,7 @@ use crate::files::{self, AtomicFile};
 
 const FORMAT_VERSION: &str = "1";
 const VERSION_KEY: &str = "kernproof_format";
-const MAX_FILE_MIB: u64 = 4096;
+pub const MAX_FILE_MIB: u64 = 4096;
 
 const TYPES: [(DType, Dtype); 10] = [
     (DType::F64, Dtype::F64),
@@ -36,7 +37,8 @@ pub struct TensorFile {
     pub call: Call,
     /// The file's `out.*` tensors.
     pub outputs: Views,
-    pub precision: Precision,
+    /// The declared precision, and how many tokens are judged.
+    pub scope: Scope,
 }
 
 /// The JSON that names an operation and its parameters.
@@ -46,6 +48,13 @@ struct CaseJson {
     op: String,
     #[serde(default)]
     params: Params,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Declaration {
+    precision: Precision,
+    fixed: Params,
 }
 
 /// A tensor on its way into a file.
@@ -71,9 +80,16 @@ impl TensorFile {
         let case = metadata.get("case").context("the metadata key `case` is missing")?;
         let case =
             || -> Result<CaseJson> { Ok(typed::decode(serde_json::from_str::<Value>(case)?)?) };
-        let case = case().context("metadata `case`")?;
-        let precision = metadata.get("declare").map(|text| declared(text)).transpose();
-        let precision = precision.context("metadata `declare`")?.unwrap_or_default();
+        let mut case = case().context("metadata `case`")?;
+        let declared = metadata.get("declare").map(|text| declared(text)).transpose();
+        let Declaration { precision, fixed } =
+            declared.context("metadata `declare`")?.unwrap_or_default();
+        case.params.extend(fixed);
+        let mut scope = Scope::default();
+        let judged_tokens =
+            metadata.get("judged_tokens").map(|text| text.parse::<NonZeroUsize>()).transpose();
+        (scope.precision, scope.max_tokens) =
+            (precision, judged_tokens.context("metadata `judged_tokens`")?.map(usize::from));
 
         let (mut memory, mut inputs, mut outputs) = (Memory::default(), Views::new(), Views::new());
         let mut tensors = SafeTensors::deserialize(&bytes).map_err(invalid)?.tensors();
@@ -91,20 +107,19 @@ impl TensorFile {
             views.insert(short.to_owned(), view.with_context(|| format!("tensor `{name}`"))?);
         }
         let call = Call::new(&case.op, &case.params, inputs, &memory)?;
-        Ok(Self { memory, call, outputs, precision })
+        Ok(Self { memory, call, outputs, scope })
     }
 }
 
-/// Either `{"precision": {...}}`, or the precision itself.
-fn declared(text: &str) -> Result<Precision> {
-    let mut json: Value = serde_json::from_str(text)?;
-    if let Some(inner) = json.as_object_mut().and_then(|keys| keys.remove("precision")) {
-        ensure!(json == json!({}), "`precision` must be the only key");
-        json = inner;
-    }
-    let precision: Precision = typed::decode(json)?;
-    precision.validate()?;
-    Ok(precision)
+/// Either a whole declaration, or the precision alone.
+fn declared(text: &str) -> Result<Declaration> {
+    let json: Value = serde_json::from_str(text)?;
+    let declaration = match json.get("precision").or(json.get("fixed")) {
+        Some(_) => typed::decode(json)?,
+        None => Declaration { precision: typed::decode(json)?, fixed: Params::new() },
+    };
+    declaration.precision.validate()?;
+    Ok(declaration)
 }
 
 /// Copies tensors out of memory, under the names `prefix.*`.
@@ -117,11 +132,18 @@ pub fn entries(prefix: &str, views: &Views, memory: &Memory) -> Result<Vec<Entry
     views.iter().map(entry).collect()
 }
 
-pub fn write(mut file: AtomicFile, call: &Call, entries: &[Entry]) -> Result<()> {
-    let metadata = HashMap::from([
+/// `notes` are further metadata.
+pub fn write(
+    mut file: AtomicFile,
+    call: &Call,
+    entries: &[Entry],
+    notes: &[(&str, String)],
+) -> Result<()> {
+    let mut metadata = HashMap::from([
         ("case".to_owned(), json!({"op": call.op, "params": call.params}).to_string()),
         (VERSION_KEY.to_owned(), FORMAT_VERSION.to_owned()),
     ]);
+    metadata.extend(notes.iter().map(|(key, text)| ((*key).to_owned(), text.clone())));
     let mut tensors = Vec::new();
     for Entry { name, dtype, shape, bytes } in entries {
         let dtype = TYPES.iter().find(|pair| pair.0 == *dtype).context("a type that files lack")?.1;

@@ -8,8 +8,9 @@ use kernproof_cases::{Case, Instance};
 use kernproof_golden::Golden;
 use kernproof_reference::Scope;
 
+use crate::diagnosis::Cause;
 use crate::report::{Record, Status};
-use crate::verdict::{Aftermath, Evidence};
+use crate::verdict::Evidence;
 use crate::worker::{Done, Outcome, Worker};
 
 pub struct Trial {
@@ -27,52 +28,99 @@ impl Trial {
 
     pub fn run(&mut self, case: &Case) -> Result<Record> {
         let start = Instant::now();
-        let record = self.judge(case, &mut case.build(self.seed)?, false)?;
+        let (mut record, _) = self.attempt(case, false)?;
+        if matches!(record.status, Status::Wrong | Status::Crash)
+            && record.diagnosis.causes.is_empty()
+        {
+            record.diagnosis.causes.extend(self.blame_tag(case)?);
+        }
         Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
     }
 
+    /// Also returns the memory before the last step that ran, unless the case was refused unbuilt.
+    pub fn attempt(&mut self, case: &Case, time: bool) -> Result<(Record, Option<Instance>)> {
+        let fixed = self.worker.declarations.fixed(case);
+        let case = &case.with_params(&fixed);
+        let mut record = Record {
+            backend: Some(self.worker.name.to_string()),
+            device: Some(self.worker.device.clone()),
+            seed: Some(self.seed),
+            judged_tokens: case.judged_tokens(),
+            tags: case.tags(),
+            fixed,
+            ..Record::new(&case.id, case.op)
+        };
+        if let Some(reason) = self.worker.declarations.refusal(case)? {
+            return Ok((
+                Record { status: Status::Unsupported, reason: Some(reason), ..record },
+                None,
+            ));
+        }
+        let mut instance = case.build(self.seed)?;
+        self.judge(case, &mut instance, time, &mut record)?;
+        Ok((record, Some(instance)))
+    }
+
     /// A later step is judged on what the kernel itself left, so errors do not pile up.
-    pub fn judge(&mut self, case: &Case, instance: &mut Instance, time: bool) -> Result<Record> {
+    fn judge(
+        &mut self,
+        case: &Case,
+        instance: &mut Instance,
+        time: bool,
+        record: &mut Record,
+    ) -> Result<()> {
         // A reference that is off on this machine must not accuse the kernel.
-        let golden = self.goldens.get(&case.id).filter(|_| case.is_embedded());
+        let golden = self.goldens.get(&case.id).filter(|_| case.is_built_in());
         let distrust =
             || format!("{}: no verdict can be trusted with this build on this machine", case.id);
         golden.map(|golden| golden.check_inputs(instance)).transpose().with_context(distrust)?;
 
-        let mut record = Record::new(&case.id, case.op);
-        record.backend = Some(self.worker.name.to_string());
-        record.device = Some(self.worker.device.clone());
-        record.seed = Some(self.seed);
-        record.judged_tokens = case.judged_tokens();
         let Instance { memory, calls } = instance;
         for (step, call) in calls.iter().enumerate() {
-            let Done { after, precision, ms } = match self.worker.call(call, memory, time)? {
-                Outcome::Done(done) => done,
+            match self.worker.call(call, memory, time)? {
                 Outcome::Stopped(status, reason) => {
-                    (record.status, record.reason) = (status, Some(reason));
-                    record.failed_step = (calls.len() > 1).then(|| call.op.clone());
-                    break;
+                    (record.status, record.reason) = (status, Some(reason))
                 }
-            };
-            let mut scope = Scope::default();
-            (scope.precision, scope.max_tokens) = (precision, case.judged_tokens());
-            let expected =
-                call.expect(memory, &scope).with_context(|| format!("case {}", case.id))?;
-            if let Some(golden) = golden.filter(|_| step == 0) {
-                golden.check_values(&expected).with_context(distrust)?;
+                Outcome::Done(done) => {
+                    let Done { after, precision, ms } = *done;
+                    let mut scope = Scope::default();
+                    (scope.precision, scope.max_tokens) = (precision, case.judged_tokens());
+                    let expected =
+                        call.expect(memory, &scope).with_context(|| format!("case {}", case.id))?;
+                    if let Some(golden) = golden.filter(|_| step == 0) {
+                        golden.check_values(&expected).with_context(distrust)?;
+                    }
+                    record.judge(
+                        &Evidence { call, before: memory, after: &after },
+                        expected,
+                        &scope,
+                    )?;
+                    record.ms = ms.map(|ms| ms + record.ms.unwrap_or(0.0));
+                    if record.status == Status::Pass && step + 1 < calls.len() {
+                        after.settle(call, memory)?;
+                    }
+                }
             }
-            record.add(
-                Evidence { call, before: memory, after: &after }.judge(expected, &scope)?,
-                &scope,
-            );
-            record.ms = ms.map(|ms| ms + record.ms.unwrap_or(0.0));
+            record.log += &self.worker.take_log();
             if record.status != Status::Pass {
                 record.failed_step = (calls.len() > 1).then(|| call.op.clone());
                 break;
             }
-            let Aftermath { buffers, .. } = after;
-            buffers.into_iter().for_each(|(index, buffer)| memory.buffers_mut()[index] = buffer);
         }
-        Ok(record)
+        Ok(())
+    }
+
+    /// Runs the same values without each demand that goes beyond the maths.
+    fn blame_tag(&mut self, case: &Case) -> Result<Option<Cause>> {
+        for tag in case.tags() {
+            if self.attempt(&case.without(&[tag]), false)?.0.status == Status::Pass {
+                let explanation = format!(
+                    "right, but {}; --skip-tag {tag} leaves such cases out",
+                    tag.shortcoming()
+                );
+                return Ok(Some(Cause { name: tag.to_string(), explanation, passes_with: None }));
+            }
+        }
+        Ok(None)
     }
 }

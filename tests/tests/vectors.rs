@@ -9,6 +9,60 @@ use kernproof_tests::{File, Run, kernproof};
 use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
 
+const QWEN35: &[&str] = &[
+    "30 layers (0, 1, 2, ...): no operation for linear attention",
+    "10 layers (3, 7, 11, ...): model-qwen3_5_moe-global: 16Q/2KV, head size 256\n",
+];
+const GLM53: &[&str] = &[
+    "34 layers (0, 1, 2, ...): no operation for linear",
+    "11 layers (3, 7, 11, ...): no operation",
+];
+
+/// Each model config, and a phrase for each kind of layer that it has.
+const CONFIGS: [(&str, &[&str]); 17] = [
+    ("deepseek-v3.2", &["61 layers (0, 1, 2, ...): no operation for sparse latent"]),
+    (
+        "deepseek-v4-flash",
+        &["64Q/1KV, head size 512, window 128, sinks", "41 layers (2, 3, 4, ...): no operation"],
+    ),
+    (
+        "deepseek-v4.1-flash",
+        &["64Q/1KV, head size 512, window 128, sinks", "38 layers (2, 3, 4, ...): no operation"],
+    ),
+    (
+        "gemma-4-26b-a4b",
+        &["16Q/8KV, head size 256, scale 1, window 1024\n", "16Q/2KV, head size 512, scale 1\n"],
+    ),
+    ("glm-5.2", &["78 layers (0, 1, 2, ...): no operation for sparse latent"]),
+    ("glm-5.3-flash", GLM53),
+    ("glm-5.3-flash-flattened", GLM53),
+    ("glm5-next-default", GLM53),
+    (
+        "gpt-oss-120b",
+        &[
+            "(0, 2, 4, ...): model-gpt_oss-local: 64Q/8KV, head size 64, window 128, sinks",
+            "64, sinks",
+        ],
+    ),
+    (
+        "inkling-default",
+        &[
+            "64Q/16KV, head size 128, scale 0.0078125, window 512, relative logits of extent 512",
+            "64Q/8KV, head size 128, scale 0.0078125, relative logits of extent 1024",
+        ],
+    ),
+    ("inkling-small", &["35 layers (0, 1, 2, ...)", "7 layers (5, 11, 17, ...)"]),
+    ("llama-3.1-8b", &["32Q/8KV, head size 128\n"]),
+    ("mistral-default", &["32Q/8KV, head size 128, window 4096\n"]),
+    (
+        "qwen3-30b-a3b-fp8",
+        &["48 layers (0, 1, 2, ...): model-qwen3_moe-global: 32Q/4KV, head size 128\n"],
+    ),
+    ("qwen3.5-35b-a3b", QWEN35),
+    ("qwen3.6-35b-a3b-fp8-derived", QWEN35),
+    ("qwen3.6-35b-a3b-nvfp4", QWEN35),
+];
+
 fn main() {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let root =
@@ -34,6 +88,16 @@ fn main() {
             });
             trials.push(trial.with_ignored_flag(unimplemented));
         }
+    }
+    for (name, kinds) in CONFIGS {
+        let path = root.join(format!("configs/{name}.json"));
+        let missing = !path.exists();
+        let trial = Trial::test(format!("configs/{name}"), move || {
+            let summary = kernproof!("list", "--model", path).finish().expect(0, kinds).stderr;
+            assert_eq!(summary.lines().count(), kinds.len(), "{summary}");
+            Ok(())
+        });
+        trials.push(trial.with_ignored_flag(missing));
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

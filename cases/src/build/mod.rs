@@ -57,9 +57,8 @@ pub fn instance(id: &str, op: &str, settings: &Settings, seed: u64) -> Result<In
         tensors: Views::new(),
         paging: None,
     };
-    let steps: Vec<&str> = settings.steps.iter().map(|step| step.op.as_str()).collect();
-    let steps = if steps.is_empty() { vec![op] } else { steps };
-    let calls = steps.into_iter().map(|op| scene.step(op)).collect::<Result<_>>()?;
+    let calls =
+        settings.step_names(op).into_iter().map(|op| scene.step(op)).collect::<Result<_>>()?;
     Ok(Instance { memory: scene.memory, calls })
 }
 

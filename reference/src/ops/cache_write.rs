@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pages::{KvLayout, Pages};
 use crate::bind::{Binder, FLOAT, INT, require_finite};
+use crate::confusion::Confusion;
 use crate::error::{refuse, require};
 use crate::operation::{parse_params, to_params};
 use crate::{Element, Expected, Inputs, Operation, Output, Params, Result, Rule, Tensor};
@@ -18,12 +19,18 @@ pub(crate) const OPERATION: Operation = Operation {
     defaults: || to_params(&Settings::default()),
     signature: |params, inputs| {
         let problem = Problem::bind(params, inputs)?;
-        Ok((to_params(&problem.settings), problem.sides.iter().map(Side::output).collect()))
+        let outputs = problem.sides.iter().map(|side| side.output(problem.pages.layout));
+        Ok((to_params(&problem.settings), outputs.collect()))
     },
     expect: |params, inputs, _| {
         let problem = Problem::bind(params, inputs)?;
         problem.sides.iter().map(|side| problem.expect(side)).collect()
     },
+    confusions: &[Confusion {
+        name: "fp8-scales-ignored",
+        explanation: "does not divide by k_scale and v_scale",
+        misread: |call| call.ignore_scales(&["k_scale", "v_scale"]),
+    }],
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -59,9 +66,13 @@ pub struct Side<'a> {
 }
 
 impl Side<'_> {
-    fn output(&self) -> Output {
+    fn output(&self, layout: KvLayout) -> Output {
         let output = Output::exact(self.cache_name, self.cache.dtype(), self.cache.shape());
-        Output { in_place: true, ..output }
+        let axes: &[&str] = match layout {
+            KvLayout::Nhd => &["page", "offset", "head", "channel"],
+            KvLayout::Hnd => &["page", "head", "offset", "channel"],
+        };
+        Output { in_place: true, axes, ..output }
     }
 }
 

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::bind::Binder;
+use crate::confusion::Confusion;
 use crate::error::{refuse, require};
 use crate::operation::{parse_params, to_params};
 use crate::{
@@ -18,6 +19,18 @@ pub(crate) const OPERATION: Operation = Operation {
         Ok((to_params(&problem.settings), vec![problem.output()]))
     },
     expect: |params, inputs, _| Ok(vec![Problem::bind(params, inputs)?.expect()?]),
+    confusions: &[
+        Confusion {
+            name: "always-saturates",
+            explanation: "clamps to the finite range unasked",
+            misread: |call| call.set("saturate", true),
+        },
+        Confusion {
+            name: "never-saturates",
+            explanation: "ignores `saturate`",
+            misread: |call| call.set("saturate", false),
+        },
+    ],
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

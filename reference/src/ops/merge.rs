@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::LseBase;
 use crate::bind::{Binder, FLOAT, read_finite};
+use crate::confusion::{LSE_BASE_2, LSE_BASE_E};
 use crate::error::require;
 use crate::expected::Budget;
 use crate::operation::{parse_params, to_params};
@@ -24,6 +25,7 @@ pub(crate) const OPERATION: Operation = Operation {
         Ok((to_params(&settings), vec![out, Output::lse(&outs.shape()[1..3])]))
     },
     expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(scope),
+    confusions: &[LSE_BASE_2, LSE_BASE_E],
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

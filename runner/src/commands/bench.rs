@@ -1,6 +1,5 @@
-use std::io::Write;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_cases::{Catalog, Instance, Workload};
@@ -9,11 +8,10 @@ use serde_json::{Value, json};
 
 use super::BackendArgs;
 use crate::cli::Exit;
+use crate::python::{self, Package};
 use crate::report::{FORMAT_VERSION, JsonLines, Status, say};
 use crate::trial::Trial;
 use crate::worker::{BackendName, Builtin, interrupted};
-
-const PEERS: &str = include_str!("../../peers.py");
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,12 +61,11 @@ pub fn execute(args: &Args) -> Result<Exit> {
 
     let (mut timed, mut descriptions, mut exit) = (Vec::new(), Vec::new(), Exit::Success);
     for workload in workloads {
-        let mut instance = workload.case.build(trial.seed)?;
-        let record = trial.judge(&workload.case, &mut instance, true)?;
+        let (record, instance) = trial.attempt(&workload.case, true)?;
         if interrupted() {
             return Ok(Exit::Interrupted);
         }
-        if record.status == Status::Pass {
+        if let (Status::Pass, Some(instance)) = (record.status, instance) {
             timed.push((workload, record.ms.context("the back end reported no time")?));
             descriptions.push(describe(workload, &instance)?);
         } else {
@@ -123,12 +120,9 @@ fn describe(workload: &Workload, instance: &Instance) -> Result<Value> {
 }
 
 fn time_peers(descriptions: &[Value]) -> Result<Vec<PeerTiming>> {
-    // `torch.compile` reads the source of what it compiles, so the script has to be a file.
-    let mut script = tempfile::Builder::new().prefix("kernproof_peers").suffix(".py").tempfile()?;
-    script.write_all(PEERS.as_bytes())?;
-    let python = std::env::var_os("KERNPROOF_PYTHON").unwrap_or("python3".into());
-    let mut command = Command::new(&python);
-    command.arg(script.path()).arg(serde_json::to_string(descriptions)?).stderr(Stdio::inherit());
+    let (package, python) = (Package::unpack()?, python::interpreter());
+    let mut command = package.command("_peers")?;
+    command.arg(serde_json::to_string(descriptions)?).stderr(Stdio::inherit());
     let output = command
         .output()
         .with_context(|| format!("cannot start {python:?}; set KERNPROOF_PYTHON"))?;

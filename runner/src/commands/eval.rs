@@ -42,13 +42,21 @@ pub fn execute(args: &Args) -> Result<Exit> {
         with_reference(&mut call, &mut memory).with_context(named)?;
     } else {
         call.allocate_outputs(&mut memory).with_context(named)?;
-        match args.backend.start()?.call(&call, &memory, false)? {
+        let mut worker = args.backend.start()?;
+        let fixed =
+            worker.declarations.of(&call.op).into_iter().flat_map(|declared| &declared.fixed);
+        for (key, value) in fixed {
+            ensure!(
+                call.params[key] == *value,
+                "{}: the back end has `{key}` fixed at {value}",
+                named()
+            );
+        }
+        match worker.call(&call, &memory, false)? {
             Outcome::Done(done) => {
-                call.outputs.retain(|name, _| !done.after.omitted.contains(name));
-                done.after
-                    .buffers
-                    .into_iter()
-                    .for_each(|(at, buffer)| memory.buffers_mut()[at] = buffer);
+                let omitted = done.after.omitted.clone();
+                done.after.settle(&call, &mut memory)?;
+                call.outputs.retain(|name, _| !omitted.contains(name));
             }
             Outcome::Stopped(status, reason) => {
                 let exit = report_error(&anyhow!("{}: {status}: {reason}", named()));
@@ -57,7 +65,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
         }
     }
     entries.extend(tensor_file::entries("out", &call.outputs, &memory)?);
-    tensor_file::write(file, &call, &entries)?;
+    tensor_file::write(file, &call, &entries, &[])?;
     Ok(Exit::Success)
 }
 

@@ -1,5 +1,4 @@
 use anyhow::Result;
-use kernproof_cases::Catalog;
 
 use super::Selection;
 use crate::cli::Exit;
@@ -12,7 +11,6 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let Selection { filters, tier, suites } = &args.selection;
-    Catalog::load(suites)?.select(filters, *tier)?.iter().for_each(|case| say(&case.id));
+    args.selection.cases()?.iter().for_each(|case| say(&case.id));
     Ok(Exit::Success)
 }

@@ -2,17 +2,22 @@
 
 pub mod bench;
 pub mod eval;
+pub mod export;
+pub mod init;
 pub mod list;
 pub mod run;
+pub mod session;
+pub mod shrink;
 pub mod verify;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use kernproof_cases::Tier;
+use kernproof_cases::{Case, Catalog, Model, Override, Tag, Tier};
 
-use crate::report::say;
+use crate::report::{printable, say};
+use crate::trial::Trial;
 use crate::worker::{BackendName, Worker};
 
 #[derive(clap::Args)]
@@ -23,19 +28,73 @@ pub struct Selection {
     /// smoke, full or stress; each includes the one before
     #[arg(long, default_value_t)]
     tier: Tier,
+    /// Derive the cases again with one setting or parameter replaced, such as page_size=64
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    overrides: Vec<Override>,
+    /// Leave out cases that ask for more than the maths: stale-memory, odd-strides, huge-offsets
+    #[arg(long = "skip-tag", value_name = "TAG", value_delimiter = ',')]
+    skipped_tags: Vec<Tag>,
+    #[command(flatten)]
+    sources: Sources,
+}
+
+/// Where cases come from, beside the built-in suites.
+#[derive(clap::Args)]
+pub struct Sources {
     /// Add the suites in a TOML file or a folder of them
     #[arg(long = "cases", value_name = "PATH")]
     suites: Vec<PathBuf>,
+    /// Derive the cases from a Hugging Face config.json, in place of the built-in ones
+    #[arg(long, value_name = "CONFIG")]
+    model: Option<PathBuf>,
+    /// The model's tensor parallelism: cases have the heads of one rank
+    #[arg(long, value_name = "RANKS", requires = "model")]
+    tp: Option<usize>,
 }
 
 #[derive(clap::Args)]
 pub struct BackendArgs {
-    /// cpu, cuda or exec:COMMAND
+    /// cpu, cuda, python:FILE_OR_MODULE, exec:COMMAND, or a ready adapter such as sdpa-flash
     #[arg(long, value_name = "NAME")]
     backend: Option<BackendName>,
-    /// How long one call of a kernel may take
-    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    /// How long one call of a kernel may take; the first, which may compile, gets five times that
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     timeout: Duration,
+}
+
+impl Selection {
+    fn cases(&self) -> Result<Vec<Case>> {
+        let catalog = self.sources.catalog()?;
+        let mut cases =
+            catalog.derive(catalog.select(&self.filters, self.tier)?, &self.overrides)?;
+        cases.retain(|case| !case.tags().iter().any(|tag| self.skipped_tags.contains(tag)));
+        Ok(cases)
+    }
+}
+
+impl Sources {
+    fn catalog(&self) -> Result<Catalog> {
+        let model =
+            self.model.as_ref().map(|path| Model::read(path, self.tp.unwrap_or(1))).transpose()?;
+        model.iter().flat_map(Model::summary).for_each(|line| eprintln!("{}", printable(&line)));
+        Catalog::load_with(&self.suites, model.as_ref())
+    }
+
+    /// A command that runs just this case again.
+    fn rerun(&self, case: &Case, trial: &Trial) -> String {
+        let mut words =
+            vec!["run".into(), case.id.clone(), "--backend".into(), trial.worker.name.to_string()];
+        let mut flag = |name: &str, value: String| words.extend([name.to_owned(), value]);
+        if trial.seed != 0 {
+            flag("--seed", trial.seed.to_string());
+        }
+        if !case.is_built_in() {
+            self.suites.iter().for_each(|suite| flag("--cases", suite.display().to_string()));
+            self.model.iter().for_each(|model| flag("--model", model.display().to_string()));
+            self.tp.iter().for_each(|ranks| flag("--tp", ranks.to_string()));
+        }
+        own_command(words)
+    }
 }
 
 impl BackendArgs {
@@ -43,6 +102,13 @@ impl BackendArgs {
     fn start(&self) -> Result<Worker> {
         let worker = Worker::start(self.backend.as_ref(), self.timeout)?;
         say(&format!("back end: {} ({}), {}", worker.name, worker.device, worker.reason));
+        for op in kernproof_reference::Operation::all().iter().map(|op| op.name()) {
+            if let Some(declared) =
+                worker.declarations.of(op).filter(|declared| !declared.fixed.is_empty())
+            {
+                say(&format!("fixed for {op}: {}", serde_json::to_string(&declared.fixed)?));
+            }
+        }
         Ok(worker)
     }
 }
@@ -53,8 +119,8 @@ fn seconds(text: &str) -> Result<Duration> {
     Ok(seconds)
 }
 
-/// A shell command that repeats something: this program, as the user started it, with `arguments`.
-fn rerun_command(arguments: impl IntoIterator<Item = String>) -> String {
+/// A shell command: this program, as the user started it, with `arguments`.
+fn own_command(arguments: impl IntoIterator<Item = String>) -> String {
     let program = std::env::args_os()
         .next()
         .map_or("kernproof".into(), |name| name.to_string_lossy().into_owned());

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use anyhow::Result;
-use kernproof_cases::{Case, Catalog};
+use anyhow::{Result, ensure};
+use kernproof_cases::Case;
 
-use super::{BackendArgs, Selection, rerun_command};
+use super::{BackendArgs, Selection};
 use crate::cli::Exit;
 use crate::report::{JsonLines, Report, Status};
 use crate::trial::Trial;
@@ -33,8 +33,8 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let catalog = Catalog::load(&args.selection.suites)?;
-    let cases = catalog.select(&args.selection.filters, args.selection.tier)?;
+    let cases = args.selection.cases()?;
+    ensure!(!cases.is_empty(), "no case is left to judge");
     let jsonl = JsonLines::create(args.jsonl.as_deref())?;
     let mut trial = Trial::new(args.backend.start()?, args.seed)?;
     let mut report = Report::new(cases.len(), jsonl, args.verbose);
@@ -49,7 +49,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     outcome.map(|()| exit)
 }
 
-fn run_all(args: &Args, cases: &[&Case], trial: &mut Trial, report: &mut Report) -> Result<()> {
+fn run_all(args: &Args, cases: &[Case], trial: &mut Trial, report: &mut Report) -> Result<()> {
     for case in cases {
         report.begin(&case.id);
         let mut record = trial.run(case)?;
@@ -59,23 +59,11 @@ fn run_all(args: &Args, cases: &[&Case], trial: &mut Trial, report: &mut Report)
         }
         let failed = record.status.is_failure()
             || (args.deny_unsupported && record.status == Status::Unsupported);
-        record.rerun = failed.then(|| rerun(args, case, trial));
+        record.rerun = failed.then(|| args.selection.sources.rerun(case, trial));
         report.add(&record)?;
         if failed && args.fail_fast {
             break;
         }
     }
     Ok(())
-}
-
-fn rerun(args: &Args, case: &Case, trial: &Trial) -> String {
-    let mut words =
-        vec!["run".into(), case.id.clone(), "--backend".into(), trial.worker.name.to_string()];
-    if args.seed != 0 {
-        words.extend(["--seed".into(), args.seed.to_string()]);
-    }
-    for suite in args.selection.suites.iter().filter(|_| !case.is_embedded()) {
-        words.extend(["--cases".into(), suite.display().to_string()]);
-    }
-    rerun_command(words)
 }

@@ -2,9 +2,9 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use kernproof_reference::{Buffer, Memory, Scope, View, typed};
+use kernproof_reference::{Buffer, Memory, View, typed};
 
-use super::rerun_command;
+use super::own_command;
 use crate::cli::{Exit, report_error};
 use crate::report::{JsonLines, Record, Report};
 use crate::tensor_file::TensorFile;
@@ -65,7 +65,7 @@ fn find(path: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
 
 fn judge(path: &Path, id: &str) -> Result<Record> {
     let start = Instant::now();
-    let TensorFile { memory, mut call, outputs, precision } = TensorFile::read(path)?;
+    let TensorFile { memory, mut call, outputs, scope } = TensorFile::read(path)?;
     let described = call.describe_outputs(&memory)?;
     let mut after = Aftermath::default();
     let in_place = std::mem::take(&mut call.outputs);
@@ -87,15 +87,11 @@ fn judge(path: &Path, id: &str) -> Result<Record> {
         call.outputs.insert(name, view);
     }
 
-    let mut scope = Scope::default();
-    scope.precision = precision;
     let expected = call.expect(&memory, &scope)?;
     let mut record = Record::new(id, &call.op);
-    record.add(
-        Evidence { call: &call, before: &memory, after: &after }.judge(expected, &scope)?,
-        &scope,
-    );
-    record.rerun = record.status.is_failure().then(|| rerun_command(["verify".into(), id.into()]));
+    record.judged_tokens = scope.max_tokens;
+    record.judge(&Evidence { call: &call, before: &memory, after: &after }, expected, &scope)?;
+    record.rerun = record.status.is_failure().then(|| own_command(["verify".into(), id.into()]));
     Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
 }
 

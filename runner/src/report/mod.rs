@@ -1,17 +1,20 @@
 //! The result of a case, and where results go.
 
+mod groups;
 mod terminal;
 
 use std::fmt;
 use std::path::Path;
 
 use anyhow::Result;
-use kernproof_reference::{Precision, Scope};
+use kernproof_cases::Tag;
+use kernproof_reference::{Expected, Params, Precision, Scope};
 use serde::Serialize;
 
 use crate::cli::Exit;
+use crate::diagnosis::{Diagnosis, diagnose};
 use crate::files::AtomicFile;
-use crate::verdict::Verdict;
+use crate::verdict::{Evidence, Verdict};
 pub use terminal::{printable, say};
 
 /// Of the lines of `--jsonl`.
@@ -42,7 +45,17 @@ pub struct Record {
     pub failed_step: Option<String>,
     #[serde(flatten)]
     pub verdict: Verdict,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
     pub precision: Precision,
+    /// Parameters that the back end put in the place of the case's.
+    #[serde(skip_serializing_if = "Params::is_empty")]
+    pub fixed: Params,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<Tag>,
+    /// The end of what the kernel printed.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub log: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub judged_tokens: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -88,15 +101,21 @@ impl Record {
         Self { version: FORMAT_VERSION, id: id.to_owned(), op: op.to_owned(), ..Self::default() }
     }
 
-    /// Takes in the verdict on one step.
-    pub fn add(&mut self, verdict: Verdict, scope: &Scope) {
+    /// Judges one step, and diagnoses it if it is wrong. `expected` is the reference's for `scope`.
+    pub fn judge(
+        &mut self,
+        evidence: &Evidence,
+        expected: Vec<Expected>,
+        scope: &Scope,
+    ) -> Result<()> {
+        let verdict = evidence.judge(&expected)?;
         if !verdict.findings.is_empty() {
             (self.status, self.reason) = (Status::Wrong, Some(verdict.findings.join("\n")));
+            self.diagnosis = diagnose(evidence, &verdict, expected, scope)?;
         }
         self.precision = scope.precision.clone();
-        let mut outputs = std::mem::take(&mut self.verdict.outputs);
-        outputs.extend(verdict.outputs);
-        self.verdict = Verdict { outputs, ..verdict };
+        self.verdict.outputs.extend(verdict.outputs);
+        Ok(())
     }
 
     /// The record as the terminal shows it.

@@ -5,14 +5,17 @@ use std::io::Write;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::groups::Groups;
 use super::{Record, Status};
+use crate::diagnosis::Diagnosis;
 
 pub struct Terminal {
     bar: ProgressBar,
     verbose: bool,
+    failures: Groups,
     by_operation: BTreeMap<String, Totals>,
-    /// Each reason for a refusal, with its count and first case.
-    refusals: BTreeMap<String, (usize, String)>,
+    /// Each reason for a refusal, with its count.
+    refusals: BTreeMap<String, usize>,
 }
 
 #[derive(Default)]
@@ -42,11 +45,13 @@ pub fn describe(record: &Record) -> String {
     lines.extend(record.failed_step.iter().map(|op| format!("in the step {op}")));
     lines.extend(record.reason.clone());
     lines.extend(record.judged_tokens.map(|tokens| format!("judged on {tokens} chosen tokens")));
-    let weaker = record.verdict.passes_with.iter().filter_map(|p| serde_json::to_string(p).ok());
-    let weaker = weaker.collect::<Vec<_>>().join(" or ");
-    if !weaker.is_empty() {
-        lines.push(format!("it would pass if the kernel declared the precision {weaker}"));
+
+    let Diagnosis { pattern, causes } = &record.diagnosis;
+    lines.extend((!pattern.is_empty()).then(|| format!("where: {}", pattern.join("; "))));
+    for (label, cause) in std::iter::once("why:").chain(std::iter::repeat(" or:")).zip(causes) {
+        lines.push(format!("{label} {}: {}", cause.name, cause.explanation));
     }
+    lines.extend((!record.log.is_empty()).then(|| format!("it printed:\n{}", record.log)));
     lines.extend(record.rerun.iter().map(|command| format!("rerun: {command}")));
     let details = lines.iter().flat_map(|text| text.lines()).map(|line| format!("\n    {line}"));
     format!(
@@ -62,7 +67,13 @@ impl Terminal {
         let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}");
         let bar = ProgressBar::new(cases as u64)
             .with_style(style.unwrap_or(ProgressStyle::default_bar()));
-        Self { bar, verbose, by_operation: BTreeMap::new(), refusals: BTreeMap::new() }
+        Self {
+            bar,
+            verbose,
+            failures: Groups::default(),
+            by_operation: BTreeMap::new(),
+            refusals: BTreeMap::new(),
+        }
     }
 
     pub fn begin(&self, id: &str) {
@@ -80,9 +91,10 @@ impl Terminal {
         }
         if record.status == Status::Unsupported {
             let reason = record.reason.clone().unwrap_or_default();
-            self.refusals.entry(reason).or_insert((0, record.id.clone())).0 += 1;
+            *self.refusals.entry(reason).or_default() += 1;
         }
-        if self.verbose || record.status.is_failure() {
+        let first_of_its_kind = record.status.is_failure() && self.failures.add(record);
+        if self.verbose || first_of_its_kind {
             self.bar.suspend(|| say(&describe(record)));
         }
         self.bar.inc(1);
@@ -90,9 +102,11 @@ impl Terminal {
 
     pub fn finish(self) {
         self.bar.finish_and_clear();
-        for (reason, (count, first)) in &self.refusals {
-            say(&format!("UNSUPPORTED {count} x: {reason}\n    first: {first}"));
+        self.failures.summary().iter().for_each(|line| say(line));
+        if !self.refusals.is_empty() {
+            say("\nunsupported:");
         }
+        self.refusals.iter().for_each(|(reason, count)| say(&format!("{count:>5} x {reason}")));
         let count = |statuses: &[Status], wanted| statuses.iter().filter(|s| **s == wanted).count();
         let header = Status::ALL.map(|status| format!("{:>12}", status.to_string())).concat();
         say(&format!("\n{:<24}{header}  budget used", "operation"));

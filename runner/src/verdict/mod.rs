@@ -2,18 +2,15 @@
 
 mod memory;
 mod values;
-mod weaker;
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use kernproof_reference::call::Call;
-use kernproof_reference::{
-    Buffer, DType, Expected, Memory, Output, Precision, Scope, Tensor, View,
-};
+use kernproof_reference::call::{Call, Views};
+use kernproof_reference::{Buffer, DType, Expected, Memory, Output, Tensor, View};
 use serde::Serialize;
 
-pub use values::Measure;
+pub use values::{Measure, is_outside};
 
 /// The state of memory after a call.
 #[derive(Default)]
@@ -22,6 +19,9 @@ pub struct Aftermath {
     pub buffers: BTreeMap<usize, Buffer>,
     /// Outputs that the kernel did not produce.
     pub omitted: Vec<String>,
+    /// Outputs that came back in another type than that of their buffers, as views of `apart`.
+    pub retyped: Views,
+    pub apart: Memory,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -31,9 +31,6 @@ pub struct Verdict {
     /// What is wrong, a sentence each. Empty for a pass.
     #[serde(skip)]
     pub findings: Vec<String>,
-    /// Weaker precisions under which the result would pass, best fit first.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub passes_with: Vec<Precision>,
 }
 
 /// A finished call. `before` is the memory that the kernel was given.
@@ -43,44 +40,70 @@ pub struct Evidence<'a> {
     pub after: &'a Aftermath,
 }
 
-impl Evidence<'_> {
-    /// `expected` is the reference's result for `scope`.
-    pub fn judge(&self, expected: Vec<Expected>, scope: &Scope) -> Result<Verdict> {
-        let mut verdict = self.compare(&expected)?;
-        let stray_writes = memory::stray_writes(self, &expected)?;
-        drop(expected);
-        let only_imprecise = verdict.outputs.iter().filter(|m| m.is_imprecise()).count();
-        if stray_writes.is_empty() && only_imprecise > 0 && only_imprecise == verdict.findings.len()
-        {
-            verdict.passes_with = weaker::passing_declarations(self, scope)?;
+impl Aftermath {
+    /// Makes `memory` what the call left, with every output in its own buffer and type.
+    pub fn settle(self, call: &Call, memory: &mut Memory) -> Result<()> {
+        self.buffers.into_iter().for_each(|(index, buffer)| memory.buffers_mut()[index] = buffer);
+        for (name, view) in &self.retyped {
+            let tensor = self.apart.tensor(view)?;
+            memory.write_rows(call.output(name)?, view.rows(), |row, values| {
+                tensor.read(row * view.width(), values);
+                row
+            });
         }
-        verdict.findings.extend(stray_writes);
+        Ok(())
+    }
+}
+
+impl Evidence<'_> {
+    pub fn judge(&self, expected: &[Expected]) -> Result<Verdict> {
+        let mut verdict = self.compare(expected)?;
+        for (output, expected) in self.call.describe_outputs(self.before)?.iter().zip(expected) {
+            if verdict.outputs.iter().any(|measure| measure.name == output.name && !measure.fails())
+            {
+                verdict.findings.extend(values::nan_outside_scope(
+                    output,
+                    expected,
+                    self.result(output.name)?,
+                ));
+            }
+        }
+        verdict.findings.extend(memory::stray_writes(self, expected)?);
         Ok(verdict)
     }
 
-    fn compare(&self, expected: &[Expected]) -> Result<Verdict> {
+    /// The part of the verdict that concerns the expected elements.
+    pub fn compare(&self, expected: &[Expected]) -> Result<Verdict> {
         let mut verdict = Verdict::default();
         for (output, expected) in self.call.describe_outputs(self.before)?.iter().zip(expected) {
             let omitted = self.after.omitted.iter().any(|name| name == output.name);
-            let Some(view) = self.call.outputs.get(output.name).filter(|_| !omitted) else {
+            if omitted || !self.call.outputs.contains_key(output.name) {
                 verdict
                     .findings
                     .extend((!output.optional).then(|| format!("`{}` is missing", output.name)));
                 continue;
-            };
-            if let Some(misfit) = misfit(output, view) {
+            }
+            let got = self.result(output.name)?;
+            if let Some(misfit) = misfit(output, got.view) {
                 verdict.findings.push(misfit);
                 continue;
             }
-            let buffer =
-                self.after.buffers.get(&view.buffer).unwrap_or(&self.before.buffers()[view.buffer]);
-            let got = Tensor::new(view, buffer.bytes())?;
             let measure = values::measure(&self.call.op, output, expected, got);
             verdict.findings.extend(measure.finding());
-            verdict.findings.extend(values::nan_outside_scope(output, expected, got));
             verdict.outputs.push(measure);
         }
         Ok(verdict)
+    }
+
+    /// An output as the kernel left it.
+    pub fn result(&self, name: &str) -> Result<Tensor<'_>> {
+        if let Some(view) = self.after.retyped.get(name) {
+            return Ok(self.after.apart.tensor(view)?);
+        }
+        let view = self.call.output(name)?;
+        let buffer =
+            self.after.buffers.get(&view.buffer).unwrap_or(&self.before.buffers()[view.buffer]);
+        Ok(Tensor::new(view, buffer.bytes())?)
     }
 }
 

@@ -21,7 +21,10 @@ pub struct Measure {
     pub rms_used: f64,
     pub worst: Option<Worst>,
     #[serde(skip)]
-    not_finite: usize,
+    pub not_finite: usize,
+    /// The RMS of error / sigma at which `rms_used` would be 1.
+    #[serde(skip)]
+    pub rms_limit: f64,
     #[serde(skip)]
     budgeted: bool,
 }
@@ -90,8 +93,13 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, got: Tensor) -> M
             bound: element.bound,
         }),
         not_finite: tally.not_finite,
+        rms_limit: rms / rms_used,
         budgeted: matches!(expected.rule, Rule::Budget { .. }),
     }
+}
+
+pub fn is_outside(rule: Rule, dtype: DType, got: f64, expected: &Element) -> bool {
+    error(rule, dtype, got, expected) > f64::from(expected.bound)
 }
 
 /// Never NaN. Under an exact rule it is 0 or infinite.
@@ -182,9 +190,13 @@ impl Tally {
 }
 
 impl Measure {
+    pub fn fails(&self) -> bool {
+        self.bound_used.max(self.rms_used) > 1.0
+    }
+
     /// It fails, but in a way that coarser arithmetic might explain.
     pub fn is_imprecise(&self) -> bool {
-        self.budgeted && self.bound_used.is_finite() && self.bound_used.max(self.rms_used) > 1.0
+        self.budgeted && self.bound_used.is_finite() && self.fails()
     }
 
     pub fn finding(&self) -> Option<String> {

@@ -4,10 +4,12 @@ use std::fmt;
 use std::process::Command;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use kernproof_gpu::cpu::Cpu;
 use kernproof_gpu::cuda::Cuda;
 use kernproof_reference::typed;
+
+use crate::python::{Package, READY};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Builtin {
@@ -18,6 +20,8 @@ pub enum Builtin {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BackendName {
     Builtin(Builtin),
+    /// A file, a module or a ready adapter.
+    Python(String),
     /// A program and its arguments, which speaks the worker protocol.
     Exec(Vec<String>),
 }
@@ -32,12 +36,22 @@ impl Builtin {
 }
 
 impl BackendName {
-    pub fn command(&self) -> Result<Command> {
-        let (program, arguments) = match self {
-            Self::Builtin(_) => (std::env::current_exe()?, vec!["worker".into(), self.to_string()]),
-            Self::Exec(words) => (words[0].clone().into(), words[1..].to_vec()),
+    /// `package` is unpacked if it is needed, and must outlive the process.
+    pub fn command(&self, package: &mut Option<Package>) -> Result<Command> {
+        let (mut command, arguments) = match self {
+            Self::Builtin(_) => {
+                (Command::new(std::env::current_exe()?), vec!["worker".into(), self.to_string()])
+            }
+            Self::Exec(words) => (Command::new(&words[0]), words[1..].to_vec()),
+            Self::Python(name) => {
+                let target = READY
+                    .iter()
+                    .find(|ready| ready.0 == name)
+                    .map_or(name.as_str(), |ready| ready.1);
+                let unpacked = package.take().map_or_else(Package::unpack, Ok)?;
+                (package.insert(unpacked).command("_worker")?, vec![target.into()])
+            }
         };
-        let mut command = Command::new(program);
         command.args(arguments);
         Ok(command)
     }
@@ -47,15 +61,25 @@ impl FromStr for BackendName {
     type Err = anyhow::Error;
 
     fn from_str(name: &str) -> Result<Self> {
+        let ready = || READY.iter().map(|ready| ready.0);
         Ok(match (name, name.split_once(':')) {
             ("cpu", _) => Self::Builtin(Builtin::Cpu),
             ("cuda", _) => Self::Builtin(Builtin::Cuda),
+            (_, Some(("python", target))) => {
+                ensure!(!target.is_empty(), "`python:` needs a file or a module");
+                Self::Python(target.into())
+            }
             (_, Some(("exec", command))) => {
                 let words = shell_words::split(command)?;
                 words.first().context("`exec:` needs a command")?;
                 Self::Exec(words)
             }
-            _ => bail!(typed::unknown("back end", name, ["cpu", "cuda", "exec:COMMAND"])),
+            _ if ready().any(|ready| ready == name) => Self::Python(name.into()),
+            _ if name.ends_with(".py") => bail!("a Python adapter is named `python:{name}`"),
+            _ => {
+                let kinds = ["cpu", "cuda", "python:FILE_OR_MODULE", "exec:COMMAND"];
+                bail!(typed::unknown("back end", name, kinds.into_iter().chain(ready())))
+            }
         })
     }
 }
@@ -65,6 +89,7 @@ impl fmt::Display for BackendName {
         match self {
             Self::Builtin(Builtin::Cpu) => f.write_str("cpu"),
             Self::Builtin(Builtin::Cuda) => f.write_str("cuda"),
+            Self::Python(target) => write!(f, "python:{target}"),
             Self::Exec(words) => write!(f, "exec:{}", shell_words::join(words)),
         }
     }

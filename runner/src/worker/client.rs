@@ -1,19 +1,25 @@
 //! The runner's side of the protocol.
 
+use std::collections::HashSet;
+use std::io::Read;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, Precision};
 
+use super::declared::Declarations;
 use super::process::{Lost, Pipes, Process};
 use super::protocol::{self, BufferShape, Hello, Reply, Request};
 use super::{BackendName, Builtin};
+use crate::python::Package;
 use crate::report::Status;
 use crate::verdict::Aftermath;
 
 /// Starting may mean importing a framework, however short the calls are meant to be.
-const LEAST_START_TIMEOUT: Duration = Duration::from_secs(60);
+const LEAST_START_TIMEOUT: Duration = Duration::from_secs(120);
+/// A process's first call of an operation may compile it, and gets this many times the timeout.
+const FIRST_CALL_FACTOR: u32 = 5;
 
 /// A back end. Its process is started again after a crash or a hang.
 pub struct Worker {
@@ -21,13 +27,19 @@ pub struct Worker {
     pub device: String,
     /// Why this back end was taken.
     pub reason: String,
+    pub declarations: Declarations,
     timeout: Duration,
+    /// The operations that the live process has run.
+    compiled: HashSet<String>,
+    /// The operations that used up the longer timeout too. They hang, and do not get it again.
+    hanging: HashSet<String>,
     process: Option<Process>,
+    package: Option<Package>,
 }
 
 pub enum Outcome {
-    Done(Done),
-    /// Unsupported, crash or timeout, and why.
+    Done(Box<Done>),
+    /// Any status but `pass`, and why.
     Stopped(Status, String),
 }
 
@@ -41,8 +53,20 @@ impl Worker {
     /// The named back end, or else the best one present.
     pub fn start(name: Option<&BackendName>, timeout: Duration) -> Result<Self> {
         let open = |name: BackendName, reason: String| {
-            let mut worker = Self { name, device: String::new(), reason, timeout, process: None };
-            worker.process = Some(worker.spawn()?);
+            let mut worker = Self {
+                name,
+                device: String::new(),
+                reason,
+                declarations: Declarations::default(),
+                timeout,
+                compiled: HashSet::new(),
+                hanging: HashSet::new(),
+                process: None,
+                package: None,
+            };
+            let spawned = worker.spawn();
+            worker.process =
+                Some(spawned.with_context(|| format!("back end {} is unavailable", worker.name))?);
             Ok(worker)
         };
         match name {
@@ -55,9 +79,7 @@ impl Worker {
     }
 
     fn spawn(&mut self) -> Result<Process> {
-        let unavailable = |cause: String| anyhow!("back end {} is unavailable: {cause}", self.name);
-        let mut process = Process::spawn(self.name.command()?)
-            .map_err(|cause| unavailable(format!("{cause:#}")))?;
+        let mut process = Process::spawn(self.name.command(&mut self.package)?)?;
         let timeout = self.timeout.max(LEAST_START_TIMEOUT);
         let greeting = process.exchange(timeout, |pipes| {
             let hello: Hello =
@@ -70,29 +92,50 @@ impl Worker {
             Ok(hello)
         });
         match greeting {
-            Ok(Hello { unavailable: Some(cause), .. }) => Err(unavailable(cause)),
-            Ok(hello) => {
-                self.device = hello.device;
+            Ok(Hello { unavailable: Some(cause), .. }) => bail!(cause),
+            Ok(Hello { device, operations, .. }) => {
+                operations.validate()?;
+                (self.device, self.declarations) = (device, operations);
+                self.compiled.clear();
                 Ok(process)
             }
-            Err(lost) => Err(unavailable(last_words(process, describe(lost, timeout).1))),
+            Err(lost) => Err(anyhow!(last_words(process, describe(lost, timeout).1))),
         }
     }
 
     /// An error means that the worker could not be started again.
     pub fn call(&mut self, call: &Call, memory: &Memory, time: bool) -> Result<Outcome> {
-        let mut process = self.process.take().map_or_else(|| self.spawn(), Ok)?;
+        let process = self.process.take().map_or_else(|| self.spawn(), Ok);
+        let mut process =
+            process.with_context(|| format!("back end {} did not start again", self.name))?;
+        let may_compile = !self.compiled.contains(&call.op) && !self.hanging.contains(&call.op);
+        let timeout =
+            if may_compile { self.timeout.saturating_mul(FIRST_CALL_FACTOR) } else { self.timeout };
+        let declared = self.declarations.of(&call.op).map(|declared| declared.precision.clone());
+
         process.take_stderr();
-        let (status, reason) =
-            match process.exchange(self.timeout, |pipes| talk(pipes, call, memory, time)) {
-                Ok(Outcome::Stopped(Status::Crash, reason)) => (Status::Crash, reason),
-                Ok(outcome) => {
-                    self.process = Some(process);
-                    return Ok(outcome);
+        let talk =
+            |pipes: &mut Pipes| talk(pipes, call, memory, time, declared.unwrap_or_default());
+        let (status, reason) = match process.exchange(timeout, talk) {
+            Ok((Outcome::Stopped(status, reason), false)) => (status, reason),
+            Ok((outcome, _)) => {
+                if matches!(outcome, Outcome::Done(_)) {
+                    self.compiled.insert(call.op.clone());
                 }
-                Err(lost) => describe(lost, self.timeout),
-            };
+                self.process = Some(process);
+                return Ok(outcome);
+            }
+            Err(lost) => describe(lost, timeout),
+        };
+        if status == Status::Timeout && may_compile {
+            self.hanging.insert(call.op.clone());
+        }
         Ok(Outcome::Stopped(status, last_words(process, reason)))
+    }
+
+    /// The end of what the last call printed.
+    pub fn take_log(&mut self) -> String {
+        self.process.as_mut().map(Process::take_stderr).unwrap_or_default()
     }
 }
 
@@ -113,7 +156,14 @@ fn last_words(mut process: Process, reason: String) -> String {
     }
 }
 
-fn talk(pipes: &mut Pipes, call: &Call, memory: &Memory, time: bool) -> Result<Outcome> {
+/// The outcome, and whether the worker can take another call.
+fn talk(
+    pipes: &mut Pipes,
+    call: &Call,
+    memory: &Memory,
+    time: bool,
+    declared: Precision,
+) -> Result<(Outcome, bool)> {
     // Only the buffers that this call uses travel, numbered from 0.
     let (mut call, mut sent) = (call.clone(), Vec::new());
     for view in call.inputs.values_mut().chain(call.outputs.values_mut()) {
@@ -128,9 +178,11 @@ fn talk(pipes: &mut Pipes, call: &Call, memory: &Memory, time: bool) -> Result<O
         .context("it stopped reading the request")?;
 
     Ok(match protocol::receive(&mut pipes.output)?.context("it exited without a reply")? {
-        Reply::Unsupported { reason } => Outcome::Stopped(Status::Unsupported, reason),
-        Reply::Failed { reason } => Outcome::Stopped(Status::Crash, reason),
-        Reply::Done { buffers, omitted, precision, ms } => {
+        Reply::Unsupported { reason } => (Outcome::Stopped(Status::Unsupported, reason), true),
+        Reply::Wrong { reason } => (Outcome::Stopped(Status::Wrong, reason), true),
+        Reply::Failed { reason, healthy } => (Outcome::Stopped(Status::Crash, reason), healthy),
+        Reply::Done { buffers, retyped, omitted, precision, ms } => {
+            let precision = precision.unwrap_or(declared);
             precision.validate()?;
             let mut after = Aftermath { omitted, ..Aftermath::default() };
             for at in buffers {
@@ -141,7 +193,13 @@ fn talk(pipes: &mut Pipes, call: &Call, memory: &Memory, time: bool) -> Result<O
                     after.buffers.insert(sent[at], shape.receive(&mut pipes.output)?).is_some();
                 ensure!(!repeated, "buffer {at} is listed twice");
             }
-            Outcome::Done(Done { after, precision, ms })
+            for (name, dtype) in retyped {
+                let view = after.apart.add_poisoned(dtype, &request.call.output(&name)?.shape)?;
+                let bytes = &mut after.apart.buffers_mut()[view.buffer].bytes_mut()[view.offset..];
+                pipes.output.read_exact(&mut bytes[..view.count() * dtype.size()])?;
+                after.retyped.insert(name, view);
+            }
+            (Outcome::Done(Box::new(Done { after, precision, ms })), true)
         }
     })
 }

@@ -2,6 +2,7 @@
 
 mod backend;
 mod client;
+mod declared;
 mod process;
 mod protocol;
 mod server;

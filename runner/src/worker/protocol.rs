@@ -4,10 +4,12 @@ use std::io::{BufRead, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_reference::call::Call;
-use kernproof_reference::{Buffer, Precision, typed};
+use kernproof_reference::{Buffer, DType, Precision, typed};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use super::declared::Declarations;
 
 pub const VERSION: u32 = 1;
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -22,6 +24,8 @@ pub struct Hello {
     /// Why the worker cannot serve on this machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unavailable: Option<String>,
+    #[serde(default, skip_serializing_if = "Declarations::is_absent")]
+    pub operations: Declarations,
 }
 
 /// Followed by the bytes of every extent of every buffer.
@@ -47,19 +51,28 @@ pub enum Reply {
     /// Followed by the bytes of every extent of the listed buffers.
     Done {
         buffers: Vec<usize>,
+        /// Outputs in a type of the kernel's own choice. Their packed bytes come last.
+        #[serde(default)]
+        retyped: Vec<(String, DType)>,
         #[serde(default)]
         omitted: Vec<String>,
         #[serde(default)]
-        precision: Precision,
+        precision: Option<Precision>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         ms: Option<f64>,
     },
     Unsupported {
         reason: String,
     },
-    /// The worker is then replaced, since a fault may have spoilt its device.
+    /// The kernel returned something that cannot be an output.
+    Wrong {
+        reason: String,
+    },
     Failed {
         reason: String,
+        /// Otherwise the worker is replaced, since a fault may have spoilt its device.
+        #[serde(default)]
+        healthy: bool,
     },
 }
 

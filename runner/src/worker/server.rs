@@ -15,6 +15,7 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
         protocol: protocol::VERSION,
         device: backend.as_ref().map(|backend| backend.device()).unwrap_or_default(),
         unavailable: backend.as_ref().err().map(|cause| format!("{cause:#}")),
+        ..Hello::default()
     };
     protocol::send(&mut output, &hello, [])?;
     let Ok(mut backend) = backend else { return Ok(()) };
@@ -36,13 +37,19 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
                 written.extend(
                     (0..buffers.len()).filter(|at| memory.buffers_mut()[*at].take_written()),
                 );
-                let precision = backend.precision(&call);
-                Reply::Done { buffers: written.clone(), omitted: Vec::new(), precision, ms }
+                let precision = Some(backend.precision(&call));
+                Reply::Done {
+                    buffers: written.clone(),
+                    retyped: Vec::new(),
+                    omitted: Vec::new(),
+                    precision,
+                    ms,
+                }
             }
             Err(cause) if cause.is::<Unsupported>() => {
                 Reply::Unsupported { reason: cause.to_string() }
             }
-            Err(cause) => Reply::Failed { reason: format!("{cause:#}") },
+            Err(cause) => Reply::Failed { reason: format!("{cause:#}"), healthy: false },
         };
         protocol::send(&mut output, &reply, written.iter().map(|at| &memory.buffers()[*at]))?;
     }

@@ -56,6 +56,6 @@ fn a_bad_case_is_refused(#[case] settings: &str, #[case] shape: &str, #[case] ph
 
 #[test]
 fn a_file_that_is_not_text_or_is_huge_is_refused() {
-    refused(b"\xFF\xFEv\0e\0r\0", "not UTF-8");
+    refused(b"# caf\xE9", "not UTF-8");
     refused(vec![b'#'; 2 << 20], "past the limit of 1 MiB");
 }

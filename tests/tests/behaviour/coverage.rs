@@ -9,12 +9,8 @@ use kernproof_gpu::cuda::{Target, check_support, kernels};
 use kernproof_reference::Operation;
 use rstest::rstest;
 
-use crate::Scratch;
-
 fn build(id: &str) -> Instance {
-    let scratch = Scratch::new();
-    let suite = scratch.file("suite.toml", format!("version = 1\n[[cases]]\nids = [{id:?}]"));
-    Catalog::load(&[suite]).unwrap().select(&[id.into()], Tier::Smoke).unwrap()[0].build(0).unwrap()
+    Catalog::load(&[]).unwrap().select(&[id.into()], Tier::Smoke).unwrap()[0].build(0).unwrap()
 }
 
 #[test]
@@ -23,9 +19,9 @@ fn every_operation_has_smoke_cases_and_every_case_a_golden() {
     for op in Operation::all() {
         catalog.select(&[op.name().into()], Tier::Smoke).unwrap();
     }
-    let ids: HashSet<&String> =
-        catalog.select(&[], Tier::Stress).unwrap().iter().map(|case| &case.id).collect();
-    assert_eq!(ids, goldens.keys().collect());
+    let ids: HashSet<String> =
+        catalog.select(&[], Tier::Stress).unwrap().into_iter().map(|case| case.id).collect();
+    assert_eq!(ids, goldens.into_keys().collect());
 }
 
 #[rstest]
@@ -35,7 +31,7 @@ fn every_operation_has_smoke_cases_and_every_case_a_golden() {
 fn a_golden_notices_drift(#[case] field: usize, #[case] drift: fn(f64) -> f64) {
     let id = "attention/llama3-8b/mixed-short/f16/alibi/normal";
     let catalog = Catalog::load(&[]).unwrap();
-    let case = catalog.select(&[id.into()], Tier::Smoke).unwrap()[0];
+    let case = &catalog.select(&[id.into()], Tier::Smoke).unwrap()[0];
     let (fresh, pinned) =
         (Golden::compute(case).unwrap(), &kernproof_golden::embedded().unwrap()[id]);
     pinned.check(&fresh).unwrap();

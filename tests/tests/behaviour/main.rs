@@ -4,6 +4,8 @@ mod bad_cases;
 mod bad_tensors;
 mod commands;
 mod coverage;
+mod deriving;
+mod diagnosis;
 mod verdict;
 mod workers;
 
@@ -28,14 +30,13 @@ impl Scratch {
         std::fs::write(self.path(name), content).unwrap();
         self.path(name)
     }
+}
 
-    /// A command that runs just these ids, which need not be in a suite.
-    fn run(&self, ids: &[&str], backend: &str) -> Command {
-        let suite = self.file("suite.toml", format!("version = 1\n[[cases]]\nids = {ids:?}"));
-        let mut command = kernproof!("run", "--cases", suite, "--backend", backend);
-        command.args(ids);
-        command
-    }
+/// A command that runs just these ids.
+fn run(ids: &[&str], backend: &str) -> Command {
+    let mut command = kernproof!("run", "--backend", backend);
+    command.args(ids);
+    command
 }
 
 /// The back end of `model-worker`.
@@ -44,5 +45,5 @@ fn model(quirks: &str, precision: &str) -> String {
 }
 
 fn run_model(id: &str, quirks: &str, precision: &str) -> Finished {
-    Scratch::new().run(&[id], &model(quirks, precision)).report()
+    run(&[id], &model(quirks, precision)).report()
 }

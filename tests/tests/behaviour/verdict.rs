@@ -108,11 +108,9 @@ fn an_honest_behaviour_passes(
             .map(|input| format!("attention/4q2kv-d128/{shape}/{variants}/{input}"))
     });
     let ids: Vec<&str> = ids.iter().flatten().map(String::as_str).collect();
-    let scratch = Scratch::new();
-    scratch.run(&ids, &model(quirks, "{}")).finish().expect(0, &["12 pass"]);
+    crate::run(&ids, &model(quirks, "{}")).finish().expect(0, &["12 pass"]);
     if let Some(denial) = denial {
-        scratch
-            .run(&ids, &model(quirks, denial))
+        crate::run(&ids, &model(quirks, denial))
             .arg("--fail-fast")
             .finish()
             .expect(1, &["it would pass"]);
@@ -140,9 +138,9 @@ fn an_honest_behaviour_passes_at_its_extreme(#[case] id: &str, #[case] quirk: &s
 fn a_weaker_kernel_passes_only_if_it_says_so(#[case] quirk: &str, #[case] precision: &str) {
     let ids = ["normal", "ladder", "peaked"]
         .map(|input| format!("attention/4q2kv-d128/chunk-24of1500/bf16/{input}"));
-    let (ids, scratch) = (ids.each_ref().map(String::as_str), Scratch::new());
-    scratch.run(&ids, &model(quirk, "{}")).finish().expect(1, &[precision]);
-    scratch.run(&ids, &model(quirk, precision)).finish().expect(0, &["3 pass"]);
+    let ids = ids.each_ref().map(String::as_str);
+    crate::run(&ids, &model(quirk, "{}")).finish().expect(1, &[precision]);
+    crate::run(&ids, &model(quirk, precision)).finish().expect(0, &["3 pass"]);
 }
 
 fn verify_uniform_attention(params: serde_json::Value, v: &[f64], out: f64) -> i32 {

@@ -21,33 +21,24 @@ const IDS: [&str; 3] = [
 #[case("hang-f16", "timeout", &["no answer within 3s"])]
 #[case("chatter-f16", "crash", &["broke the protocol", "belongs on stderr"])]
 fn the_run_goes_on(#[case] quirk: &str, #[case] status: &str, #[case] phrases: &[&str]) {
-    let run = Scratch::new()
-        .run(&IDS, &model(quirk, "{}"))
-        .arg("--timeout=3")
-        .report()
-        .expect(1, phrases);
+    let run = crate::run(&IDS, &model(quirk, "{}")).arg("--timeout=3").report().expect(1, phrases);
     assert_eq!(run.statuses(), ["pass", status, "pass"]);
     assert!(!run.stdout.contains('\u{1b}'));
 }
 
 #[test]
 fn fail_fast_stops_at_the_first_failure() {
-    let run = Scratch::new()
-        .run(&IDS, &model("fail-f16", "{}"))
-        .arg("--fail-fast")
-        .report()
-        .expect(1, &[]);
+    let run = crate::run(&IDS, &model("fail-f16", "{}")).arg("--fail-fast").report().expect(1, &[]);
     assert_eq!(run.statuses(), ["pass", "crash"]);
 }
 
 #[test]
 fn unsupported_is_never_a_pass() {
-    let scratch = Scratch::new();
-    let some = || scratch.run(&IDS, &model("refuse-f16", "{}"));
+    let some = || crate::run(&IDS, &model("refuse-f16", "{}"));
     let run = some().finish().expect(0, &["not today"]);
     assert!(run.stdout.ends_with("2 pass, 0 wrong, 0 crash, 0 timeout, 1 unsupported\n"));
     some().arg("--deny-unsupported").finish().expect(1, &[]);
-    scratch.run(&IDS, &model("refuse", "{}")).finish().expect(2, &["no case was judged"]);
+    crate::run(&IDS, &model("refuse", "{}")).finish().expect(2, &["no case was judged"]);
 }
 
 #[rstest]
@@ -73,8 +64,7 @@ fn without_a_gpu_the_default_is_cpu_but_cuda_does_not_fall_back() {
 
 #[test]
 fn the_rerun_command_reproduces_the_failure() {
-    let scratch = Scratch::new();
-    let run = scratch.run(&IDS[..1], &model("scale-off", "{}")).arg("--seed=7").report();
+    let run = crate::run(&IDS[..1], &model("scale-off", "{}")).arg("--seed=7").report();
     let words = shell_words::split(run.records[0]["rerun"].as_str().unwrap()).unwrap();
     let again = Command::new(&words[0]).args(&words[1..]).report().expect(1, &[]);
     assert_eq!(again.records[0]["reason"], run.records[0]["reason"]);
@@ -88,7 +78,7 @@ fn an_interrupt_keeps_the_results_and_leaves_no_worker() {
     let script = r#"echo $$ > "$0"; exec "$1" hang-f16"#;
     let words =
         ["sh", "-c", script, pid_file.to_str().unwrap(), env!("CARGO_BIN_EXE_model-worker")];
-    let mut command = scratch.run(&IDS, &format!("exec:{}", shell_words::join(words)));
+    let mut command = crate::run(&IDS, &format!("exec:{}", shell_words::join(words)));
     let mut child =
         command.arg("-v").arg("--jsonl").arg(&report).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = std::io::BufRead::lines(std::io::BufReader::new(child.stdout.take().unwrap()));

@@ -10,6 +10,7 @@ use ndarray::{Array2, ArrayViewMut1, Zip, s};
 use rayon::prelude::*;
 
 use super::budget::{ElementSums, ProductSizes, Roundings, RowSums};
+use super::confusions::{EMPTY_LSE_POSITIVE, HEAD_MODULO, SINK_TWICE};
 use super::score::Row;
 use super::{Problem, Sequence};
 use crate::bind::read_finite;
@@ -29,6 +30,7 @@ struct Block<'a> {
     roundings: &'a Roundings,
     sequence: &'a Sequence,
     kv_head: usize,
+    confusion: Option<&'static str>,
     /// Token and query head.
     rows: Vec<(usize, usize)>,
 }
@@ -50,7 +52,7 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
     let mut out = Expected::per_head("out", &tokens, heads, width)?;
     let mut lse = Expected::per_head("lse", &tokens, heads, 1)?;
     let roundings = Roundings::new(problem, &scope.precision);
-    let blocks = plan(problem, &roundings, &tokens)?;
+    let blocks = plan(problem, &roundings, &tokens, scope.confusion)?;
 
     // Results are listed block after block, so that each block fills its own stretch.
     lse.starts = blocks.iter().flat_map(|block| &block.rows).map(|(t, h)| t * heads + h).collect();
@@ -68,6 +70,12 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
     });
     let independent = independent.collect::<Result<Vec<f64>>>()?.into_iter().sum();
     out.rule = Rule::Budget { independent };
+    if scope.confusion == Some(EMPTY_LSE_POSITIVE) {
+        lse.flat_mut()
+            .iter_mut()
+            .filter(|lse| lse.value.is_infinite())
+            .for_each(|lse| lse.value = f64::INFINITY);
+    }
     Ok(vec![out, lse])
 }
 
@@ -75,6 +83,7 @@ fn plan<'a>(
     problem: &'a Problem<'a>,
     roundings: &'a Roundings,
     tokens: &[usize],
+    confusion: Option<&'static str>,
 ) -> Result<Vec<Block<'a>>> {
     let (group, mut blocks, mut pairs) = (problem.group(), Vec::new(), 0.0);
     for sequence in &problem.sequences {
@@ -83,10 +92,19 @@ fn plan<'a>(
         pairs += tokens.iter().map(|t| problem.visible(sequence, *t).len() as f64).sum::<f64>();
         let block_rows = (MAX_BLOCK_SCORES / sequence.keys.max(1)).clamp(1, MAX_BLOCK_ROWS);
         for kv_head in 0..problem.kv_heads {
-            let heads = kv_head * group..(kv_head + 1) * group;
+            let heads = match confusion {
+                Some(HEAD_MODULO) => (kv_head..problem.q_heads).step_by(problem.kv_heads),
+                _ => (kv_head * group..(kv_head + 1) * group).step_by(1),
+            };
             let rows: Vec<_> = tokens.iter().flat_map(|t| heads.clone().map(|h| (*t, h))).collect();
-            let block =
-                |rows: &[_]| Block { problem, roundings, sequence, kv_head, rows: rows.to_vec() };
+            let block = |rows: &[_]| Block {
+                problem,
+                roundings,
+                sequence,
+                kv_head,
+                confusion,
+                rows: rows.to_vec(),
+            };
             blocks.extend(rows.chunks(block_rows).map(block));
         }
     }
@@ -100,7 +118,10 @@ impl Block<'_> {
     /// Fills `out` and `lse`. Returns how many of the errors in `out` are independent.
     fn attend(&self, out: &mut [Element], lse: &mut [Element]) -> Result<f64> {
         let rows = self.rows.iter().map(|&(t, h)| Row::new(self.problem, self.sequence, t, h));
-        let rows = rows.collect::<Result<Vec<_>>>()?;
+        let mut rows = rows.collect::<Result<Vec<_>>>()?;
+        if self.confusion == Some(SINK_TWICE) {
+            rows.iter_mut().for_each(|row| row.sink += std::f64::consts::LN_2);
+        }
         let seen = rows.iter().map(|row| row.visible.clone()).filter(|keys| !keys.is_empty());
         let keys = seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0);
 

@@ -2,6 +2,7 @@
 
 mod blocked;
 mod budget;
+mod confusions;
 #[cfg(test)]
 mod plain;
 mod score;
@@ -45,10 +46,13 @@ pub(crate) const OPERATION: Operation = Operation {
         let problem = Problem::bind(params, inputs)?;
         let shape = [problem.tokens, problem.q_heads, problem.v_head_size];
         let out = Output::float("out", problem.out_type(), &shape);
+        let rows = || problem.sequences.iter().map(|sequence| sequence.queries.clone());
+        let outputs = [out, Output::lse(&shape[..2])].map(|output| output.packing(rows()));
         let settings = Settings { scale: Some(problem.scale), ..problem.settings };
-        Ok((to_params(&settings), vec![out, Output::lse(&shape[..2])]))
+        Ok((to_params(&settings), outputs.into()))
     },
     expect: |params, inputs, scope| blocked::expect(&Problem::bind(params, inputs)?, scope),
+    confusions: confusions::ALL,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

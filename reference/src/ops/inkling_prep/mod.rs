@@ -7,6 +7,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::bind::{Binder, FLOAT, INT, require_finite};
+use crate::confusion::Confusion;
 use crate::error::require;
 use crate::operation::{parse_params, to_params};
 use crate::{Inputs, Operation, Output, Params, Result, Tensor};
@@ -36,6 +37,23 @@ pub(crate) const OPERATION: Operation = Operation {
         Ok((to_params(&problem.settings), problem.outputs()))
     },
     expect: |params, inputs, scope| maths::expect(&Problem::bind(params, inputs)?, scope),
+    confusions: &[
+        Confusion {
+            name: "log-scaling-ignored",
+            explanation: "leaves out the factor τ",
+            misread: |call| call.set("log_scaling_n_floor", ()),
+        },
+        Confusion {
+            name: "conv-state-ignored",
+            explanation: "starts each convolution from zeros, not from its state",
+            misread: |call| call.ignore("k_conv_state").or(call.ignore("v_conv_state")),
+        },
+        Confusion {
+            name: "eps-ignored",
+            explanation: "leaves `eps` out of the norm",
+            misread: |call| call.set("eps", 0.0),
+        },
+    ],
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -146,6 +164,7 @@ impl<'a> Problem<'a> {
         let like = |name, input: Tensor| Output::float(name, input.dtype(), input.shape());
         let rel_shape = [self.tokens, self.q_heads, self.extent];
         let rel_logits = Output::float("rel_logits", self.r.dtype(), &rel_shape);
-        vec![like("q", self.q), like("k", self.k.raw), like("v", self.v.raw), rel_logits]
+        let outputs = [like("q", self.q), like("k", self.k.raw), like("v", self.v.raw), rel_logits];
+        outputs.map(|output| output.packing(self.sequences.iter().cloned())).into()
     }
 }

@@ -55,7 +55,7 @@ fn round(dtype: DType, x: f32) -> f32 {
 
 fn real(model: &Model, problem: &Problem, tensor: Tensor, row: usize, scale: f64) -> Vec<f32> {
     let mut values = vec![0.0; tensor.view.width()];
-    let scale = if model.has("ignore-fp8-scales") { 1.0 } else { scale as f32 };
+    let scale = scale as f32;
     let dtype = if model.has("dequantize") { problem.out_type() } else { DType::F32 };
     tensor.read_with(row * values.len(), &mut values, |x| round(dtype, x as f32 * scale));
     values
@@ -85,8 +85,8 @@ impl Kernel<'_> {
         let kv_head =
             if self.has("head-modulo") { head % problem.kv_heads } else { head / problem.group() };
         let scores = self.scores(token, head, &self.k[kv_head]);
-        let sink = problem.sinks.filter(|_| !self.has("ignore-sinks"));
-        let sink = sink
+        let sink = problem
+            .sinks
             .map(|sinks| sinks.get((token * problem.q_heads + head) % sinks.view.count()) as f32);
 
         // Every part of a split is normalised and rounded; only the first has the sink.
@@ -117,6 +117,9 @@ impl Kernel<'_> {
         if self.has("zeros") {
             out.fill(0.0);
         }
+        if self.has("empty-lse-positive") && parts.is_empty() {
+            return (out, f32::INFINITY);
+        }
         let ln_base =
             if self.has("lse-base-2") { 2_f32.ln() } else { problem.settings.lse_base.ln() as f32 };
         (out, (top + total.ln()) / ln_base + self.amount("lse-off", 1e-3))
@@ -132,9 +135,9 @@ impl Kernel<'_> {
         let left = settings.window_left + i64::from(self.has("window-wide"))
             - i64::from(self.has("window-narrow"));
         let hidden_newest = i64::from(self.has("drop-last-key"));
-        let causal = settings.causal && !self.has("ignore-causal");
+
         let visible = |distance: i64| {
-            (!causal || distance >= hidden_newest)
+            (!settings.causal || distance >= hidden_newest)
                 && (settings.window_left < 0 || distance <= left)
                 && (settings.window_right < 0 || -distance <= settings.window_right)
         };
@@ -151,14 +154,11 @@ impl Kernel<'_> {
             q.iter_mut().for_each(|x| *x = round(problem.out_type(), *x * scale));
             scale = 1.0;
         }
-        let cap = if self.has("ignore-softcap") { 0.0 } else { settings.softcap as f32 };
+        let cap = settings.softcap as f32;
         let tanh_errors =
             [self.amount("tanh-high", 1.0 / 2048.0), self.amount("tanh-wobbles", 1.0 / 2048.0)];
-        let slope = problem
-            .alibi_slopes
-            .filter(|_| !self.has("ignore-alibi"))
-            .map_or(0.0, |s| s.get(head) as f32);
-        let rel_logits = problem.rel_logits.filter(|_| !self.has("ignore-rel"));
+        let slope = problem.alibi_slopes.map_or(0.0, |s| s.get(head) as f32);
+        let rel_logits = problem.rel_logits;
         let (absolute, kept_in) = (self.has("absolute-alibi"), self.narrow_if("narrow-scores"));
 
         let score = |key: usize| {

@@ -29,6 +29,16 @@ impl Model {
         self.quirks.iter().any(|known| known == quirk)
     }
 
+    /// `key=JSON` replaces a parameter, and `-name` drops an input.
+    fn misread(&self, call: &Call) -> Result<Call> {
+        let mut call = call.clone();
+        for (key, value) in self.quirks.iter().filter_map(|quirk| quirk.split_once('=')) {
+            call.params.insert(key.to_owned(), serde_json::from_str(value)?);
+        }
+        call.inputs.retain(|name, _| !self.has(&format!("-{name}")));
+        Ok(call)
+    }
+
     fn misbehave_before(&self, call: &Call) -> Result<()> {
         let is_f16 = call.inputs.values().any(|view| view.dtype == DType::F16);
         for quirk in self.quirks.iter().filter(|quirk| is_f16 || !quirk.ends_with("-f16")) {
@@ -84,6 +94,7 @@ impl Backend for Model {
     }
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {
+        let call = &self.misread(call)?;
         self.misbehave_before(call)?;
         match call.op.as_str() {
             _ if self.has("write-nothing") => {}

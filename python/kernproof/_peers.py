@@ -1,10 +1,9 @@
-"""Times PyTorch on the workloads of `kernproof bench`, by the method that times our kernels.
+"""Times PyTorch on the workloads of `kernproof bench`.
 
 The argument is a JSON list of calls. The last line of output is a JSON list of timings.
 """
 
 import json
-import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-WARM_UP_RUNS = 5
-TIMED_RUNS = 25
-FLUSH_BYTES = 512 << 20
-DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
+from ._memory import DTYPES
+from ._timing import median_ms
 
 
 @dataclass
@@ -104,20 +101,6 @@ def flex(call: Attention) -> Callable[[], object]:
     }
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda: compiled(call.q, call.k, call.v, scale=call.scale, enable_gqa=True, **options)
-
-
-def median_ms(run: Callable[[], object]) -> float:
-    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    intervals = []
-    for _ in range(WARM_UP_RUNS + TIMED_RUNS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        flush.fill_(0xFF)
-        start.record()
-        run()
-        end.record()
-        intervals.append((start, end))
-    torch.cuda.synchronize()
-    return float(statistics.median(a.elapsed_time(b) for a, b in intervals[WARM_UP_RUNS:]))
 
 
 def measure(description: dict[str, Any]) -> dict[str, object]:

@@ -1,0 +1,77 @@
+//! One case, and the cases that can be made from it.
+
+use anyhow::{Context, Result, bail};
+use kernproof_reference::{Operation, Params, typed};
+use serde_json::Value;
+
+use crate::settings::Settings;
+use crate::{Instance, Tag, Tier, build};
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub id: String,
+    pub op: &'static str,
+    pub tier: Tier,
+    pub purpose: String,
+    /// The suite that names it, and the line there.
+    pub(crate) file: String,
+    pub(crate) line: usize,
+    pub(crate) settings: Settings,
+    /// It is exactly what a built-in id stands for, so a golden of that id describes it.
+    pub(crate) built_in: bool,
+}
+
+impl Case {
+    /// Generates the inputs.
+    pub fn build(&self, seed: u64) -> Result<Instance> {
+        let place =
+            if self.line == 0 { String::new() } else { format!("{}:{}: ", self.file, self.line) };
+        build::instance(&self.id, self.op, &self.settings, seed)
+            .with_context(|| format!("{place}case {}", self.id))
+    }
+
+    /// How many tokens are judged, if not all.
+    pub fn judged_tokens(&self) -> Option<usize> {
+        self.settings.judged_tokens
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        self.built_in
+    }
+
+    /// The operation of each step.
+    pub fn steps(&self) -> Vec<&str> {
+        self.settings.step_names(self.op)
+    }
+
+    pub fn tags(&self) -> Vec<Tag> {
+        Tag::ALL.into_iter().filter(|tag| tag.lifted(&self.settings) != self.settings).collect()
+    }
+
+    /// The same values, without the demands of these tags.
+    pub fn without(&self, tags: &[Tag]) -> Self {
+        self.changed(tags.iter().fold(self.settings.clone(), |settings, tag| tag.lifted(&settings)))
+    }
+
+    /// The same case with these parameters replaced.
+    pub fn with_params(&self, params: &Params) -> Self {
+        let mut settings = self.settings.clone();
+        settings.params.extend(params.clone());
+        self.changed(settings)
+    }
+
+    pub(crate) fn changed(&self, settings: Settings) -> Self {
+        Self { built_in: self.built_in && settings == self.settings, settings, ..self.clone() }
+    }
+
+    /// A setting or parameter as a step of `op` meets it, with defaults resolved.
+    pub fn fact(&self, op: &Operation, key: &str) -> Result<Value> {
+        let mut facts = self.settings.facts();
+        facts.extend(op.defaults());
+        facts.extend(self.settings.params_of(op));
+        match facts.remove(key) {
+            Some(value) => Ok(value),
+            None => bail!(typed::unknown("key", key, facts.keys().map(String::as_str))),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Picks cases from the catalog, and derives them again with other settings.
+
+use std::collections::{BTreeSet, HashSet};
+
+use anyhow::{Context, Result, bail};
+use kernproof_reference::{Operation, typed};
+
+use crate::filter::Filter;
+use crate::segment::hides;
+use crate::{Case, Catalog, Override, Tier, Workload, pattern};
+
+impl Catalog {
+    /// The cases of a tier that match any filter. A filter that matches none is an error.
+    /// A whole id selects its case whatever the tier, and even if no suite lists it.
+    pub fn select(&self, filters: &[String], tier: Tier) -> Result<Vec<Case>> {
+        let mut chosen: Vec<bool> =
+            self.cases.iter().map(|case| filters.is_empty() && case.tier <= tier).collect();
+        let mut unlisted: Vec<Case> = Vec::new();
+        for text in filters {
+            let filter = Filter::new(text)?;
+            let matching =
+                self.cases.iter().zip(&mut chosen).filter(|(case, _)| filter.matches(&case.id));
+            let (inside, outside): (Vec<_>, Vec<_>) =
+                matching.partition(|(case, _)| case.tier <= tier || case.id == *text);
+            if inside.is_empty() && unlisted.iter().all(|case| case.id != *text) {
+                if let Some(higher) = outside.iter().map(|(case, _)| case.tier).min() {
+                    bail!("`{text}` matches no case in {tier}; try --tier {higher}");
+                }
+                unlisted.push(
+                    self.case("the command line", text)
+                        .map_err(|cause| self.no_match(text, cause))?,
+                );
+            }
+            inside.into_iter().for_each(|(_, chosen)| *chosen = true);
+        }
+        let listed = self.cases.iter().zip(chosen).filter(|(_, chosen)| *chosen);
+        Ok(listed.map(|(case, _)| case.clone()).chain(unlisted).collect())
+    }
+
+    /// The workloads that match any filter; all of them if there is none.
+    pub fn workloads(&self, filters: &[String]) -> Result<Vec<&Workload>> {
+        let ids = || self.workloads.iter().map(|workload| workload.id.as_str());
+        let mut parsed = Vec::new();
+        for text in filters {
+            let filter = Filter::new(text)?;
+            if !ids().any(|id| filter.matches(id)) {
+                bail!(typed::unknown("workload", text, ids()));
+            }
+            parsed.push(filter);
+        }
+        let wanted = |workload: &&Workload| {
+            parsed.is_empty() || parsed.iter().any(|f| f.matches(&workload.id))
+        };
+        Ok(self.workloads.iter().filter(wanted).collect())
+    }
+
+    /// The cases with these settings, under ids that say so. Cases that become equal count once.
+    pub fn derive(&self, cases: Vec<Case>, overrides: &[Override]) -> Result<Vec<Case>> {
+        let (mut derived, mut seen) = (Vec::new(), HashSet::new());
+        for case in cases {
+            let id = overrides
+                .iter()
+                .try_fold(case.id.clone(), |id, set| self.id_with(&case, id, set))?;
+            if seen.insert(id.clone()) {
+                let made = self.case(&case.file, &id).with_context(|| format!("case {id}"))?;
+                derived.push(Case {
+                    tier: case.tier,
+                    purpose: case.purpose,
+                    line: case.line,
+                    ..made
+                });
+            }
+        }
+        Ok(derived)
+    }
+
+    fn id_with(&self, case: &Case, id: String, set: &Override) -> Result<String> {
+        if !case.steps().into_iter().flat_map(Operation::named).any(|op| set.concerns(op)) {
+            return Ok(id);
+        }
+        let settings = set.settings();
+        let variant =
+            |name: &str| self.segment(&case.file, "variant", name).map(|found| found.0).ok();
+        let variants = self.segments.iter().filter(|segment| segment.kind == "variant");
+        let mut names = variants
+            .map(|segment| pattern::example(&segment.name, set.value.as_u64().unwrap_or(1)));
+        let name =
+            names.find(|name| variant(name).as_ref() == Some(&settings)).unwrap_or(set.to_string());
+
+        // The new variant takes the place of the last one that it makes void.
+        let mut names: Vec<&str> = id.split('/').collect();
+        let is_void = |name: &str| variant(name).is_some_and(|earlier| hides(&settings, &earlier));
+        let voided: Vec<usize> = (3..names.len() - 1).filter(|at| is_void(names[*at])).collect();
+        let without_void = |at: &usize| !voided.contains(at);
+        let before_input = names.len() - 1;
+        let join = |names: &[&str]| {
+            (0..names.len()).filter(without_void).map(|at| names[at]).collect::<Vec<_>>().join("/")
+        };
+        names.insert(before_input, &name);
+        let appended = join(&names);
+        let Some(&place) = voided.last() else {
+            let unchanged =
+                self.case(&case.file, &appended)?.settings == self.case(&case.file, &id)?.settings;
+            return Ok(if unchanged { id } else { appended });
+        };
+        let moved = names.remove(before_input);
+        names.insert(place + 1, moved);
+        let in_place = join(&names);
+        let same = self.case(&case.file, &in_place)?.settings
+            == self.case(&case.file, &appended)?.settings;
+        Ok(if same { in_place } else { appended })
+    }
+
+    fn no_match(&self, filter: &str, as_an_id: anyhow::Error) -> anyhow::Error {
+        let trimmed = filter.trim_end_matches('/');
+        let depth = trimmed.split('/').count();
+        let prefixes =
+            self.cases.iter().map(|case| match case.id.match_indices('/').nth(depth - 1) {
+                Some((end, _)) => &case.id[..end],
+                None => &case.id,
+            });
+        let inner = Filter::new(&format!("*/{trimmed}/*"))
+            .is_ok_and(|inner| self.cases.iter().any(|case| inner.matches(&case.id)));
+        let hint = match typed::nearest(trimmed, prefixes.collect::<BTreeSet<_>>()) {
+            _ if inner => format!("did you mean '*/{trimmed}/*'?"),
+            _ if depth >= 4 && !filter.contains(['*', '?', '{', '[']) => {
+                format!("as an id: {as_an_id:#}")
+            }
+            Some(near) => format!("did you mean `{near}`?"),
+            None => "`kernproof list` shows the ids".to_owned(),
+        };
+        anyhow::anyhow!("`{filter}` matches no case; {hint}")
+    }
+}

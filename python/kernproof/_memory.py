@@ -1,0 +1,72 @@
+"""The buffers of one request, and torch tensors that are views of them."""
+
+import ctypes
+import mmap
+from typing import Any, BinaryIO
+
+import torch
+
+POISON = 0xFF
+DTYPES = {
+    "f64": torch.float64,
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "i64": torch.int64,
+    "i32": torch.int32,
+    "u16": torch.uint16,
+    "u8": torch.uint8,
+}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Buffer:
+    """Bytes as they were received, and a working copy for the kernel."""
+
+    def __init__(self, shape: dict[str, Any], stream: BinaryIO) -> None:
+        self._size: int = shape["bytes"]
+        self._extents = [slice(start, end) for start, end in shape["extents"]]
+        self._received = [_receive(stream, part.stop - part.start) for part in self._extents]
+
+    def place(self, device: torch.device) -> None:
+        if len(self._extents) == 1 and len(self._received[0]) == self._size:
+            self._working = self._received[0].to(device, copy=True)
+            return
+        if device.type == "cpu":
+            # A huge pool costs only the pages that are touched.
+            self._working = torch.frombuffer(mmap.mmap(-1, self._size), dtype=torch.uint8)
+        else:
+            self._working = torch.full((self._size,), POISON, dtype=torch.uint8, device=device)
+        for part, received in zip(self._extents, self._received, strict=True):
+            self._working[part] = received
+
+    def view(self, view: dict[str, Any]) -> torch.Tensor:
+        dtype = DTYPES[view["dtype"]]
+        elements = self._working[: self._size - self._size % dtype.itemsize].view(dtype)
+        return elements.as_strided(view["shape"], view["strides"], view["offset"] // dtype.itemsize)
+
+    def changes(self) -> list[torch.Tensor]:
+        """Every extent, or none if the kernel changed nothing."""
+        parts = [self._working[part].cpu() for part in self._extents]
+        return [] if all(map(_same_bytes, parts, self._received)) else parts
+
+
+def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    # Eight bytes at a time is several times faster.
+    wide = len(a) % 8 == 0 and a.storage_offset() % 8 == 0
+    return bool(a.view(torch.int64).equal(b.view(torch.int64)) if wide else a.equal(b))
+
+
+def _receive(stream: BinaryIO, size: int) -> torch.Tensor:
+    tensor = torch.empty(size, dtype=torch.uint8, device="cpu")
+    if stream.readinto(raw(tensor)) != size:  # type: ignore[attr-defined]
+        raise EOFError("the request ended early")
+    return tensor
+
+
+def raw(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, which the caller must keep alive."""
+    size = tensor.numel() * tensor.element_size()
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b"")

@@ -1,0 +1,24 @@
+"""Times a call on the GPU by the method that times kernproof's own kernels."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+WARM_UP_RUNS = 5
+TIMED_RUNS = 25
+FLUSH_BYTES = 512 << 20
+
+
+def median_ms(run: Callable[[], object]) -> float:
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    intervals = []
+    for _ in range(WARM_UP_RUNS + TIMED_RUNS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flush.fill_(0xFF)
+        start.record()
+        run()
+        end.record()
+        intervals.append((start, end))
+    torch.cuda.synchronize()
+    return float(statistics.median(a.elapsed_time(b) for a, b in intervals[WARM_UP_RUNS:]))

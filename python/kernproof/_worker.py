@@ -1,0 +1,108 @@
+"""Serves an adapter over the worker protocol: `python -m kernproof._worker TARGET`."""
+
+import faulthandler
+import inspect
+import json
+import os
+import sys
+from typing import Any, BinaryIO
+
+from ._load import load
+from ._registry import Kernel
+
+PROTOCOL = 1
+TYPE_NAMES = {
+    "float64": "f64",
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "int64": "i64",
+    "int32": "i32",
+}
+
+
+def main(target: str) -> None:
+    requests, replies = _take_pipes()
+    faulthandler.enable()
+    try:
+        from ._call import answer, describe
+        from ._memory import Buffer, raw
+    except ImportError as error:
+        reason = f"{sys.executable}: {error}; install PyTorch there, or set KERNPROOF_PYTHON"
+        return _send(replies, {"protocol": PROTOCOL, "unavailable": reason})
+    try:
+        kernels = load(target)
+        _send(replies, _greeting(kernels))
+    except (Exception, SystemExit) as error:
+        return _send(replies, {"protocol": PROTOCOL, "unavailable": describe(error)})
+
+    while line := requests.readline():
+        request = json.loads(line)
+        buffers = [Buffer(shape, requests) for shape in request["buffers"]]
+        if request["op"] in kernels:
+            reply, payload = answer(kernels[request["op"]], request, buffers)
+        else:
+            reply = {"status": "unsupported", "reason": f"there is no kernel for {request['op']}"}
+            payload = []
+        _send(replies, reply, *map(raw, payload))
+        # Free the device's memory before the next request takes its own.
+        del buffers, payload
+
+
+def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
+    """Moves the protocol off descriptors 0 and 1, so that no print or read can disturb it."""
+    pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return pipes
+
+
+def _greeting(kernels: dict[str, Kernel]) -> dict[str, Any]:
+    import torch
+
+    from ._call import device_of
+
+    def name(device: torch.device) -> str:
+        if device.type != "cuda":
+            return str(device)
+        if not torch.cuda.is_available():
+            raise RuntimeError("the adapter asks for a CUDA device, and PyTorch has none")
+        return str(torch.cuda.get_device_name(device))
+
+    def declare(kernel: Kernel) -> dict[str, Any]:
+        code = getattr(inspect.unwrap(kernel.function), "__code__", None)
+        return {
+            "precision": {} if callable(kernel.precision) else dict(kernel.precision),
+            "fixed": dict(kernel.fixed),
+            "supports": {key: list(map(_spell, served)) for key, served in kernel.supports.items()},
+            "source": code and (code.co_filename, kernel.function.__name__),
+        }
+
+    devices = sorted({name(device_of(kernel)) for kernel in kernels.values()})
+    return {
+        "protocol": PROTOCOL,
+        "device": f"{' and '.join(devices)}, PyTorch {torch.__version__}",
+        "operations": {op: declare(kernel) for op, kernel in kernels.items()},
+    }
+
+
+def _spell(value: Any) -> Any:
+    """kernproof's name for a torch type; other values pass through."""
+    return TYPE_NAMES.get(str(value).removeprefix("torch."), value)
+
+
+def _send(replies: BinaryIO, message: dict[str, Any], *payload: memoryview) -> None:
+    def fallback(value: Any) -> Any:
+        return value.item() if hasattr(value, "item") else _spell(str(value))
+
+    sys.stderr.flush()
+    line = json.dumps(message, default=fallback, allow_nan=False, ensure_ascii=False)
+    replies.writelines([line.encode(errors="replace"), b"\n", *payload])
+    replies.flush()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,108 @@
+"""`pytest --kernproof BACKEND` turns each case into a test. One worker serves them all."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("kernproof")
+    group.addoption(
+        "--kernproof",
+        action="append",
+        default=[],
+        metavar="BACKEND",
+        help="judge this back end, such as python:my_kernel.py; may be repeated",
+    )
+    group.addoption(
+        "--kernproof-args",
+        default="",
+        metavar="ARGS",
+        help='which cases, as for `kernproof run`: "attention --tier full"',
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if isinstance(collector, pytest.Session):
+        for backend in collector.config.getoption("kernproof"):
+            name = f"kernproof[{backend}]"
+            report.result.append(
+                Suite.from_parent(collector, name=name, nodeid=name, backend=backend)
+            )
+    return report
+
+
+class Failure(Exception):
+    """A case failed, or kernproof could not run it."""
+
+
+class Suite(pytest.Collector):
+    """The cases of one back end, and the kernproof process that runs them."""
+
+    def __init__(self, *, backend: str, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._backend = backend
+
+    def collect(self) -> Iterator["Case"]:
+        program = shutil.which("kernproof", path=sysconfig.get_path("scripts")) or "kernproof"
+        arguments = shlex.split(self.config.getoption("kernproof_args"))
+        self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [program, "session", "--backend", self._backend, *arguments],
+            env={"KERNPROOF_PYTHON": sys.executable, **os.environ},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            bufsize=0,
+        )
+        self.config.add_cleanup(self._stop)
+        try:
+            ids = self.ask(None)
+        except Failure as failure:
+            raise self.CollectError(str(failure)) from None
+        return (Case.from_parent(self, name=case_id) for case_id in ids)
+
+    def ask(self, case_id: str | None) -> Any:
+        assert self._process.stdin and self._process.stdout
+        if case_id and self._process.poll() is None:
+            self._process.stdin.write(f"{case_id}\n".encode())
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        self._process.wait()
+        self._errors.seek(0)
+        raise Failure(self._errors.read())
+
+    def _stop(self) -> None:
+        self._process.communicate()
+        self._errors.close()
+
+
+class Case(pytest.Item):
+    def runtest(self) -> None:
+        assert isinstance(self.parent, Suite)
+        result = self.parent.ask(self.name)
+        if result["status"] == "unsupported":
+            pytest.skip(result["reason"])
+        if result["status"] != "pass":
+            raise Failure(result["text"])
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, Failure):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[os.PathLike[str], int, str]:
+        return self.path, 0, self.name

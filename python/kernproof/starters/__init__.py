@@ -1,0 +1,1 @@
+"""What `kernproof init` writes: a plain PyTorch version of each operation."""

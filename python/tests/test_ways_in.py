@@ -1,0 +1,133 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import kernproof
+from kernproof.starters.attention import attention
+
+OPERATIONS = ["attention", "merge_attention_states", "kv_cache_write", "inkling_qkv_prep", "cast"]
+
+
+def test_these_tests_meet_the_installed_wheel(repository):
+    assert repository not in Path(kernproof.__file__).parents
+    assert Path(shutil.which("kernproof")).parent == Path(sys.executable).parent
+
+
+def test_every_operation_is_listed_here(command):
+    ids = command("kernproof", "list").expect(0).text.split()
+    assert {case.split("/")[0] for case in ids} == set(OPERATIONS)
+
+
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_the_starter_passes(command, judge, op):
+    command("kernproof", "init", op).expect(0, f"python:{op}_adapter.py")
+    statuses = judge(f"python:{op}_adapter.py", op).expect(0).statuses
+    assert statuses.count("pass") > 0.7 * len(statuses)
+    command("kernproof", "init", op).expect(2, "exists")
+
+
+@pytest.mark.parametrize(
+    ("name", "cases"),
+    [
+        ("sdpa-flash", "attention"),
+        ("sdpa-math", "attention/llama3-8b"),
+        ("transformers-inkling", "attention/inkling-global"),
+        ("jax", "attention/llama3-8b/mixed-short/bf16"),
+    ],
+)
+def test_a_ready_adapter_passes_on_the_cpu(judge, monkeypatch, name, cases):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert judge(name, cases).expect(0).statuses.count("pass") >= 5
+
+
+def test_the_c_example_passes(command, judge, repository):
+    source = repository / "examples/worker.c"
+    command("cc", "-O2", "-Wall", "-Werror", source, "-lcjson", "-lm", "-o", "worker").expect(0)
+    assert judge("exec:./worker", "attention/llama3-8b").expect(0).statuses.count("pass") >= 5
+
+
+def test_exported_inputs_come_back_to_be_verified(command):
+    cases = [
+        "attention/gpt-oss-local/mixed/f16/paged16/ladder",
+        "attention/llama3-8b/varlen/bf16/sunk",
+    ]
+    command("kernproof", "export", *cases, "-o", "files").expect(0, "wrote 2 files")
+    command("kernproof", "verify", "files").expect(1, "`out` is missing")
+    for factor, code in (1, 0), (1.05, 1):
+        for path in Path("files").iterdir():
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata()
+            stored = {name: x.clone() for name, x in load_file(path).items() if name[:3] == "in."}
+            inputs = {name[3:]: tensor for name, tensor in stored.items()}
+            out = attention(json.loads(metadata["case"])["params"], inputs)["out"]
+            save_file({**stored, "out.out": (out * factor).contiguous()}, path, metadata)
+        command("kernproof", "verify", "files").expect(code, "2 wrong" if code else "2 pass")
+
+
+def test_the_plug_in_makes_each_case_a_test(command, adapter):
+    backend = adapter("if odd: out *= 2", keywords="supports={'page_size': None}")
+    kinds = ["bf16", "f16", "bf16/paged16"]
+    cases = " ".join(f"attention/4q2kv-d64/prefill-5/{kind}/normal" for kind in kinds)
+    words = [sys.executable, "-m", "pytest", "--kernproof", backend, "--kernproof-args", cases]
+    command(*words).expect(1, "1 failed, 1 passed, 1 skipped", "outside their budget", "rerun:")
+    command(*words, "-k", "bf16").expect(0, "1 passed, 1 skipped, 1 deselected")
+    command(*words[:-1], "no-such-case").expect(2, "matches no case")
+
+
+def test_shrink_writes_a_script_that_stands_alone(command, adapter):
+    body = "out = right(params | {'window_left': params['window_left'] + 1}, tensors)"
+    backend = adapter(f"if params['window_left'] >= 0: {body}")
+    case = "attention/llama3-8b/chunk-70of200/bf16/left63/ladder"
+    shrunk = command("kernproof", "shrink", case, "--backend", backend)
+    shrunk.expect(0, "batch = [{ k = 3, q = 1 }]", "window-one-too-wide")
+    rerun = shrunk.text.split("rerun: ")[1].splitlines()[0]
+    command("sh", "-c", rerun).expect(1, "window-one-too-wide")
+
+    os.remove("mine.py")
+    script = Path("shrunk/repro.py").read_text()
+    assert len(script) < 16000
+    hide_kernproof = "import sys, runpy; sys.modules['kernproof'] = None; "
+    run = [sys.executable, "-c", hide_kernproof + "runpy.run_path('x.py', run_name='__main__')"]
+    Path("x.py").write_text(script)
+    command(*run).expect(1, "expected", "the result is wrong")
+    Path("x.py").write_text(script.replace("['window_left'] + 1", "['window_left']"))
+    command(*run).expect(0, "the result is right")
+
+
+def test_shrink_serves_other_back_ends_too(command, repository):
+    source = (
+        (repository / "examples/worker.c").read_text().replace("head / group", "head % k.shape[1]")
+    )
+    Path("wrong.c").write_text(source)
+    command("cc", "-O2", "wrong.c", "-lcjson", "-lm", "-o", "worker").expect(0)
+    case = "attention/llama3-8b/mixed-short/bf16/ladder"
+    command("kernproof", "shrink", case, "--backend", "exec:./worker").expect(
+        0, "head-mapped-modulo"
+    )
+    command(sys.executable, "shrunk/repro.py").expect(1, "the result is wrong")
+    command("kernproof", "shrink", case, "--backend", "cpu").expect(2, "nothing to shrink")
+
+
+def test_a_kernel_is_judged_on_real_activations(command, repository):
+    script = repository / "examples/real_activations.py"
+    run = command(sys.executable, script, "--model", "distilbert/distilgpt2")
+    if "OSError" in run.text and "huggingface.co" in run.text:
+        pytest.skip("the model cannot be downloaded")
+    run.expect(0, "6 pass, 0 wrong")
+
+
+def test_cargo_install_gives_a_binary_that_needs_no_checkout(command, adapter, repository):
+    if subprocess.run(["git", "-C", repository, "rev-parse"], capture_output=True).returncode:
+        pytest.skip("this is no git checkout")
+    options = ["--locked", "--root", "installed", "--target-dir", repository / "target/install"]
+    command("cargo", "install", "--git", repository.as_uri(), *options, "kernproof").expect(0)
+    for backend in "cpu", adapter(""):
+        run = command("installed/bin/kernproof", "run", "*/varlen/f16/*", "--backend", backend)
+        run.expect(0, "1 pass")

@@ -1,0 +1,78 @@
+//! Gathers failures by cause, so that a hundred with one cause are shown as one.
+
+use super::{Record, Status};
+use crate::diagnosis::Cause;
+
+#[derive(Default)]
+pub struct Groups(Vec<Group>);
+
+struct Group {
+    /// What the failures look like, for those without a known cause.
+    symptom: String,
+    /// The causes that explain every member.
+    causes: Vec<Cause>,
+    ids: Vec<String>,
+}
+
+impl Groups {
+    /// Returns whether the failure is the first of its kind.
+    pub fn add(&mut self, record: &Record) -> bool {
+        let (causes, symptom) = (&record.diagnosis.causes, symptom(record));
+        let explains = |cause: &Cause| causes.iter().any(|own| own.name == cause.name);
+        let joined = self.0.iter_mut().find(|group| match causes.is_empty() {
+            true => group.causes.is_empty() && group.symptom == symptom,
+            false => group.causes.iter().any(explains),
+        });
+        let Some(group) = joined else {
+            self.0.push(Group { symptom, causes: causes.clone(), ids: vec![record.id.clone()] });
+            return true;
+        };
+        group.causes.retain(explains);
+        group.ids.push(record.id.clone());
+        false
+    }
+
+    /// A few lines for each group, the largest first. Nothing if every failure was shown in full.
+    pub fn summary(mut self) -> Vec<String> {
+        if self.0.iter().all(|group| group.ids.len() == 1) {
+            return Vec::new();
+        }
+        self.0.sort_by_key(|group| std::cmp::Reverse(group.ids.len()));
+        let mut lines = vec!["\nfailures by cause (--verbose shows each):".to_owned()];
+        for Group { symptom, causes, ids } in &self.0 {
+            let what = causes
+                .first()
+                .map_or(symptom.clone(), |cause| format!("{}: {}", cause.name, cause.explanation));
+            lines.push(format!("{:>5} x {what}", ids.len()));
+            let everywhere =
+                |segment: &&str| ids.iter().all(|id| id.split('/').any(|other| other == *segment));
+            let shared: Vec<&str> = ids[0].split('/').skip(1).filter(everywhere).collect();
+            if ids.len() > 2 && !shared.is_empty() {
+                lines.push(format!("        all have: {}", shared.join(", ")));
+            }
+            lines.push(format!("        first: {}", ids[0]));
+        }
+        lines
+    }
+}
+
+/// The kind of failure, without the numbers that vary from case to case.
+fn symptom(record: &Record) -> String {
+    let (op, reason) =
+        (record.failed_step.as_ref().unwrap_or(&record.op), record.reason.as_deref());
+    if let Some(output) = record.verdict.outputs.iter().find(|output| output.fails()) {
+        let how = if output.not_finite > 0 {
+            "holds NaN or infinity"
+        } else {
+            "is off, with no known cause"
+        };
+        return format!("{op}: `{}` {how}", output.name);
+    }
+    let line = reason.and_then(|reason| reason.lines().next()).unwrap_or_default();
+    let words = line.split(' ').map(|word| {
+        let is_number =
+            word.trim_matches(|c: char| c.is_ascii_punctuation()).parse::<f64>().is_ok();
+        if is_number && record.status != Status::Timeout { "#" } else { word }
+    });
+    format!("{op}: {}", words.take(24).collect::<Vec<_>>().join(" "))
+}

@@ -1,0 +1,120 @@
+//! A wrong result is located, named where that can be shown, and grouped with its like.
+
+use std::collections::HashSet;
+
+use kernproof_reference::Operation;
+use kernproof_tests::{Run, kernproof};
+use rstest::rstest;
+
+use crate::{model, run_model};
+
+const SHAPE: &str = "attention/8q2kv-d64/chunk-24of300/bf16";
+
+/// A confusion, the quirks of a model kernel that has it, and a case that shows it. A quirk
+/// `key=value` makes the kernel use that parameter, and `-name` makes it ignore an input.
+const CONFUSED: &[(&str, &str, &str)] = &[
+    ("window-one-too-wide", "window-wide", "left99/ladder"),
+    ("window-one-too-narrow", "window-narrow", "left99/ladder"),
+    ("window-ignored", "window_left=-1", "left99/normal"),
+    ("top-left-causal", "top-left", "normal"),
+    ("bottom-right-causal", r#"causal_align="bottom_right""#, "top-left/normal"),
+    ("causal-ignored", "causal=false", "normal"),
+    ("always-causal", "causal=true", "non-causal/normal"),
+    ("causal-one-ahead", "causal=false,window_right=1", "ladder"),
+    ("lse-base-2", "lse-base-2", "normal"),
+    ("lse-base-e", r#"lse_base="e""#, "lse2/normal"),
+    ("scale-ignored", "default-scale", "scale=0.02/normal"),
+    ("scale-missing", "no-scale", "normal"),
+    ("fp8-scales-ignored", "k_scale=1,v_scale=1", "kv-e4m3/normal"),
+    ("k-scale-ignored", "k_scale=1", "kv-e4m3/normal"),
+    ("v-scale-ignored", "v_scale=1", "kv-e4m3/normal"),
+    ("head-mapped-modulo", "head-modulo", "normal"),
+    ("sink-counted-twice", "split,sink-twice", "sinks/normal"),
+    ("sink-ignored", "-sinks", "sinks/normal"),
+    ("softcap-ignored", "softcap=0", "softcap5/normal"),
+    ("alibi-ignored", "-alibi_slopes", "alibi/normal"),
+    ("rel-logits-ignored", "-rel_logits", "extent40/normal"),
+    ("empty-lse-positive", "empty-lse-positive", "attention/8q2kv-d64/empty-rows/bf16/normal"),
+    (
+        "accumulator-in-16-bits",
+        "narrow-accumulator",
+        "attention/8q2kv-d64/chunk-24of1500/bf16/normal",
+    ),
+    ("lse-base-2", r#"lse_base="2""#, "merge_attention_states/8q2kv-d64/prefill-9/bf16/normal"),
+    (
+        "fp8-scales-ignored",
+        "k_scale=1,v_scale=1",
+        "kv_cache_write/8q2kv-d64/prefill-9/paged16/kv-e4m3/normal",
+    ),
+    (
+        "log-scaling-ignored",
+        "log_scaling_n_floor=null",
+        "inkling_qkv_prep/inkling-global/decode-900000/bf16/normal",
+    ),
+    (
+        "conv-state-ignored",
+        "-k_conv_state,-v_conv_state",
+        "inkling_qkv_prep/inkling-local/decode-9/bf16/normal",
+    ),
+    ("eps-ignored", "eps=0", "inkling_qkv_prep/inkling-local/decode-9/bf16/faint"),
+    ("always-saturates", "saturate=true", "cast/e5m2/encode/edges"),
+    ("never-saturates", "saturate=false", "cast/e5m2/encode/saturate/edges"),
+];
+
+#[test]
+fn each_confusion_is_diagnosed_by_name() {
+    for (name, quirks, case) in CONFUSED {
+        let is_whole = Operation::named(case.split('/').next().unwrap()).is_ok();
+        let id = if is_whole { (*case).to_owned() } else { format!("{SHAPE}/{case}") };
+        run_model(&id, quirks, "{}").expect(1, &[&format!("why: {name}: ")]);
+    }
+    let tested: HashSet<&str> = CONFUSED.iter().map(|confused| confused.0).collect();
+    for confusion in Operation::all().iter().flat_map(Operation::confusions) {
+        assert!(tested.contains(confusion.name), "{} has no test", confusion.name);
+    }
+}
+
+#[rstest]
+fn an_unknown_fault_gets_no_name(
+    #[values("zeros", "one-nan", "window-wide,head-modulo")] quirks: &str,
+) {
+    let run = run_model(&format!("{SHAPE}/left99/ladder"), quirks, "{}").expect(1, &["where: "]);
+    assert!(!run.stdout.contains("why:"), "{}", run.stdout);
+}
+
+#[rstest]
+#[case("8q2kv-d64/prefill-300/bf16/left99/flat", "window_left=-1", "from row 10")]
+#[case("8q2kv-d64/mixed-short/bf16/normal", "top-left", "sequences 0, 2, 3 (3 of 4)")]
+#[case(
+    "4q2kv-d64/prefill-9/bf16/normal",
+    "head-modulo",
+    "every row; heads 1, 2 (2 of 4); every channel"
+)]
+#[case(
+    "4q2kv-d64/prefill-9/bf16/normal",
+    "one-nan",
+    "row 4 (1 of 9); head 2 (1 of 4); channel 3 (1 of 64)"
+)]
+fn the_place_is_described(#[case] case: &str, #[case] quirk: &str, #[case] phrase: &str) {
+    run_model(&format!("attention/{case}"), quirk, "{}").expect(1, &[phrase]);
+}
+
+#[test]
+fn a_hundred_failures_with_one_cause_are_one_group() {
+    let ids: Vec<String> = (20..120)
+        .map(|keys| format!("attention/2q1kv-d64/chunk-3of{keys}/bf16/left9/ladder"))
+        .collect();
+    let ids: Vec<&str> = ids.iter().map(String::as_str).collect();
+    let run = crate::run(&ids, &model("window-wide", "{}")).finish();
+    let run =
+        run.expect(1, &["100 x window-one-too-wide", "all have: 2q1kv-d64, bf16, left9, ladder"]);
+    assert!(run.stdout.lines().count() < 24, "{}", run.stdout);
+}
+
+#[test]
+fn crashes_with_one_message_are_one_group() {
+    let backend = model("fail-f16", "{}");
+    kernproof!("run", "attention/llama3-8b/mixed-short/f16", "--backend", backend)
+        .finish()
+        .expect(1, &["8 x attention: illegal address"]);
+}
