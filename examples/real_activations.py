@@ -16,9 +16,9 @@ from safetensors.torch import save_file
 from transformers import AttentionInterface, AutoModel, AutoTokenizer
 
 TEXT = (
-    "The ferry left at dawn with forty passengers, two goats and a crate of clocks. By noon the fog "
-    "had closed in, and the captain, who trusted none of the clocks, steered by the sound of the "
-    "harbour bell. Nobody spoke until the goats began to eat the timetable. "
+    "The ferry left at dawn with forty passengers, two goats and a crate of clocks. By noon the "
+    "fog had closed in, and the captain, who trusted none of the clocks, steered by the sound of "
+    "the harbour bell. Nobody spoke until the goats began to eat the timetable. "
 ) * 3
 
 

@@ -6,7 +6,7 @@ use kernproof_reference::{Expected, Output, Tensor};
 
 use crate::verdict::is_outside;
 
-const TILES: [usize; 5] = [256, 128, 64, 32, 16];
+const TILES: [usize; 4] = [128, 64, 32, 16];
 const MOST_LISTED: usize = 6;
 const MOST_SEQUENCES: usize = 3;
 
@@ -104,7 +104,10 @@ fn indices(name: &str, marks: &[Mark]) -> String {
         _ if count == judged.len() && size > 1 => format!("every {name}"),
         Some(2) => format!("every second {name}, from {first}"),
         Some(step) => format!("one {name} in every {step}, from {first}"),
-        None if 2 * count <= between || (count <= 2 && partial_tile.is_none()) => {
+        None if 2 * count <= between
+            || (count <= MOST_LISTED && count < between)
+            || (count <= 2 && partial_tile.is_none()) =>
+        {
             let listed: Vec<String> = off.iter().take(MOST_LISTED).map(usize::to_string).collect();
             let (plural, more) =
                 (if count > 1 { "s" } else { "" }, if count > MOST_LISTED { ", ..." } else { "" });
@@ -113,6 +116,7 @@ fn indices(name: &str, marks: &[Mark]) -> String {
         None if last < judged[judged.len() - 1] => {
             format!("{name}s {first} to {last} of {size}{share}")
         }
+        None if first == judged[0] => format!("most {name}s ({count} of {between})"),
         None => match partial_tile {
             Some(tile) => format!("from {name} {first} on{share}: the last partial tile of {tile}"),
             None => format!("from {name} {first} on{share}"),

@@ -35,11 +35,6 @@ const CONFUSED: &[(&str, &str, &str)] = &[
     ("alibi-ignored", "-alibi_slopes", "alibi/normal"),
     ("rel-logits-ignored", "-rel_logits", "extent40/normal"),
     ("empty-lse-positive", "empty-lse-positive", "attention/8q2kv-d64/empty-rows/bf16/normal"),
-    (
-        "accumulator-in-16-bits",
-        "narrow-accumulator",
-        "attention/8q2kv-d64/chunk-24of1500/bf16/normal",
-    ),
     ("lse-base-2", r#"lse_base="2""#, "merge_attention_states/8q2kv-d64/prefill-9/bf16/normal"),
     (
         "fp8-scales-ignored",
@@ -109,6 +104,16 @@ fn a_hundred_failures_with_one_cause_are_one_group() {
     let run =
         run.expect(1, &["100 x window-one-too-wide", "all have: 2q1kv-d64, bf16, left9, ladder"]);
     assert!(run.stdout.lines().count() < 24, "{}", run.stdout);
+}
+
+/// One case cannot tell coarse roundings apart; several narrow them down.
+#[test]
+fn an_accumulator_in_16_bits_is_diagnosed_by_name() {
+    let ids = ["chunk-24of1500/bf16/normal", "decode-16000/bf16/flat", "decode-65000/bf16/normal"];
+    let ids = ids.map(|rest| format!("attention/8q2kv-d64/{rest}"));
+    let mut command =
+        crate::run(&ids.each_ref().map(String::as_str), &model("narrow-accumulator", "{}"));
+    command.finish().expect(1, &["3 x accumulator-in-16-bits: "]);
 }
 
 #[test]
