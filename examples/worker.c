@@ -96,7 +96,7 @@ int main(void) {
          "\"fixed\": {\"causal\": true, \"causal_align\": \"bottom_right\"},"
          "\"supports\": {\"q_dtype\": [\"bf16\"], \"kv_dtype\": [\"bf16\"], \"index_dtype\": [\"i32\"],"
          "\"page_size\": [null], \"v_head_size\": [64, 128, 256, 512], \"softcap\": [0],"
-         "\"sinks\": [\"none\"], \"alibi\": [false], \"rel_extent\": [0]}}}}");
+         "\"sinks\": [\"none\"], \"alibi\": [false], \"rel_extent\": [0], \"lossy\": [false]}}}}");
     char *line = NULL;
     size_t capacity = 0;
     while (fflush(stdout), getline(&line, &capacity, stdin) > 0) {

@@ -45,18 +45,22 @@ impl Case {
     }
 
     pub fn tags(&self) -> Vec<Tag> {
-        Tag::ALL.into_iter().filter(|tag| tag.lifted(&self.settings) != self.settings).collect()
+        Tag::ALL.into_iter().filter(|tag| tag.lifted(self).settings != self.settings).collect()
     }
 
-    /// The same values, without the demands of these tags.
-    pub fn without(&self, tags: &[Tag]) -> Self {
-        self.changed(tags.iter().fold(self.settings.clone(), |settings, tag| tag.lifted(&settings)))
+    /// The same values, without the demand of this tag.
+    pub fn without(&self, tag: Tag) -> Self {
+        tag.lifted(self)
     }
 
     /// The same case with these parameters replaced.
     pub fn with_params(&self, params: &Params) -> Self {
         let mut settings = self.settings.clone();
         settings.params.extend(params.clone());
+        settings
+            .steps
+            .iter_mut()
+            .for_each(|step| step.params.retain(|key, _| !params.contains_key(key)));
         self.changed(settings)
     }
 
@@ -67,6 +71,7 @@ impl Case {
     /// A setting or parameter as a step of `op` meets it, with defaults resolved.
     pub fn fact(&self, op: &Operation, key: &str) -> Result<Value> {
         let mut facts = self.settings.facts();
+        facts.insert("lossy".into(), self.tags().contains(&Tag::Lossy).into());
         facts.extend(op.defaults());
         facts.extend(self.settings.params_of(op));
         match facts.remove(key) {

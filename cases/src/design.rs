@@ -10,6 +10,9 @@ use crate::settings::{Design, Lengths, Settings};
 const RUNGS: usize = 8;
 /// What a steering channel of K holds; Q's value there sets the score.
 const STEER: f64 = 16.0;
+/// Runs of keys lie 0 to 3 steps below the first run: some clearly faint, some borderline.
+const TERRACE_KEYS: usize = 128;
+const TERRACE_STEP: f64 = 1.0;
 /// The standard deviation of stale values, against 1 for live ones.
 pub const STALE_SPREAD: f64 = 100.0;
 
@@ -60,6 +63,7 @@ impl<'a> Designer<'a> {
             Design::Normal | Design::Edges => {}
             Design::Flat => row.fill(0.0),
             Design::Sunk => row[0] = steer(-self.settings.depth),
+            Design::Terraced => row[0] = steer(-TERRACE_STEP * STEER),
             Design::Ladder => {
                 let (top, random) =
                     (self.crowd(self.lengths[place.sequence]) + 14.0, random.named("rung"));
@@ -74,6 +78,9 @@ impl<'a> Designer<'a> {
         self.stream(1, place).fill(1.0, row);
         match self.settings.design {
             Design::Sunk => row[0] = STEER,
+            Design::Terraced => {
+                row[0] = ((place.token / TERRACE_KEYS) * (1 + place.head % 2) % 4) as f64
+            }
             Design::Ladder => {
                 let rung = self.rung(place);
                 for (channel, x) in row.iter_mut().take(RUNGS).enumerate() {

@@ -15,6 +15,8 @@ const MAX_TOKENS: usize = 1 << 24;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub steps: Vec<Step>,
+    /// So many times more, every sequence gets one new token and the steps run again.
+    pub decode_steps: usize,
     /// Each step takes the parameters that its operation has.
     pub params: Params,
 
@@ -52,6 +54,9 @@ pub struct Settings {
 #[serde(deny_unknown_fields)]
 pub struct Step {
     pub op: String,
+    /// For this step alone.
+    #[serde(default, skip_serializing_if = "Params::is_empty")]
+    pub params: Params,
 }
 
 /// `count` sequences; each has `k_step` more keys than the one before.
@@ -104,6 +109,7 @@ pub enum Design {
     Sunk,
     Ladder,
     Flat,
+    Terraced,
     Edges,
 }
 
@@ -111,6 +117,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             steps: Vec::new(),
+            decode_steps: 0,
             params: Params::new(),
             q_heads: 1,
             kv_heads: 1,
@@ -150,7 +157,10 @@ impl Settings {
             bail!(typed::unknown("parameter", key, known.keys().map(String::as_str)));
         }
         for step in &settings.steps {
-            Operation::named(&step.op)?;
+            let known = Operation::named(&step.op)?.defaults();
+            if let Some(key) = step.params.keys().find(|key| !known.contains_key(*key)) {
+                bail!(typed::unknown("parameter", key, known.keys().map(String::as_str)));
+            }
         }
         for (key, size, least, most) in [
             ("q_heads", settings.q_heads, 1, MAX_WIDTH),
@@ -165,6 +175,7 @@ impl Settings {
             ("judged_tokens", settings.judged_tokens.unwrap_or(1), 1, MAX_TOKENS),
             ("pool_elements_log2", settings.pool_elements_log2.unwrap_or(0) as usize, 0, 33),
             ("steps", settings.steps.len(), 0, 64),
+            ("decode_steps", settings.decode_steps, 0, 256),
         ] {
             ensure!(
                 (least..=most).contains(&size),
@@ -199,6 +210,10 @@ impl Settings {
         ensure!(
             q_heads % kv_heads == 0,
             "`q_heads` is {q_heads}, no multiple of `kv_heads` {kv_heads}"
+        );
+        ensure!(
+            self.decode_steps == 0 || self.page_size.is_some(),
+            "`decode_steps` needs a `page_size`"
         );
         ensure!(self.step_names(op).contains(&op), "`steps` does not include {op}");
         Ok(())

@@ -3,9 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use kernproof_reference::typed;
+use kernproof_reference::{Operation, typed};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use crate::Case;
 use crate::settings::{Settings, Strides, Unused};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,10 +16,12 @@ pub enum Tag {
     StaleMemory,
     OddStrides,
     HugeOffsets,
+    Lossy,
 }
 
 impl Tag {
-    pub(crate) const ALL: [Self; 3] = [Self::StaleMemory, Self::OddStrides, Self::HugeOffsets];
+    pub(crate) const ALL: [Self; 4] =
+        [Self::StaleMemory, Self::OddStrides, Self::HugeOffsets, Self::Lossy];
 
     /// Completes "right, but ...", for a kernel that fails only with this demand.
     pub fn shortcoming(self) -> &'static str {
@@ -25,16 +29,31 @@ impl Tag {
             Self::StaleMemory => "reads stale memory: NaN in unused slots reaches the result",
             Self::OddStrides => "assumes packed tensors: it fails on strided views",
             Self::HugeOffsets => "fails on offsets past 2^31",
+            Self::Lossy => {
+                "not when it should quantize or sparsify (if it cannot, declare supports lossy false)"
+            }
         }
     }
 
-    /// The same settings without this demand.
-    pub(crate) fn lifted(self, settings: &Settings) -> Settings {
-        let settings = settings.clone();
+    /// The same case without this demand.
+    pub(crate) fn lifted(self, case: &Case) -> Case {
+        let settings = case.settings.clone();
         match self {
-            Self::StaleMemory => Settings { unused: Unused::Stale, ..settings },
-            Self::OddStrides => Settings { strides: Strides::Packed, ..settings },
-            Self::HugeOffsets => Settings { pool_elements_log2: None, ..settings },
+            Self::StaleMemory => case.changed(Settings { unused: Unused::Stale, ..settings }),
+            Self::OddStrides => case.changed(Settings { strides: Strides::Packed, ..settings }),
+            Self::HugeOffsets => case.changed(Settings { pool_elements_log2: None, ..settings }),
+            Self::Lossy => {
+                let steps: Vec<_> = case.steps().into_iter().flat_map(Operation::named).collect();
+                let all = Operation::all().iter().flat_map(Operation::approximations);
+                let is_on = |(key, off): &(String, Value)| {
+                    let is_set = settings.params.get(key).is_some_and(|value| value != off);
+                    let in_a_step = settings.steps.iter().any(|step| step.params.contains_key(key));
+                    (is_set || in_a_step) && steps.iter().any(|op| op.defaults().contains_key(key))
+                };
+                case.with_params(
+                    &all.flat_map(|approximation| approximation.off()).filter(is_on).collect(),
+                )
+            }
         }
     }
 }
@@ -43,7 +62,7 @@ impl FromStr for Tag {
     type Err = kernproof_reference::Error;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        typed::decode(serde_json::Value::from(name))
+        typed::decode(Value::from(name))
     }
 }
 

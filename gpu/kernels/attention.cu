@@ -3,6 +3,7 @@
 // A block takes BLOCK_ROWS rows of one sequence and KV head. The query heads of a group are folded
 // into the rows, so that they share every K and V tile. WARPS_M warps divide the rows. WARPS_D
 // warps divide the dims, and add up their parts of each score through shared memory.
+#include "lossy.cuh"
 #include "scores.cuh"
 #include "tensor.cuh"
 #include "tile.cuh"
@@ -29,6 +30,9 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host sizes shared memory differently");
 
+// The rows that vote on a skip may be fewer than a block has room for.
+__device__ inline int block_rows(const Args& args) { return LOSSY ? args.block_rows : BLOCK_ROWS; }
+
 // The share of the call that one block has.
 struct Work {
     int sequence, kv_head, split, first_row;
@@ -44,7 +48,7 @@ struct Work {
         // Neighbouring blocks read the same pages. Under a causal mask the last rows take longest,
         // so they start first.
         kv_head = take(args.kv_heads);
-        first_row = (args.row_blocks - 1 - take(args.row_blocks)) * BLOCK_ROWS;
+        first_row = (args.row_blocks - 1 - take(args.row_blocks)) * block_rows(args);
         split = take(args.splits);
         sequence = block;
         queries = sequence_rows(args.cu_seqlens_q, sequence, args.q_tokens);
@@ -52,7 +56,12 @@ struct Work {
                               : sequence_rows(args.cu_seqlens_k, sequence, args.k_tokens);
     }
 
-    __device__ int rows(const Args& args) const { return queries.length * args.group; }
+    // Where the block's rows end.
+    __device__ int rows(const Args& args) const {
+        return min(queries.length * args.group, first_row + block_rows(args));
+    }
+
+    __device__ int stored_head(const Args& args) const { return LOSSY ? kv_head / args.kv_repeat : kv_head; }
 
     // Rows past the end repeat the last one, so that everything they read exists.
     __device__ int query(const Args& args, int row) const {
@@ -157,11 +166,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
     const int first_position = work.position(args, 0), last_position = work.position(args, BLOCK_ROWS - 1);
     const KeyRange of_first = visible_keys(args, first_position, work.keys.length);
     const KeyRange of_last = visible_keys(args, last_position, work.keys.length);
-    const KeyRange range = {of_first.start, of_last.end};
+    const int kv_head = work.stored_head(args);
+    KeyRange range = {of_first.start, of_last.end};
     const int aligned_start = range.start / BLOCK_KEYS * BLOCK_KEYS;
     const int tiles = range.start < range.end ? (range.end - aligned_start - 1) / BLOCK_KEYS + 1 : 0;
-    const int start = aligned_start + tiles * work.split / args.splits * BLOCK_KEYS;
-    const int end = aligned_start + tiles * (work.split + 1) / args.splits * BLOCK_KEYS;
+    int start = aligned_start + tiles * work.split / args.splits * BLOCK_KEYS;
+    int end = aligned_start + tiles * (work.split + 1) / args.splits * BLOCK_KEYS;
+    float scale = args.scale, q_global = 0.0f;
+    if (LOSSY) {
+        // The splits are part of the definition: equal runs of the whole sequence's tiles.
+        const int run = ((work.keys.length + BLOCK_KEYS - 1) / BLOCK_KEYS + args.splits - 1) / args.splits;
+        start = max(aligned_start, work.split * run * BLOCK_KEYS);
+        end = min(aligned_start + tiles * BLOCK_KEYS, (work.split + 1) * run * BLOCK_KEYS);
+        // A block of V shares its scale with keys that no row may see.
+        if (args.v_global > 0.0f) {
+            range = {range.start & -NVFP4_BLOCK, min((range.end + NVFP4_BLOCK - 1) & -NVFP4_BLOCK, work.keys.length)};
+        }
+        q_global = args.q_amax ? *(const float*)args.q_amax / UNIT_AMAX : args.q_global;
+        if (q_global > 0.0f) scale *= q_global;
+    }
 
     Softmax<M_TILES> softmax;
     Accumulator o = {};
@@ -169,8 +192,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
         if (thread < BLOCK_ROWS) describe_row(shared, args, work, thread);
         if (thread < BLOCK_KEYS) {
             const Slot slot(args, work, range, start + thread);
-            shared.k_rows[thread] = address(args.k, slot.page, slot.token, work.kv_head);
-            shared.v_rows[thread] = address(args.v, slot.page, slot.token, work.kv_head);
+            shared.k_rows[thread] = address(args.k, slot.page, slot.token, kv_head);
+            shared.v_rows[thread] = address(args.v, slot.page, slot.token, kv_head);
         }
         __syncthreads();
         load_tile<THREADS>(shared.q, shared.q_rows, args.q.dtype, args.head_size);
@@ -181,6 +204,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
     for (int key = start; key < end; key += BLOCK_KEYS) {
         await_tiles();
         load_tile<THREADS>(shared.v, shared.v_rows, args.v.dtype, args.v_head_size);
+        if (LOSSY && q_global > 0.0f && key == start) quantize_rows<THREADS, true>(shared.q, q_global);
+        if (LOSSY && args.k_global > 0.0f) quantize_rows<THREADS, false>(shared.k, args.k_global);
         const Slot next(args, work, range, key + BLOCK_KEYS + thread % BLOCK_KEYS);
         const bool within_extent = args.extent && first_position - (key + BLOCK_KEYS - 1) < args.extent;
         if (within_extent && thread < BLOCK_ROWS) {
@@ -191,24 +216,31 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
         constexpr int WARP_DK = DK / WARPS_D;
         multiply_keys<WARP_DK, DK + 8>(s, &shared.q.at[warp_m * WARP_ROWS][warp_d * WARP_DK],
                                        &shared.k.at[0][warp_d * WARP_DK]);
-        if (thread < BLOCK_KEYS) shared.k_rows[thread] = address(args.k, next.page, next.token, work.kv_head);
+        if (thread < BLOCK_KEYS) shared.k_rows[thread] = address(args.k, next.page, next.token, kv_head);
 #if WARPS_D > 1
         share_scores(shared, s, warp_m, warp_d);
 #endif
 
         await_tiles();
         if (key + BLOCK_KEYS < end) load_tile<THREADS>(shared.k, shared.k_rows, args.k.dtype, args.head_size);
-        if (thread < BLOCK_KEYS) shared.v_rows[thread] = address(args.v, next.page, next.token, work.kv_head);
+        if (thread < BLOCK_KEYS) shared.v_rows[thread] = address(args.v, next.page, next.token, kv_head);
 #if WARPS_D > 1
         sum_scores(shared, s, warp_m, warp_d);
 #endif
 
         const Row* rows = &shared.rows[warp_m * WARP_ROWS];
-        const float to_log2 = apply_biases(s, args, rows, key, within_extent);
+        const float to_log2 = apply_biases(s, args, rows, key, scale, within_extent);
         if (key < of_last.start || key + BLOCK_KEYS > of_first.end) {
             apply_mask(s, args, rows, key, work.keys.length);
         }
+        if (LOSSY) {
+            if (args.sparsity_n && work.queries.length > 1) sparsify(s, args, rows, key);
+            if (__syncthreads_and(softmax.is_faint(s, to_log2, args.log2_skip_threshold))) continue;
+            const int first_raw = args.v_cache_quantized ? work.keys.length & -NVFP4_BLOCK : 0;
+            if (args.v_global > 0.0f) quantize_columns<THREADS>(shared.v, args.v_global, first_raw - key);
+        }
         softmax.absorb(s, to_log2, o);
+        if (LOSSY && args.p_global > 0.0f) quantize_weights(s, args);
         multiply_values<DV + 8>(o, s, &shared.v.at[0][warp_d * D_TILES * 8]);
     }
     store_rows(args, work, softmax, o, warp_m, warp_d);

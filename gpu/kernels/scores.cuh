@@ -46,8 +46,7 @@ __device__ inline void prefetch_rel_logits(const Args& args, const Row& row, int
 // products stay as they are and that factor includes the scale.
 template <int M, int N>
 __device__ inline float apply_biases(float (&s)[M][N][4], const Args& args, const Row* rows,
-                                     int first_key, bool within_extent) {
-    float scale = args.scale;
+                                     int first_key, float scale, bool within_extent) {
     if (args.softcap > 0.0f) {
         const float to_unit = scale / args.softcap;
         for_each_score(s, rows, first_key, [&](float& score, const Row&, int) {

@@ -10,12 +10,18 @@ __device__ inline float exp2_approx(float x) {
     return y;
 }
 
+// Over the four lanes that share a row.
+__device__ inline float quad_max(float x) {
+    x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
+    return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+}
+
 // The state of the 2 * M rows that a lane has a part of.
 template <int M>
 struct Softmax {
     // The maximum is raised only when a score passes it by this much, which saves nearly all
-    // rescaling. Weights then reach 2^8, well inside f16.
-    static constexpr float SLACK = 8.0f;
+    // rescaling. Weights then reach 2^8, well inside f16. Quantizing P and skipping need the true one.
+    static constexpr float SLACK = LOSSY ? 0.0f : 8.0f;
 
     float top[M][2];
     float sum[M][2];  // of this lane's columns
@@ -36,19 +42,14 @@ struct Softmax {
 #pragma unroll
         for (int r = 0; r < 2 * M; ++r) {
             const int m = r / 2, half = r % 2;
-            float largest = -INFINITY_F32;
-#pragma unroll
-            for (int c = 0; c < 2 * N; ++c) largest = fmaxf(largest, s[m][c / 2][2 * half + c % 2]);
-            tile_top[m][half] = __fmul_rn(largest, to_log2);
+            tile_top[m][half] = lane_top(s, m, half, to_log2);
             raised |= tile_top[m][half] > top[m][half] + SLACK;
         }
         if (__any_sync(~0u, raised)) {
 #pragma unroll
             for (int r = 0; r < 2 * M; ++r) {
                 const int m = r / 2, half = r % 2;
-                float largest = fmaxf(tile_top[m][half], __shfl_xor_sync(~0u, tile_top[m][half], 1));
-                largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
-                const float shrink = raise(m, half, largest);
+                const float shrink = raise(m, half, quad_max(tile_top[m][half]));
 #pragma unroll
                 for (int c = 0; c < 2 * D; ++c) o[m][c / 2][2 * half + c % 2] *= shrink;
             }
@@ -66,6 +67,15 @@ struct Softmax {
         }
     }
 
+    // Whether every score of this lane is below its row's maximum by more than -`log2_ratio`.
+    template <int N>
+    __device__ bool is_faint(const float (&s)[M][N][4], float to_log2, float log2_ratio) const {
+        bool faint = true;
+#pragma unroll
+        for (int r = 0; r < 2 * M; ++r) faint &= lane_top(s, r / 2, r % 2, to_log2) < top[r / 2][r % 2] + log2_ratio;
+        return faint;
+    }
+
     struct Total {
         float normaliser;  // 0 for an empty row
         float log2_sum;
@@ -81,6 +91,14 @@ struct Softmax {
     }
 
 private:
+    template <int N>
+    __device__ static float lane_top(const float (&s)[M][N][4], int m, int half, float to_log2) {
+        float largest = -INFINITY_F32;
+#pragma unroll
+        for (int c = 0; c < 2 * N; ++c) largest = fmaxf(largest, s[m][c / 2][2 * half + c % 2]);
+        return __fmul_rn(largest, to_log2);
+    }
+
     // A row that has seen no key must not compute -inf - -inf.
     __device__ float finite_top(int m, int half) const {
         return top[m][half] == -INFINITY_F32 ? 0.0f : top[m][half];

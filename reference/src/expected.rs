@@ -4,7 +4,7 @@ use ndarray::Array2;
 
 use crate::error::require;
 use crate::precision::ROUNDING_RMS;
-use crate::{DType, Format, Result};
+use crate::{DType, Format, Output, Result};
 
 /// The most elements of one output that the reference computes in one call.
 const MAX_EXPECTED: usize = 1 << 28;
@@ -19,6 +19,8 @@ pub struct Expected {
     /// listed keeps its value if the output is written in place, and was out of scope otherwise.
     pub starts: Vec<usize>,
     pub elements: Array2<Element>,
+    /// How many budgets were widened because a rounding or a selection could go either way.
+    pub widened: usize,
 }
 
 /// How an output is compared.
@@ -27,6 +29,8 @@ pub struct Expected {
 pub enum Rule {
     /// Equal values with equal signs. Any NaN equals any other.
     Exact,
+    /// Equal values. The sign of a zero is free.
+    Values,
     /// Equal codes of a format. Any NaN code equals any other.
     Codes(Format),
     /// Each element within its bound, and the RMS of error / sigma under its limit.
@@ -63,7 +67,24 @@ impl Expected {
         );
         let rows = if width == 0 { 0 } else { rows };
         let starts = (0..rows).map(start).collect();
-        Ok(Self { name, rule, starts, elements: Array2::default((rows, width)) })
+        Ok(Self { name, rule, starts, elements: Array2::default((rows, width)), widened: 0 })
+    }
+
+    /// Every element of an exact output, in row-major order.
+    pub(crate) fn whole(
+        output: &Output,
+        rule: Rule,
+        values: impl IntoIterator<Item = f64>,
+    ) -> Result<Self> {
+        let (width, rows) =
+            output.shape.split_last().map_or((1, 1), |(last, rest)| (*last, rest.iter().product()));
+        let mut expected = Self::new(output.name, rule, (rows, width), |row| row * width)?;
+        expected
+            .flat_mut()
+            .iter_mut()
+            .zip(values)
+            .for_each(|(element, value)| *element = Element::exact(value));
+        Ok(expected)
     }
 
     /// Every head of the listed tokens of a [tokens, heads, width] output, each error independent.

@@ -33,6 +33,8 @@ mod tensor;
 #[doc(hidden)]
 pub mod call;
 #[doc(hidden)]
+pub mod nvfp4;
+#[doc(hidden)]
 pub mod ops;
 #[doc(hidden)]
 pub mod typed;
@@ -52,5 +54,6 @@ pub use {
     confusion::Confusion,
     format::{Layout, Specials},
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
+    operation::Approximation,
     tensor::{Tensor, element_count},
 };

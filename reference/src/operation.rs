@@ -10,12 +10,14 @@ use crate::confusion::{Confusion, Misread};
 use crate::error::{refuse, require};
 use crate::{DType, Error, Expected, Inputs, Precision, Result, ops, typed};
 
-static ALL: [Operation; 5] = [
+static ALL: [Operation; 7] = [
     ops::attention::OPERATION,
     ops::merge::OPERATION,
     ops::cache_write::OPERATION,
     ops::inkling_prep::OPERATION,
     ops::cast::OPERATION,
+    ops::nvfp4_qdq::OPERATION,
+    ops::nm_sparsify::OPERATION,
 ];
 
 /// Parameters by name. One that is left out has its default.
@@ -33,6 +35,21 @@ pub struct Operation {
     pub(crate) signature: fn(&Params, &Inputs) -> Result<Signature>,
     pub(crate) expect: fn(&Params, &Inputs, &Scope) -> Result<Vec<Expected>>,
     pub(crate) confusions: &'static [Confusion],
+    pub(crate) approximations: &'static [Approximation],
+}
+
+/// An optional feature that gives up accuracy.
+#[derive(Debug)]
+pub struct Approximation {
+    pub name: &'static str,
+    /// The parameters that turn it off, as JSON.
+    pub(crate) off: &'static str,
+}
+
+impl Approximation {
+    pub fn off(&self) -> Params {
+        serde_json::from_str(self.off).expect("a literal JSON object")
+    }
 }
 
 /// An output tensor of a call.
@@ -107,6 +124,10 @@ impl Operation {
     /// The names of all input tensors, optional ones included.
     pub fn input_names(&self) -> &'static [&'static str] {
         self.inputs
+    }
+
+    pub fn approximations(&self) -> &'static [Approximation] {
+        self.approximations
     }
 
     pub fn confusions(&self) -> &'static [Confusion] {

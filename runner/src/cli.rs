@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, eval, export, init, list, run, session, shrink, verify};
+use crate::commands::{bench, eval, explain, export, init, list, run, session, shrink, verify};
 use crate::worker::{self, Builtin};
 
 /// Tells whether an LLM inference kernel is right, and if not, what is wrong with it.
@@ -30,6 +30,8 @@ enum Command {
     Verify(verify::Args),
     /// Write the inputs of cases as tensor files, for `verify`
     Export(export::Args),
+    /// Show what a case is, what it catches, and what its approximations cost
+    Explain(explain::Args),
     /// Write a starter adapter for an operation
     Init(init::Args),
     /// Find the smallest case that fails like this one, and write a script that shows it
@@ -58,6 +60,7 @@ pub fn main() -> ExitCode {
         Command::Eval(args) => eval::execute(&args),
         Command::Verify(args) => verify::execute(&args),
         Command::Export(args) => export::execute(&args),
+        Command::Explain(args) => explain::execute(&args),
         Command::Init(args) => init::execute(&args),
         Command::Shrink(args) => shrink::execute(&args),
         Command::Session(args) => session::execute(&args),

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 static PACKAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/../python/kernproof");
 
 /// The ready adapters: a name, and the module or function that it stands for.
-pub const READY: [(&str, &str); 9] = [
+pub const READY: [(&str, &str); 10] = [
     ("sdpa-math", "kernproof.adapters.sdpa:math"),
     ("sdpa-flash", "kernproof.adapters.sdpa:flash"),
     ("sdpa-efficient", "kernproof.adapters.sdpa:efficient"),
@@ -20,6 +20,7 @@ pub const READY: [(&str, &str); 9] = [
     ("transformers-inkling", "kernproof.adapters.transformers_inkling"),
     ("jax", "kernproof.adapters.jax_attention"),
     ("vllm-triton", "kernproof.adapters.vllm_triton"),
+    ("modelopt", "kernproof.adapters.modelopt_triton"),
     ("triton-example", "kernproof.adapters.triton_example"),
 ];
 

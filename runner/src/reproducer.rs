@@ -24,8 +24,8 @@ pub fn script(
     record: &Record,
     instance: &Instance,
 ) -> Result<String> {
-    let op = record.failed_step.as_deref().unwrap_or(case.op);
-    let call = instance.calls.iter().find(|call| call.op == op).context("no such step")?;
+    let call = &instance.calls[record.steps_run - 1];
+    let op = call.op.as_str();
     let (adapter, function) =
         match worker.declarations.of(op).and_then(|declared| declared.source.clone()) {
             Some((file, function)) => (
@@ -58,7 +58,7 @@ pub fn script(
         .verdict
         .outputs
         .iter()
-        .find(|m| m.op == op && m.name == expected.name)
+        .rfind(|m| m.op == op && m.name == expected.name)
     {
         Some(measure) => measure.fails(),
         None => described.iter().any(|output| output.name == expected.name && !output.optional),

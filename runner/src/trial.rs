@@ -101,6 +101,7 @@ impl Trial {
                     }
                 }
             }
+            record.steps_run += 1;
             record.log += &self.worker.take_log();
             if record.status != Status::Pass {
                 record.failed_step = (calls.len() > 1).then(|| call.op.clone());
@@ -113,7 +114,7 @@ impl Trial {
     /// Runs the same values without each demand that goes beyond the maths.
     fn blame_tag(&mut self, case: &Case) -> Result<Option<Cause>> {
         for tag in case.tags() {
-            if self.attempt(&case.without(&[tag]), false)?.0.status == Status::Pass {
+            if self.attempt(&case.without(tag), false)?.0.status == Status::Pass {
                 let explanation = format!(
                     "right, but {}; --skip-tag {tag} leaves such cases out",
                     tag.shortcoming()

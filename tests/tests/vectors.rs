@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use kernproof_reference::{DType, Operation};
+use kernproof_reference::DType;
 use kernproof_tests::{File, Run, kernproof};
 use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
@@ -81,12 +81,12 @@ fn main() {
         paths.sort();
         for path in paths {
             let name = format!("{folder}/{}", path.file_stem().unwrap().display());
-            let unimplemented = !is_implemented(&File::read(&path));
+
             let trial = Trial::test(name, move || {
                 check(&path);
                 Ok(())
             });
-            trials.push(trial.with_ignored_flag(unimplemented));
+            trials.push(trial);
         }
     }
     for (name, kinds) in CONFIGS {
@@ -100,13 +100,6 @@ fn main() {
         trials.push(trial.with_ignored_flag(missing));
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
-}
-
-fn is_implemented(vector: &File) -> bool {
-    let case: Value = serde_json::from_str(&vector.metadata["case"]).unwrap();
-    Operation::named(case["op"].as_str().unwrap()).is_ok_and(|op| {
-        case["params"].as_object().unwrap().keys().all(|key| op.defaults().contains_key(key))
-    })
 }
 
 fn check(path: &Path) {

@@ -6,7 +6,7 @@ use kernproof_reference::DType;
 use super::cache::Side;
 use super::{Scene, descale};
 use crate::layout::place_pair;
-use crate::settings::{Sinks, Unused};
+use crate::settings::Sinks;
 
 pub fn inputs(scene: &mut Scene) -> Result<Vec<&'static str>> {
     let (settings, designer) = (scene.settings, scene.designer);
@@ -64,24 +64,6 @@ fn packed(scene: &mut Scene) -> Result<Vec<&'static str>> {
 }
 
 fn paged(scene: &mut Scene) -> Result<Vec<&'static str>> {
-    let lengths = scene.lengths;
-    let unused_entry = if scene.settings.unused == Unused::Nan { -1.0 } else { 0.0 };
-    let tables = &scene.cache(|lengths| lengths.k)?.tables;
-    let columns = 1 + tables.iter().map(Vec::len).max().unwrap_or(0);
-    anyhow::ensure!(
-        tables.len() * columns <= 1 << 26,
-        "`block_table` is past the limit of 2^26 entries"
-    );
-    let row = |table: &Vec<usize>| {
-        let entry = |column: usize| table.get(column).map_or(unused_entry, |page| *page as f64);
-        (0..columns).map(entry).collect::<Vec<_>>()
-    };
-    let table: Vec<f64> = tables.iter().flat_map(row).collect();
-    let keys: Vec<f64> = lengths.iter().map(|lengths| lengths.k as f64).collect();
-    Ok(vec![
-        "k_cache",
-        "v_cache",
-        scene.indices("block_table", &[lengths.len(), columns], &table)?,
-        scene.indices("seq_lens_k", &[lengths.len()], &keys)?,
-    ])
+    scene.cache(|lengths| lengths.k)?;
+    Ok([["k_cache", "v_cache"], scene.page_tables()?].concat())
 }

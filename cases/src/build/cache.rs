@@ -1,6 +1,6 @@
 //! The keys and values of a case, and the paged cache that holds them.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kernproof_reference::DType;
 use kernproof_reference::ops::pages::Pages;
 
@@ -64,6 +64,27 @@ impl Scene<'_> {
         Ok(self.paging.insert(paging))
     }
 
+    /// Adds `block_table` and `seq_lens_k`, once there is a cache.
+    pub(super) fn page_tables(&mut self) -> Result<[&'static str; 2]> {
+        let (lengths, tables) =
+            (self.lengths, &self.paging.as_ref().context("there is no cache")?.tables);
+        let unused_entry = if self.settings.unused == Unused::Nan { -1.0 } else { 0.0 };
+        let columns = 1 + tables.iter().map(Vec::len).max().unwrap_or(0);
+        ensure!(
+            tables.len() * columns <= 1 << 26,
+            "`block_table` is past the limit of 2^26 entries"
+        );
+        let entry = |at: usize| {
+            tables[at / columns].get(at % columns).map_or(unused_entry, |page| *page as f64)
+        };
+        let table: Vec<f64> = (0..tables.len() * columns).map(entry).collect();
+        let keys: Vec<f64> = lengths.iter().map(|lengths| lengths.k as f64).collect();
+        Ok([
+            self.indices("block_table", &[lengths.len(), columns], &table)?,
+            self.indices("seq_lens_k", &[lengths.len()], &keys)?,
+        ])
+    }
+
     fn new_cache(&mut self, cached: impl Fn(&Lengths) -> usize + Sync) -> Result<Paging> {
         let (settings, lengths, sides) = (self.settings, self.lengths, Side::both(self));
         let size = settings.page_size.context("a paged cache needs a `page_size`")?;
@@ -81,8 +102,13 @@ impl Scene<'_> {
             k_pitch.min(v_pitch)
         };
         let far_page = settings.pool_elements_log2.map(|bits| (1 << bits) / pitch);
+        let grown = |l: &Lengths| Lengths {
+            q: l.q + settings.decode_steps,
+            k: l.k + settings.decode_steps,
+        };
+        let in_the_end: Vec<Lengths> = lengths.iter().map(grown).collect();
         let paging = Paging::new(
-            lengths,
+            &in_the_end,
             size,
             settings.shared_prefix,
             far_page,

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use kernproof_reference::Format;
+use kernproof_reference::nvfp4::Qdq;
 
 use super::Scene;
 use super::cache::Side;
@@ -45,5 +46,16 @@ pub fn inputs(scene: &mut Scene) -> Result<Vec<&'static str>> {
         }
     };
     let slots: Vec<f64> = (0..new.tokens()).map(slot).collect();
-    Ok(vec!["k", "v", "k_cache", "v_cache", scene.indices("slot_mapping", &[slots.len()], &slots)?])
+    let mut names = vec![
+        "k",
+        "v",
+        "k_cache",
+        "v_cache",
+        scene.indices("slot_mapping", &[slots.len()], &slots)?,
+    ];
+    if scene.attention.v_qdq == Qdq::Nvfp4 {
+        names.extend(scene.page_tables()?);
+        names.push(scene.offsets("cu_seqlens_q", &new)?);
+    }
+    Ok(names)
 }

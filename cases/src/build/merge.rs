@@ -11,8 +11,9 @@ pub fn inputs(scene: &mut Scene) -> Result<Vec<&'static str>> {
     let (tokens, heads) = (scene.packing(|lengths| lengths.q)?.tokens(), settings.q_heads);
     let holes = scene.random.named("holes");
     // A third of the parts, and every part of each eleventh row.
-    let is_empty =
-        |at: usize| settings.holes && (holes.below(at, 3) == 0 || at % (tokens * heads) % 11 == 0);
+    let is_empty = |at: usize| {
+        settings.holes && (holes.below(at, 3) == 0 || (at % (tokens * heads)).is_multiple_of(11))
+    };
     let level = if settings.design == Design::Sunk { -settings.depth } else { 0.0 };
 
     let shape = [settings.parts, tokens, heads, settings.v_head_size()];

@@ -9,10 +9,11 @@ mod cache_write;
 mod cast;
 mod inkling_prep;
 mod merge;
+mod quantize;
 
 use anyhow::{Result, bail, ensure};
 use kernproof_reference::call::{Call, Views};
-use kernproof_reference::{DType, Memory, Operation, View, ops};
+use kernproof_reference::{DType, Memory, Operation, Params, View, ops};
 
 use crate::GENERATOR_VERSION;
 use crate::design::{Designer, Place, STALE_SPREAD};
@@ -27,10 +28,12 @@ type Builder = fn(&mut Scene) -> Result<Vec<&'static str>>;
 fn builder(op: &str) -> Result<(Builder, &'static [Design])> {
     use Design::*;
     Ok(match op {
-        "attention" => (attention::inputs, &[Normal, Sunk, Ladder, Flat]),
+        "attention" => (attention::inputs, &[Normal, Sunk, Ladder, Flat, Terraced]),
         "merge_attention_states" => (merge::inputs, &[Normal, Sunk]),
-        "kv_cache_write" => (cache_write::inputs, &[Normal, Sunk, Ladder, Flat, Edges]),
+        "kv_cache_write" => (cache_write::inputs, &[Normal, Sunk, Ladder, Flat, Terraced, Edges]),
         "inkling_qkv_prep" => (inkling_prep::inputs, &[Normal]),
+        "nvfp4_qdq" => (quantize::nvfp4_inputs, &[Normal, Edges]),
+        "nm_sparsify" => (quantize::nm_inputs, &[Normal, Edges]),
         "cast" => (cast::inputs, &[Edges]),
         _ => bail!("no inputs can be generated for {op}"),
     })
@@ -46,20 +49,34 @@ pub fn instance(id: &str, op: &str, settings: &Settings, seed: u64) -> Result<In
     let random = Random::new(seed).at(GENERATOR_VERSION as usize).named(id);
     let attention =
         ops::attention::Settings::parse(&settings.params_of(Operation::named("attention")?))?;
-    let lengths = settings.lengths();
-    let mut scene = Scene {
-        settings,
-        attention: &attention,
-        lengths: &lengths,
-        designer: &Designer::new(settings, &attention, &lengths, random),
-        random,
-        memory: Memory::default(),
-        tensors: Views::new(),
-        paging: None,
-    };
-    let calls =
-        settings.step_names(op).into_iter().map(|op| scene.step(op)).collect::<Result<_>>()?;
-    Ok(Instance { memory: scene.memory, calls })
+    let first = settings.lengths();
+    let decode =
+        |round: usize| first.iter().map(|lengths| Lengths { q: 1, k: lengths.k + round }).collect();
+    let rounds: Vec<Vec<Lengths>> =
+        std::iter::once(first.clone()).chain((1..=settings.decode_steps).map(decode)).collect();
+
+    let (mut memory, mut tensors, mut paging, mut calls) =
+        (Memory::default(), Views::new(), None, Vec::new());
+    for (round, lengths) in rounds.iter().enumerate() {
+        let random = if round == 0 { random } else { random.at(round) };
+        let designer = &Designer::new(settings, &attention, lengths, random);
+        let mut scene = Scene {
+            settings,
+            attention: &attention,
+            lengths,
+            designer,
+            random,
+            memory,
+            tensors,
+            paging,
+        };
+        for (at, op) in settings.step_names(op).into_iter().enumerate() {
+            calls.push(scene.step(op, settings.steps.get(at).map(|step| &step.params))?);
+        }
+        Scene { memory, tensors, paging, .. } = scene;
+        tensors.retain(|name, _| name.ends_with("_cache"));
+    }
+    Ok(Instance { memory, calls })
 }
 
 struct Scene<'a> {
@@ -75,7 +92,7 @@ struct Scene<'a> {
 }
 
 impl Scene<'_> {
-    fn step(&mut self, op: &str) -> Result<Call> {
+    fn step(&mut self, op: &str, own_params: Option<&Params>) -> Result<Call> {
         let (build, designs) = builder(op)?;
         let design = self.settings.design;
         ensure!(
@@ -85,7 +102,8 @@ impl Scene<'_> {
         );
         let inputs =
             build(self)?.into_iter().map(|name| (name.to_owned(), self.tensors[name].clone()));
-        let params = self.settings.params_of(Operation::named(op)?);
+        let mut params = self.settings.params_of(Operation::named(op)?);
+        params.extend(own_params.cloned().unwrap_or_default());
         let mut call = Call::new(op, &params, inputs.collect(), &self.memory)?;
         for output in call.describe_outputs(&self.memory)?.iter().filter(|output| !output.in_place)
         {

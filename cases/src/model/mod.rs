@@ -96,7 +96,7 @@ fn shard(geometry: Geometry, ranks: usize) -> Result<Geometry> {
         ranks > 0 && q_heads % ranks == 0,
         "--tp {ranks} does not divide the {q_heads} attention heads"
     );
-    let fits = kv_heads % ranks == 0 || ranks % kv_heads == 0;
+    let fits = kv_heads % ranks == 0 || ranks.is_multiple_of(kv_heads);
     ensure!(fits, "--tp {ranks} and the {kv_heads} KV heads do not divide one another");
     Ok(Geometry { q_heads: q_heads / ranks, kv_heads: (kv_heads / ranks).max(1), ..geometry })
 }

@@ -5,23 +5,24 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use anyhow::Result;
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
-use kernproof_reference::ops::attention::{Align, Problem, Sequence};
+use kernproof_reference::nvfp4::{BLOCK, Qdq};
+use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence};
+use kernproof_reference::ops::nm_sparsify::Ties;
 use kernproof_reference::{DType, Inputs, Params, Tensor};
 use ndarray::Array2;
 use ndarray::linalg::general_mat_mul;
 use rayon::prelude::*;
 
-use super::{Written, merge};
+use super::softmax::{self, Softmax};
+use super::{Written, merge, nm_sparsify, nvfp4};
 use crate::unsupported;
 
 const BLOCK_ROWS: usize = 128;
 const TILE_KEYS: usize = 64;
 const DECODE_ROWS: usize = 32;
 const SPLIT_KEYS: usize = 8 * TILE_KEYS;
-/// About two minutes on two cores.
-const MAX_MULTIPLY_ADDS: f64 = 2e12;
+/// About a minute on two cores.
+const MAX_MULTIPLY_ADDS: f64 = 1e12;
 
 /// Rows of one sequence that share a KV head.
 struct Block<'a> {
@@ -43,6 +44,10 @@ type Partial = (Array2<f32>, Vec<f32>);
 
 pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let problem = &Problem::bind(params, inputs)?;
+    let settings = &problem.settings;
+    if settings.follows_schedule() && settings.kv_tile % BLOCK != 0 {
+        unsupported!("`kv_tile` {} is no multiple of {BLOCK}", settings.kv_tile);
+    }
     let blocks: Vec<Block> =
         problem.sequences.iter().flat_map(|s| Block::all(problem, s)).collect();
     let pairs: f64 =
@@ -52,10 +57,14 @@ pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
         unsupported!("{cost:.1e} multiply-adds are past cpu's limit of {MAX_MULTIPLY_ADDS:.0e}");
     }
 
-    let results: Vec<Partial> = blocks.par_iter().with_max_len(1).map(Block::attend).collect();
+    let found_amax = || nvfp4::largest(&super::values(problem.q));
+    let q_amax = (settings.q_qdq == Qdq::Nvfp4)
+        .then(|| settings.q_amax.map_or_else(found_amax, |amax| amax as f32));
+    let results: Vec<Partial> =
+        blocks.par_iter().with_max_len(1).map(|block| block.attend(q_amax)).collect();
     let rows: Vec<usize> =
         blocks.iter().flat_map(|block| &block.rows).map(|row| row.index).collect();
-    let from_log2 = (std::f64::consts::LN_2 / problem.settings.lse_base.ln()) as f32;
+    let from_log2 = (std::f64::consts::LN_2 / settings.lse_base.ln()) as f32;
     let mut lse = vec![0.0; rows.len()];
     for (row, log2_sum) in rows.iter().zip(results.iter().flat_map(|result| &result.1)) {
         lse[*row] = log2_sum * from_log2;
@@ -67,16 +76,19 @@ pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
 
 impl<'a> Block<'a> {
     fn all(problem: &'a Problem<'a>, sequence: &'a Sequence) -> impl Iterator<Item = Self> {
-        let (settings, group, keys) = (&problem.settings, problem.group(), sequence.keys as i64);
-        let rows = sequence.queries.len() * group;
+        let (settings, keys) = (&problem.settings, sequence.keys as i64);
+        // The rows that vote on skipping a tile are `q_tile` queries of one head.
+        let (fold, size) =
+            if settings.skips() { (1, settings.q_tile) } else { (problem.group(), BLOCK_ROWS) };
+        let rows = sequence.queries.len() * fold;
         let shift = match settings.causal_align {
             Align::BottomRight => keys - sequence.queries.len() as i64,
             Align::TopLeft => 0,
         };
         let reach = |window: i64| if window < 0 { 1 << 40 } else { window.min(1 << 40) };
         let right = if settings.causal { 0 } else { reach(settings.window_right) };
-        let row = move |kv_head: usize, folded: usize| {
-            let (query, head) = (folded / group, kv_head * group + folded % group);
+        let row = move |first_head: usize, folded: usize| {
+            let (query, head) = (folded / fold, first_head + folded % fold);
             let position = query as i64 + shift;
             let visible =
                 (position - reach(settings.window_left)).max(0)..(position + right + 1).min(keys);
@@ -86,30 +98,48 @@ impl<'a> Block<'a> {
                 visible,
             }
         };
-        (0..problem.kv_heads).flat_map(move |kv_head| {
-            (0..rows).step_by(BLOCK_ROWS).map(move |first| {
-                let rows =
-                    (first..rows.min(first + BLOCK_ROWS)).map(|at| row(kv_head, at)).collect();
-                Self { problem, sequence, kv_head, rows }
+        (0..problem.q_heads).step_by(fold).flat_map(move |first_head| {
+            (0..rows).step_by(size).map(move |first| {
+                let rows = (first..rows.min(first + size)).map(|at| row(first_head, at)).collect();
+                Self { problem, sequence, kv_head: first_head / problem.group(), rows }
             })
         })
     }
 
-    /// Every key that some row sees.
+    /// Every key that some row sees, widened to whole blocks where groups of keys act together.
     fn keys(&self) -> Range<usize> {
         let (first, last) = (&self.rows[0].visible, &self.rows[self.rows.len() - 1].visible);
-        first.start as usize..last.end.max(first.start) as usize
+        let (start, end) = (first.start as usize, last.end.max(first.start) as usize);
+        match self.problem.settings.is_lossy() && start < end {
+            true => start / BLOCK * BLOCK..end.next_multiple_of(BLOCK).min(self.sequence.keys),
+            false => start..end,
+        }
     }
 
-    fn attend(&self) -> Partial {
-        let keys = self.keys();
-        if self.rows.len() > DECODE_ROWS || keys.len() <= SPLIT_KEYS {
-            return self.walk(keys, true);
+    fn attend(&self, q_amax: Option<f32>) -> Partial {
+        let (settings, keys) = (&self.problem.settings, self.keys());
+        let mut q = gather(self.problem.q, self.rows.iter().map(|row| row.index));
+        q_amax.inspect(|amax| {
+            nvfp4::quantize_rows(flat(&mut q), self.problem.head_size, *amax, DType::F32)
+        });
+        let (tile, split) = match settings.follows_schedule() {
+            true => {
+                let tiles =
+                    self.sequence.keys.div_ceil(settings.kv_tile).div_ceil(settings.kv_splits);
+                (settings.kv_tile, settings.kv_tile * tiles.max(1))
+            }
+            false => {
+                (TILE_KEYS, if self.rows.len() > DECODE_ROWS { usize::MAX } else { SPLIT_KEYS })
+            }
+        };
+        let splits: Vec<Range<usize>> = pieces(keys.clone(), split).collect();
+        if splits.len() <= 1 {
+            return self.walk(&q, pieces(keys, tile), true);
         }
-        let split =
-            |start: usize| self.walk(start..keys.end.min(start + SPLIT_KEYS), start == keys.start);
-        let splits: Vec<Partial> =
-            keys.clone().into_par_iter().step_by(SPLIT_KEYS).map(split).collect();
+        let walk = |split: &Range<usize>| {
+            self.walk(&q, pieces(split.clone(), tile), split.start == keys.start)
+        };
+        let splits: Vec<Partial> = splits.par_iter().map(walk).collect();
         let mut out = Array2::zeros(splits[0].0.raw_dim());
         let lse = rows_mut(&mut out).enumerate().map(|(row, out)| {
             let lses: Vec<f32> = splits.iter().map(|split| split.1[row]).collect();
@@ -121,26 +151,38 @@ impl<'a> Block<'a> {
         (out, lse)
     }
 
-    fn walk(&self, keys: Range<usize>, with_sink: bool) -> Partial {
-        let problem = self.problem;
-        let q = gather(problem.q, self.rows.iter().map(|row| row.index));
+    fn walk(
+        &self,
+        q: &Array2<f32>,
+        tiles: impl Iterator<Item = Range<usize>>,
+        with_sink: bool,
+    ) -> Partial {
+        let (problem, settings) = (self.problem, &self.problem.settings);
         let mut out = Array2::zeros((self.rows.len(), problem.v_head_size));
-        let mut states = vec![Softmax { top: f32::NEG_INFINITY, sum: 0.0 }; self.rows.len()];
+        let mut states = vec![Softmax::EMPTY; self.rows.len()];
+        let log2_threshold = settings.skip_softmax_threshold.log2() as f32;
 
-        for start in keys.clone().step_by(TILE_KEYS) {
-            let tile = start..keys.end.min(start + TILE_KEYS);
-            let kv_rows =
-                || tile.clone().map(|key| problem.kv_row(self.sequence, key, self.kv_head));
+        for tile in tiles {
+            let [k, v] = self.load(tile.clone());
             let mut p = Array2::zeros((self.rows.len(), tile.len()));
-            general_mat_mul(1.0, &q, &gather(problem.k, kv_rows()).t(), 0.0, &mut p);
-            let rows = self.rows.iter().zip(&mut states);
-            for ((row, state), (scores, out)) in rows.zip(rows_mut(&mut p).zip(rows_mut(&mut out)))
-            {
-                self.score(row, start as i64, scores);
-                state.absorb(scores, out);
-                round(problem.out_type(), scores);
+            general_mat_mul(1.0, q, &k.t(), 0.0, &mut p);
+            self.rows
+                .iter()
+                .zip(rows_mut(&mut p))
+                .for_each(|(row, scores)| self.score(row, tile.start as i64, scores));
+            let is_faint = |(scores, state): (&mut [f32], &Softmax)| {
+                softmax::largest(scores) < state.top + log2_threshold
+            };
+            if settings.skips() && rows_mut(&mut p).zip(&states).all(is_faint) {
+                continue;
             }
-            general_mat_mul(1.0, &p, &gather(problem.v, kv_rows()), 1.0, &mut out);
+            for (state, (scores, out)) in
+                states.iter_mut().zip(rows_mut(&mut p).zip(rows_mut(&mut out)))
+            {
+                state.absorb(scores, out);
+                self.narrow(scores);
+            }
+            general_mat_mul(1.0, &p, &v, 1.0, &mut out);
         }
 
         let lse =
@@ -152,12 +194,39 @@ impl<'a> Block<'a> {
                     );
                 }
                 let factor =
-                    if state.sum > 0.0 { problem.settings.v_scale as f32 / state.sum } else { 0.0 };
+                    if state.sum > 0.0 { settings.v_scale as f32 / state.sum } else { 0.0 };
                 out.iter_mut().for_each(|x| *x *= factor);
                 state.top + state.sum.log2()
             });
         let lse = lse.collect();
         (out, lse)
+    }
+
+    /// The tile's keys and values.
+    fn load(&self, tile: Range<usize>) -> [Array2<f32>; 2] {
+        let (problem, settings) = (self.problem, &self.problem.settings);
+        let rows = || tile.clone().map(|key| problem.kv_row(self.sequence, key, self.kv_head));
+        let (mut k, mut v) = (gather(problem.k, rows()), gather(problem.v, rows()));
+        if settings.k_qdq == Qdq::Nvfp4 {
+            nvfp4::quantize_rows(
+                flat(&mut k),
+                problem.head_size,
+                settings.k_amax as f32,
+                problem.k.dtype(),
+            );
+        }
+        if settings.v_qdq == Qdq::Nvfp4 {
+            let finished =
+                problem.first_raw_key(self.sequence).clamp(tile.start, tile.end) - tile.start;
+            let raw = &mut flat(&mut v)[finished * problem.v_head_size..];
+            nvfp4::quantize_columns(
+                raw,
+                problem.v_head_size,
+                settings.v_amax as f32,
+                problem.v.dtype(),
+            );
+        }
+        [k, v]
     }
 
     /// Turns a tile's products into scores in base 2.
@@ -178,53 +247,59 @@ impl<'a> Block<'a> {
         if let Some(rel_logits) = problem.rel_logits {
             let (extent, farthest) = (rel_logits.view.width() as i64, row.position - first_key);
             let distances = (farthest + 1 - scores.len() as i64).max(0)..(farthest + 1).min(extent);
-            let logits = &mut [0.0; TILE_KEYS][..distances.clone().count()];
-            rel_logits.read_f32(row.index * extent as usize + distances.start as usize, logits);
+            let mut logits = vec![0.0; distances.clone().count()];
+            rel_logits
+                .read_f32(row.index * extent as usize + distances.start as usize, &mut logits);
             distances
                 .zip(logits)
-                .for_each(|(distance, logit)| scores[(farthest - distance) as usize] += *logit);
+                .for_each(|(distance, logit)| scores[(farthest - distance) as usize] += logit);
         }
-        for (key, x) in (first_key..).zip(scores) {
+        for (key, x) in (first_key..).zip(&mut *scores) {
             *x = if row.visible.contains(&key) { *x * LOG2_E } else { f32::NEG_INFINITY };
         }
+        if problem.is_sparse(self.sequence) {
+            self.sparsify(row, first_key as usize, scores);
+        }
+    }
+
+    fn sparsify(&self, row: &Row, first_key: usize, scores: &mut [f32]) {
+        let settings = &self.problem.settings;
+        let ties = if settings.sparsity_m == 8 { Ties::KeepAll } else { Ties::LowestIndex };
+        for (first, group) in
+            (first_key..).step_by(settings.sparsity_m).zip(scores.chunks_mut(settings.sparsity_m))
+        {
+            for loser in nm_sparsify::losers(group, settings.sparsity_n, ties) {
+                let distance = row.position - (first + loser) as i64;
+                let is_recent = distance >= 0 && (distance as usize) < settings.dense_recent_tokens;
+                if !is_recent && first + loser >= settings.dense_sink_tokens {
+                    group[loser] = f32::NEG_INFINITY;
+                }
+            }
+        }
+    }
+
+    /// Rounds or quantizes one row of a tile's weights.
+    fn narrow(&self, weights: &mut [f32]) {
+        let amax = self.problem.settings.p_amax as f32;
+        match self.problem.settings.p_qdq {
+            PQdq::None => softmax::round(self.problem.out_type(), weights),
+            PQdq::Fp8 => weights
+                .iter_mut()
+                .for_each(|p| *p = nvfp4::e4m3(*p / (amax / 448.0)) * (amax / 448.0)),
+            PQdq::Nvfp4 => {
+                softmax::round(self.problem.v.dtype(), weights);
+                nvfp4::quantize_rows(weights, BLOCK, amax, DType::F32);
+            }
+        }
     }
 }
 
-#[derive(Clone, Copy)]
-struct Softmax {
-    top: f32,
-    sum: f32,
-}
-
-impl Softmax {
-    /// Turns scores into weights, rescaling `out` if the maximum rises.
-    fn absorb(&mut self, scores: &mut [f32], out: &mut [f32]) {
-        let top = scores.iter().fold(self.top, |top, x| x.max(top));
-        if top == f32::NEG_INFINITY {
-            return scores.fill(0.0);
-        }
-        // Like a GPU's exp, this flushes subnormal results; they would also be slow.
-        let weight = |score: f32| if score - top < -126.0 { 0.0 } else { (score - top).exp2() };
-        if top > self.top {
-            let shrink = weight(self.top);
-            out.iter_mut().for_each(|x| *x *= shrink);
-            *self = Self { top, sum: self.sum * shrink };
-        }
-        scores.iter_mut().for_each(|x| *x = weight(*x));
-        self.sum += scores.iter().sum::<f32>();
-    }
-}
-
-fn round(dtype: DType, tile_row: &mut [f32]) {
-    match dtype {
-        DType::BF16 => tile_row.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
-        DType::F16 => {
-            let narrow = &mut [f16::ZERO; TILE_KEYS][..tile_row.len()];
-            narrow.convert_from_f32_slice(tile_row);
-            narrow.convert_to_f32_slice(tile_row);
-        }
-        _ => {}
-    }
+/// Cuts `keys` at the multiples of `size`.
+fn pieces(keys: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let starts = (keys.start / size * size..keys.end).step_by(size);
+    starts
+        .map(move |start| start.max(keys.start)..keys.end.min(start + size))
+        .filter(|piece| !piece.is_empty())
 }
 
 fn gather(tensor: Tensor, rows: impl ExactSizeIterator<Item = usize>) -> Array2<f32> {
@@ -234,7 +309,11 @@ fn gather(tensor: Tensor, rows: impl ExactSizeIterator<Item = usize>) -> Array2<
     matrix
 }
 
+fn flat(matrix: &mut Array2<f32>) -> &mut [f32] {
+    matrix.as_slice_mut().expect("allocated in row-major order")
+}
+
 fn rows_mut(matrix: &mut Array2<f32>) -> impl Iterator<Item = &mut [f32]> {
     let width = matrix.ncols();
-    matrix.as_slice_mut().expect("allocated in row-major order").chunks_mut(width)
+    flat(matrix).chunks_mut(width)
 }

@@ -5,7 +5,7 @@ use kernproof_reference::ops::inkling_prep::{Convolved, Problem};
 use kernproof_reference::{Inputs, Params, Tensor};
 use ndarray::ArrayView2;
 
-use super::Written;
+use super::{Written, values};
 
 pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let problem = &Problem::bind(params, inputs)?;
@@ -32,10 +32,6 @@ pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let outputs =
         [("q", q), ("k", k), ("v", convolve(problem, problem.v)), ("rel_logits", rel_logits)];
     Ok(outputs.map(|(name, values)| Written::whole(name, values)).into())
-}
-
-fn values(tensor: Tensor) -> Vec<f32> {
-    tensor.to_vec().into_iter().map(|x| x as f32).collect()
 }
 
 fn convolve(problem: &Problem, side: Convolved) -> Vec<f32> {

@@ -5,10 +5,13 @@ mod cache_write;
 mod cast;
 mod inkling_prep;
 mod merge;
+mod nm_sparsify;
+mod nvfp4;
+mod softmax;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
-use kernproof_reference::{Inputs, Memory, Params, Precision};
+use kernproof_reference::{Inputs, Memory, Params, Precision, Tensor};
 
 use crate::{Backend, unsupported};
 
@@ -43,6 +46,8 @@ impl Backend for Cpu {
             "merge_attention_states" => merge::run,
             "kv_cache_write" => cache_write::run,
             "inkling_qkv_prep" => inkling_prep::run,
+            "nvfp4_qdq" => nvfp4::run,
+            "nm_sparsify" => nm_sparsify::run,
             "cast" => cast::run,
             op => unsupported!("cpu has no kernel for {op}"),
         };
@@ -56,4 +61,8 @@ impl Backend for Cpu {
         }
         Ok(())
     }
+}
+
+fn values(tensor: Tensor) -> Vec<f32> {
+    tensor.to_vec().into_iter().map(|x| x as f32).collect()
 }

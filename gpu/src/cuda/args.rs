@@ -25,7 +25,7 @@ c_types!(
 
 /// Declares a struct, and a `declaration()` of it in CUDA. `NoUninit` rejects implicit padding.
 macro_rules! c_struct {
-    ($(#[$meta:meta])* $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty,)* }) => {
+    ($(#[$meta:meta])* $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)? }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Default, bytemuck::NoUninit)]
         #[repr(C)]

@@ -29,7 +29,7 @@ def to_jax(tensor: torch.Tensor, padding: tuple[int, ...]) -> Any:
 @kernproof.kernel(
     "attention",
     device="cuda" if jax.default_backend() == "gpu" else "cpu",
-    supports={"kv_dtype": ["bf16", "f16"], "softcap": 0, "sinks": "none"},
+    supports={"kv_dtype": ["bf16", "f16"], "softcap": 0, "sinks": "none", "lossy": False},
 )
 def dot_product_attention(params: dict[str, Any], tensors: Tensors, outputs: Tensors) -> None:
     if (params["q_scale"], params["k_scale"], params["v_scale"]) != (1, 1, 1):

@@ -13,7 +13,7 @@ import kernproof
 Tensors = dict[str, torch.Tensor]
 FLOATS = ["bf16", "f16", "f32"]
 # An ALiBi bias would have to be rounded to the type of the mask.
-SUPPORTS = {"kv_dtype": FLOATS, "softcap": 0, "sinks": "none", "alibi": False}
+SUPPORTS = {"kv_dtype": FLOATS, "softcap": 0, "sinks": "none", "alibi": False, "lossy": False}
 
 
 def mask_arguments(seq: kernproof.Sequence, backend: SDPBackend) -> dict[str, Any]:

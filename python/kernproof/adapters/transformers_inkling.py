@@ -14,7 +14,13 @@ Tensors = dict[str, torch.Tensor]
 @kernproof.kernel(
     "attention",
     precision=lambda params, tensors: {"scores": tensors["q"].dtype},
-    supports={"kv_dtype": ["bf16", "f16", "f32"], "softcap": 0, "sinks": "none", "alibi": False},
+    supports={
+        "kv_dtype": ["bf16", "f16", "f32"],
+        "softcap": 0,
+        "sinks": "none",
+        "alibi": False,
+        "lossy": False,
+    },
 )
 def eager(params: dict[str, Any], tensors: Tensors, outputs: Tensors) -> None:
     if (params["q_scale"], params["k_scale"], params["v_scale"]) != (1, 1, 1):

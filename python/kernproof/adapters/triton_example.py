@@ -61,6 +61,7 @@ def paged_attention(  # type: ignore[no-untyped-def]
         "sinks": "none",
         "alibi": False,
         "rel_extent": 0,
+        "lossy": False,
     },
 )
 def attention(params: dict[str, Any], tensors: Tensors, outputs: Tensors) -> None:

@@ -76,7 +76,12 @@ def refusal(params: dict[str, Any], tensors: Tensors) -> str | None:
 @kernproof.kernel(
     "attention",
     device="cuda",
-    supports={"causal_align": "bottom_right", "rel_extent": 0, "sinks": ["none", "per_head"]},
+    supports={
+        "causal_align": "bottom_right",
+        "rel_extent": 0,
+        "sinks": ["none", "per_head"],
+        "lossy": False,
+    },
 )
 def unified_attention(params: dict[str, Any], tensors: Tensors, outputs: Tensors) -> None:
     if reason := refusal(params, tensors):

@@ -9,7 +9,7 @@ import kernproof
 
 # Optional keywords: device="cuda", precision={"p": "e4m3"}, fixed={"lse_base": "2"},
 # supports={"head_size": [128]}. Raise kernproof.Unsupported("why") for any other call.
-@kernproof.kernel("attention")
+@kernproof.kernel("attention", supports={"lossy": False})  # no NVFP4, N:M or skip-softmax
 def attention(params: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     tokens, heads, _ = tensors["q"].shape
     no_sink = torch.tensor(-torch.inf, device=tensors["q"].device)

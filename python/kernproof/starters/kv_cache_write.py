@@ -7,7 +7,7 @@ import torch
 import kernproof
 
 
-@kernproof.kernel("kv_cache_write")
+@kernproof.kernel("kv_cache_write", supports={"lossy": False})  # no NVFP4
 def write(params: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
     kept = tensors["slot_mapping"] >= 0
     slots = tensors["slot_mapping"][kept]

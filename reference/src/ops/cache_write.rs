@@ -1,17 +1,20 @@
 //! `kv_cache_write`: stores new tokens in the slots of a paged cache.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
+use ndarray::Array2;
 use serde::{Deserialize, Serialize};
 
 use super::pages::{KvLayout, Pages};
-use crate::bind::{Binder, FLOAT, INT, require_finite};
+use crate::bind::{Binder, FLOAT, INT, read_finite, require_finite};
 use crate::confusion::Confusion;
 use crate::error::{refuse, require};
+use crate::nvfp4::{BLOCK, Qdq, Quantizer, UNIT_AMAX, require_amax};
 use crate::operation::{parse_params, to_params};
 use crate::{Element, Expected, Inputs, Operation, Output, Params, Result, Rule, Tensor};
 
-const INPUTS: &[&str] = &["k", "v", "slot_mapping", "k_cache", "v_cache"];
+const INPUTS: &[&str] =
+    &["k", "v", "slot_mapping", "k_cache", "v_cache", "block_table", "seq_lens_k", "cu_seqlens_q"];
 
 pub(crate) const OPERATION: Operation = Operation {
     name: "kv_cache_write",
@@ -31,6 +34,7 @@ pub(crate) const OPERATION: Operation = Operation {
         explanation: "does not divide by k_scale and v_scale",
         misread: |call| call.ignore_scales(&["k_scale", "v_scale"]),
     }],
+    approximations: &[],
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,11 +43,23 @@ pub struct Settings {
     pub kv_layout: KvLayout,
     pub k_scale: f64,
     pub v_scale: f64,
+    pub k_qdq: Qdq,
+    pub v_qdq: Qdq,
+    pub k_amax: f64,
+    pub v_amax: f64,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { kv_layout: KvLayout::Nhd, k_scale: 1.0, v_scale: 1.0 }
+        Self {
+            kv_layout: KvLayout::Nhd,
+            k_scale: 1.0,
+            v_scale: 1.0,
+            k_qdq: Qdq::None,
+            v_qdq: Qdq::None,
+            k_amax: UNIT_AMAX.into(),
+            v_amax: UNIT_AMAX.into(),
+        }
     }
 }
 
@@ -53,6 +69,8 @@ pub struct Problem<'a> {
     pub slot_mapping: Tensor<'a>,
     /// Each token that is written, and its slot.
     pub writes: Vec<(usize, usize)>,
+    /// With `v_qdq`: the slots of each V block that this write completes.
+    pub finished_blocks: Vec<Vec<usize>>,
     /// K, then V.
     pub sides: [Side<'a>; 2],
 }
@@ -63,6 +81,8 @@ pub struct Side<'a> {
     pub cache: Tensor<'a>,
     /// The divisor, if the cache is FP8.
     pub scale: Option<f32>,
+    /// The amax, if it is quantized on writing.
+    pub amax: Option<f64>,
 }
 
 impl Side<'_> {
@@ -86,39 +106,143 @@ impl<'a> Problem<'a> {
         let (pages, k_cache, v_cache) = Pages::bind(&mut binder, settings.kv_layout)?;
         binder.width("Dk").and(binder.width("Dv"))?;
 
-        let side = |cache_name, new, cache: Tensor<'a>, scale_name, scale: f64| {
-            require_finite(scale_name, scale)?;
+        let side = |name: &str,
+                    cache_name,
+                    new,
+                    cache: Tensor<'a>,
+                    scale: f64,
+                    qdq: Qdq,
+                    amax: f64| {
+            require_finite(&format!("{name}_scale"), scale)?;
+            require_amax(&format!("{name}_amax"), amax)?;
             let scale = cache.dtype().is_fp8().then_some(scale as f32);
             require!(
                 scale != Some(0.0),
-                "`{scale_name}` is 0 in f32, and values are divided by it"
+                "`{name}_scale` is 0 in f32, and values are divided by it"
             );
-            Ok(Side { cache_name, new, cache, scale })
+            require!(
+                qdq == Qdq::None || scale.is_none(),
+                "`{name}_qdq` needs a float cache, not {}",
+                cache.dtype()
+            );
+            Ok(Side { cache_name, new, cache, scale, amax: (qdq == Qdq::Nvfp4).then_some(amax) })
         };
         let sides = [
-            side("k_cache", k, k_cache, "k_scale", settings.k_scale)?,
-            side("v_cache", v, v_cache, "v_scale", settings.v_scale)?,
+            side("k", "k_cache", k, k_cache, settings.k_scale, settings.k_qdq, settings.k_amax)?,
+            side("v", "v_cache", v, v_cache, settings.v_scale, settings.v_qdq, settings.v_amax)?,
         ];
-        Ok(Self { settings, pages, slot_mapping, writes: writes(slot_mapping, pages)?, sides })
+        let finished_blocks = match settings.v_qdq {
+            Qdq::Nvfp4 => finished_blocks(&mut binder, pages)?,
+            Qdq::None => Vec::new(),
+        };
+        Ok(Self {
+            settings,
+            pages,
+            slot_mapping,
+            writes: writes(slot_mapping, pages)?,
+            finished_blocks,
+            sides,
+        })
     }
 
     fn expect(&self, side: &Side) -> Result<Expected> {
         let (heads, width, dtype) = (self.pages.heads, side.new.view.width(), side.cache.dtype());
-        let size = (self.writes.len() * heads, width);
-        let start = |row: usize| self.pages.row(self.writes[row / heads].1, row % heads) * width;
-        let mut expected = Expected::new(side.cache_name, Rule::Exact, size, start)?;
-        let largest = dtype.largest();
-        for (row, elements) in expected.flat_mut().chunks_mut(width).enumerate() {
-            let source = self.writes[row / heads].0 * heads + row % heads;
-            side.new.read_with(source * width, elements, |x| {
-                Element::exact(dtype.round(match side.scale {
-                    Some(scale) => f64::from(x as f32 / scale).clamp(-largest, largest),
-                    None => x,
-                }))
-            });
+        let mut slots: BTreeMap<usize, Array2<f64>> = BTreeMap::new();
+        for &(token, slot) in &self.writes {
+            let mut written = Array2::zeros((heads, width));
+            for (head, row) in
+                written.rows_mut().into_iter().flat_map(|row| row.into_slice()).enumerate()
+            {
+                let start = (token * heads + head) * width;
+                match side.amax {
+                    Some(_) => read_finite(&side.cache_name[..1], side.new, start, row)?,
+                    None => side.new.read(start, row),
+                }
+            }
+            let largest = dtype.largest();
+            let scaled = |x: f64| {
+                side.scale.map_or(x, |scale| f64::from(x as f32 / scale).clamp(-largest, largest))
+            };
+            slots.insert(slot, written.mapv_into(|x| dtype.round(scaled(x))));
         }
+        match (side.amax.map(Quantizer::modelopt), side.cache_name) {
+            (None, _) => {}
+            (Some(quantizer), "k_cache") => {
+                slots.values_mut().for_each(|k| quantizer.apply_along(1, k, dtype))
+            }
+            (Some(quantizer), _) => self.quantize_values(side, quantizer, &mut slots)?,
+        }
+
+        let order: Vec<usize> = slots.keys().copied().collect();
+        let start = |row: usize| self.pages.row(order[row / heads], row % heads) * width;
+        let rule = if side.amax.is_some() { Rule::Values } else { Rule::Exact };
+        let mut expected =
+            Expected::new(side.cache_name, rule, (order.len() * heads, width), start)?;
+        expected
+            .flat_mut()
+            .iter_mut()
+            .zip(slots.values().flatten())
+            .for_each(|(e, x)| *e = Element::exact(*x));
         Ok(expected)
     }
+
+    /// A finished block may take in older keys, which then change too.
+    fn quantize_values(
+        &self,
+        side: &Side,
+        quantizer: Quantizer,
+        slots: &mut BTreeMap<usize, Array2<f64>>,
+    ) -> Result<()> {
+        let (heads, width) = (self.pages.heads, side.new.view.width());
+        for block in &self.finished_blocks {
+            let mut values = Array2::zeros((BLOCK, heads * width));
+            for (slot, row) in
+                block.iter().zip(values.rows_mut().into_iter().flat_map(|row| row.into_slice()))
+            {
+                match slots.get(slot) {
+                    Some(written) => {
+                        row.iter_mut().zip(written).for_each(|(x, written)| *x = *written)
+                    }
+                    None => row.chunks_mut(width).enumerate().try_for_each(|(head, older)| {
+                        read_finite(
+                            "v_cache",
+                            side.cache,
+                            self.pages.row(*slot, head) * width,
+                            older,
+                        )
+                    })?,
+                }
+            }
+            quantizer.apply_along(0, &mut values, side.cache.dtype());
+            for (slot, row) in block.iter().zip(values.rows()) {
+                slots.insert(
+                    *slot,
+                    Array2::from_shape_fn((heads, width), |(head, dim)| row[head * width + dim]),
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn finished_blocks(binder: &mut Binder, pool: Pages) -> Result<Vec<Vec<usize>>> {
+    // Rows past the last offset are padding.
+    let offsets = binder.required("cu_seqlens_q", INT, &["B+1"])?.to_vec();
+    let live = offsets.last().map_or(0, |end| *end as usize).min(binder.size("T"));
+    let new = binder.sequences("cu_seqlens_q", live)?;
+    let mut blocks = Vec::new();
+    for (b, (new, table)) in new.iter().zip(pool.tables(binder, new.len())?).enumerate() {
+        let (keys, added) = (table.keys, new.len());
+        require!(
+            added <= keys,
+            "`seq_lens_k`[{b}] is {keys}, but the sequence gets {added} new tokens"
+        );
+        let slots = |block: usize| {
+            (block * BLOCK..(block + 1) * BLOCK).map(|key| pool.slot(&table.pages, key)).collect()
+        };
+        blocks.extend(((keys - added) / BLOCK..keys / BLOCK).map(slots));
+    }
+    Ok(blocks)
 }
 
 fn writes(slot_mapping: Tensor, pages: Pages) -> Result<Vec<(usize, usize)>> {

@@ -6,9 +6,7 @@ use crate::bind::Binder;
 use crate::confusion::Confusion;
 use crate::error::{refuse, require};
 use crate::operation::{parse_params, to_params};
-use crate::{
-    DType, Element, Expected, Format, Inputs, Operation, Output, Params, Result, Rule, Tensor,
-};
+use crate::{DType, Expected, Format, Inputs, Operation, Output, Params, Result, Rule, Tensor};
 
 pub(crate) const OPERATION: Operation = Operation {
     name: "cast",
@@ -31,6 +29,7 @@ pub(crate) const OPERATION: Operation = Operation {
             misread: |call| call.set("saturate", false),
         },
     ],
+    approximations: &[],
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -88,19 +87,14 @@ impl<'a> Problem<'a> {
 
     fn expect(&self) -> Result<Expected> {
         let Self { format, input, settings } = self;
-        let (rows, width) = (input.view.rows(), input.view.width());
         let encodes = settings.direction == Direction::Encode;
         let rule = if encodes { Rule::Codes(*format) } else { Rule::Exact };
-        let mut expected =
-            Expected::new(self.output().name, rule, (rows, width), |row| row * width)?;
-        for (element, x) in expected.flat_mut().iter_mut().zip(input.to_vec()) {
-            let code = |code: Option<u16>| code.map_or(f64::NAN, f64::from);
-            *element = Element::exact(match (encodes, settings.saturate) {
-                (true, false) => code(format.encode(x)),
-                (true, true) => code(format.encode_saturating(x)),
-                (false, _) => format.decode(x as u16),
-            });
-        }
-        Ok(expected)
+        let code = |code: Option<u16>| code.map_or(f64::NAN, f64::from);
+        let convert = |x: f64| match (encodes, settings.saturate) {
+            (true, false) => code(format.encode(x)),
+            (true, true) => code(format.encode_saturating(x)),
+            (false, _) => format.decode(x as u16),
+        };
+        Expected::whole(&self.output(), rule, input.to_vec().into_iter().map(convert))
     }
 }

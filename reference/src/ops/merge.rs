@@ -26,6 +26,7 @@ pub(crate) const OPERATION: Operation = Operation {
     },
     expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(scope),
     confusions: &[LSE_BASE_2, LSE_BASE_E],
+    approximations: &[],
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

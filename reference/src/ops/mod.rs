@@ -6,6 +6,8 @@ pub mod cache_write;
 pub mod cast;
 pub mod inkling_prep;
 pub mod merge;
+pub mod nm_sparsify;
+pub mod nvfp4_qdq;
 pub mod pages;
 
 use serde::{Deserialize, Serialize};

@@ -2,9 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::bind::{Binder, FLOAT_OR_FP8};
-use crate::error::require;
+use crate::bind::{Binder, FLOAT_OR_FP8, INT};
+use crate::error::{refuse, require};
 use crate::{Result, Tensor};
+
+/// The most keys in one sequence.
+pub(crate) const MAX_KEYS: usize = 1 << 24;
 
 /// The order of the axes inside a page: token, head, dim or head, token, dim.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +26,12 @@ pub struct Pages {
     pub heads: usize,
 }
 
+/// One sequence's length, and the pages that hold its keys.
+pub(crate) struct Table {
+    pub keys: usize,
+    pub pages: Vec<usize>,
+}
+
 impl Pages {
     /// Binds `k_cache` and `v_cache`.
     pub(crate) fn bind<'a>(
@@ -38,6 +47,40 @@ impl Pages {
         let (count, size, heads) = (binder.size("P"), binder.size("S"), binder.width("Hkv")?);
         require!(size > 0, "`k_cache` has pages of 0 tokens");
         Ok((Self { layout, count, size, heads }, k, v))
+    }
+
+    /// Binds `block_table` and `seq_lens_k`, for the sequences of `cu_seqlens_q`.
+    pub(crate) fn tables(&self, binder: &mut Binder, sequences: usize) -> Result<Vec<Table>> {
+        binder.define("B", sequences, "`cu_seqlens_q`");
+        let table = binder.required("block_table", INT, &["B", "M"])?;
+        let lengths = binder.required("seq_lens_k", INT, &["B"])?.to_vec();
+        let (columns, Self { size, count, .. }) = (binder.size("M"), *self);
+        let sequence = |(b, keys): (usize, f64)| {
+            let allowed = (0.0..=MAX_KEYS as f64).contains(&keys);
+            require!(allowed, "`seq_lens_k`[{b}] is {keys}; the limits are 0 and {MAX_KEYS}");
+            let needed = (keys as usize).div_ceil(size);
+            require!(
+                needed <= columns,
+                "`seq_lens_k`[{b}] is {keys}, but `block_table` has only {columns} pages of {size}"
+            );
+            let mut pages = vec![0.0; needed];
+            table.read(b * columns, &mut pages);
+            if let Some(at) = pages.iter().position(|page| !(0.0..count as f64).contains(page)) {
+                let page = pages[at];
+                refuse!(
+                    "`block_table`[{b}, {at}] is page {page}, out of range: the cache has {count} pages"
+                );
+            }
+            Ok(Table {
+                keys: keys as usize,
+                pages: pages.into_iter().map(|page| page as usize).collect(),
+            })
+        };
+        lengths.into_iter().enumerate().map(sequence).collect()
+    }
+
+    pub(crate) fn slot(&self, pages: &[usize], key: usize) -> usize {
+        pages[key / self.size] * self.size + key % self.size
     }
 
     pub fn shape(&self, head_size: usize) -> [usize; 4] {

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod eval;
+pub mod explain;
 pub mod export;
 pub mod init;
 pub mod list;
@@ -31,7 +32,7 @@ pub struct Selection {
     /// Derive the cases again with one setting or parameter replaced, such as page_size=64
     #[arg(long = "set", value_name = "KEY=VALUE")]
     overrides: Vec<Override>,
-    /// Leave out cases that ask for more than the maths: stale-memory, odd-strides, huge-offsets
+    /// Leave out cases that ask for more than the maths: stale-memory, odd-strides, huge-offsets, lossy
     #[arg(long = "skip-tag", value_name = "TAG", value_delimiter = ',')]
     skipped_tags: Vec<Tag>,
     #[command(flatten)]
@@ -78,6 +79,12 @@ impl Sources {
             self.model.as_ref().map(|path| Model::read(path, self.tp.unwrap_or(1))).transpose()?;
         model.iter().flat_map(Model::summary).for_each(|line| eprintln!("{}", printable(&line)));
         Catalog::load_with(&self.suites, model.as_ref())
+    }
+
+    fn one_case(&self, id: &str) -> Result<Case> {
+        let mut cases = self.catalog()?.select(&[id.to_owned()], Tier::Stress)?;
+        ensure!(cases.len() == 1, "`{id}` matches {} cases; give one id", cases.len());
+        Ok(cases.remove(0))
     }
 
     /// A command that runs just this case again.

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use kernproof_cases::{Case, Tier};
+use kernproof_cases::Case;
 
 use super::{BackendArgs, Sources, own_command, seconds};
 use crate::cli::Exit;
@@ -32,10 +32,7 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let cases = args.sources.catalog()?.select(std::slice::from_ref(&args.id), Tier::Stress)?;
-    let [case] = &cases[..] else {
-        bail!("`{}` matches {} cases; give one id", args.id, cases.len())
-    };
+    let case = &args.sources.one_case(&args.id)?;
     let mut trial = Trial::new(args.backend.start()?, args.seed)?;
     let original = trial.run(case)?;
     ensure!(original.status.is_failure(), "nothing to shrink: {}", original.describe());

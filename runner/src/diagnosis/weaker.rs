@@ -52,9 +52,10 @@ pub fn causes(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Result<Vec<C
             return Ok(None);
         }
         let verdict = evidence.compare(&evidence.call.expect(evidence.before, &weaker)?)?;
-        Ok(verdict
-            .findings
-            .is_empty()
+        // A declaration that leaves most codes open would pass nearly anything.
+        let is_telling =
+            verdict.outputs.iter().all(|measure| 2 * measure.widened <= measure.elements);
+        Ok((is_telling && verdict.findings.is_empty())
             .then(|| verdict.outputs.iter().map(|m| m.rms_used).product()))
     };
     let confirmed = |weakenings: &[Weakening]| -> Result<Option<Cause>> {

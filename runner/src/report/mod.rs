@@ -43,6 +43,8 @@ pub struct Record {
     /// In a case of several steps, the operation that stopped it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_step: Option<String>,
+    #[serde(skip)]
+    pub steps_run: usize,
     #[serde(flatten)]
     pub verdict: Verdict,
     #[serde(flatten)]

@@ -25,6 +25,8 @@ struct Totals {
     budget_used: f64,
     /// Cases that were judged on chosen tokens.
     sampled: usize,
+    /// Widened elements, and all elements of the outputs that have any.
+    widened: (usize, usize),
 }
 
 /// Prints a line. A reader that has gone away, as `head` does, is no reason to stop.
@@ -42,7 +44,12 @@ pub fn printable(text: &str) -> String {
 
 pub fn describe(record: &Record) -> String {
     let mut lines = Vec::new();
-    lines.extend(record.failed_step.iter().map(|op| format!("in the step {op}")));
+    lines.extend(
+        record
+            .failed_step
+            .iter()
+            .map(|op| format!("in the step {op}, number {}", record.steps_run)),
+    );
     lines.extend(record.reason.clone());
     lines.extend(record.judged_tokens.map(|tokens| format!("judged on {tokens} chosen tokens")));
 
@@ -87,6 +94,10 @@ impl Terminal {
             let used =
                 record.verdict.outputs.iter().map(|output| output.bound_used.max(output.rms_used));
             totals.budget_used = used.fold(totals.budget_used, f64::max);
+            for output in record.verdict.outputs.iter().filter(|output| output.widened > 0) {
+                totals.widened =
+                    (totals.widened.0 + output.widened, totals.widened.1 + output.elements);
+            }
             totals.sampled += usize::from(record.judged_tokens.is_some());
         }
         if record.status == Status::Unsupported {
@@ -114,6 +125,14 @@ impl Terminal {
             let counts =
                 Status::ALL.map(|status| format!("{:>12}", count(&totals.statuses, status)));
             say(&format!("{op:<24}{}{:>13.2}", counts.concat(), totals.budget_used));
+        }
+        for (op, Totals { widened: (widened, of), .. }) in
+            self.by_operation.iter().filter(|(_, t)| t.widened.0 > 0)
+        {
+            let share = 100.0 * *widened as f64 / *of as f64;
+            say(&format!(
+                "{op}: where a code or a selection could go either way, {share:.1}% of the budgets were widened"
+            ));
         }
         let sampled: usize = self.by_operation.values().map(|totals| totals.sampled).sum();
         if sampled > 0 {

@@ -16,6 +16,8 @@ pub struct Measure {
     /// How many elements were judged, and how many of them are outside their bounds.
     pub elements: usize,
     pub outside: usize,
+    /// How many budgets were widened because a decision could go either way.
+    pub widened: usize,
     /// The largest error / bound, and the RMS of error / sigma over its limit. Either fails above 1.
     pub bound_used: f64,
     pub rms_used: f64,
@@ -84,6 +86,7 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, got: Tensor) -> M
         name: output.name,
         elements: expected.elements.len(),
         outside: tally.outside,
+        widened: expected.widened,
         bound_used: tally.ratio,
         rms_used,
         worst: tally.worst.map(|(at, value, element)| Worst {
@@ -117,6 +120,7 @@ fn error(rule: Rule, dtype: DType, got: f64, expected: &Element) -> f64 {
                 |code: f64| code < format.codes() as f64 && format.decode(code as u16).is_nan();
             got == value || (is_nan(got) && is_nan(value))
         }
+        Rule::Values => got == value || (got.is_nan() && value.is_nan()),
         _ => got.to_bits() == value.to_bits() || (got.is_nan() && value.is_nan()),
     };
     if agrees { 0.0 } else { f64::INFINITY }

@@ -6,6 +6,7 @@ mod declared;
 mod process;
 mod protocol;
 mod server;
+mod tail;
 
 pub use backend::{BackendName, Builtin};
 pub use client::{Done, Outcome, Worker};

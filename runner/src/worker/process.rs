@@ -1,19 +1,18 @@
 //! A child process that can be timed out, and that never outlives the run.
 
-use std::collections::VecDeque;
-use std::io::{BufReader, Read};
+use std::io::BufReader;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, Once};
-use std::thread::JoinHandle;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::tail::Tail;
 use crate::cli::Exit;
 
-const STDERR_TAIL_BYTES: usize = 4000;
 const POLL: Duration = Duration::from_millis(50);
 /// How long a worker gets to exit by itself, for instance to let a sanitizer report.
 const GRACE: Duration = Duration::from_secs(2);
@@ -30,8 +29,7 @@ pub fn interrupted() -> bool {
 pub struct Process {
     child: Child,
     pipes: Option<Pipes>,
-    stderr: Arc<Mutex<VecDeque<u8>>>,
-    stderr_reader: JoinHandle<()>,
+    stderr: Tail,
 }
 
 pub struct Pipes {
@@ -53,28 +51,19 @@ impl Process {
         // Its own group, so that whatever it starts can be killed with it.
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let (stderr, errors) = Tail::new()?;
+        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors);
         let mut child =
             piped.spawn().with_context(|| format!("cannot start {:?}", command.get_program()))?;
         GROUP.store(child.id(), Ordering::Relaxed);
 
-        let streams = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
-        let ((input, output), mut errors) = streams.context("the worker has no pipes")?;
+        let streams = child.stdin.take().zip(child.stdout.take());
+        let (input, output) = streams.context("the worker has no pipes")?;
         #[cfg(target_os = "linux")]
         let _ = rustix::pipe::fcntl_setpipe_size(&input, 1 << 20)
             .and(rustix::pipe::fcntl_setpipe_size(&output, 1 << 20));
-        let stderr = Arc::new(Mutex::new(VecDeque::new()));
-        let tail = Arc::clone(&stderr);
-        let stderr_reader = std::thread::spawn(move || {
-            let mut piece = [0; 4096];
-            while let (Ok(count @ 1..), Ok(mut tail)) = (errors.read(&mut piece), tail.lock()) {
-                tail.extend(&piece[..count]);
-                let excess = tail.len().saturating_sub(STDERR_TAIL_BYTES);
-                tail.drain(..excess);
-            }
-        });
         let pipes = Some(Pipes { input, output: BufReader::new(output) });
-        Ok(Self { child, pipes, stderr, stderr_reader })
+        Ok(Self { child, pipes, stderr })
     }
 
     /// Runs `talk` on the pipes, and kills the process if that takes too long.
@@ -118,9 +107,7 @@ impl Process {
 
     /// The end of what the process has written to stderr since the last call.
     pub fn take_stderr(&mut self) -> String {
-        let bytes: Vec<u8> =
-            self.stderr.lock().map(|mut tail| tail.drain(..).collect()).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).trim_end().to_owned()
+        self.stderr.take()
     }
 
     /// Closes the input, waits a moment, and kills. Returns the status if it exited by itself.
@@ -133,7 +120,7 @@ impl Process {
         drop(output);
         let _ = self.child.wait();
         GROUP.store(0, Ordering::Relaxed);
-        wait_until(|| self.stderr_reader.is_finished());
+
         status
     }
 }

@@ -1,6 +1,6 @@
 //! A broken tensor file gets exit 2 and a message that names the file and the cause.
 
-use kernproof_reference::DType::{BF16, F32, I32, U8};
+use kernproof_reference::DType::{BF16, E4M3, F32, I32, U8};
 use kernproof_tests::{File, Run, kernproof};
 use rstest::rstest;
 use serde_json::{Value, json};
@@ -36,6 +36,10 @@ fn offsets(q: &[f64], k: &[f64]) -> File {
         &[k.len()],
         k,
     )
+}
+
+fn of_x(op: &str, params: Value, x: f64) -> File {
+    File::new(json!({"op": op, "params": params})).with("in.x", F32, &[1], &[x])
 }
 
 /// A few kilobytes that describe 2^24 keys for each of 2^20 rows.
@@ -85,6 +89,24 @@ fn endless() -> File {
 #[case(File::new(json!({"op": "cast"})).with("in.x", F32, &[1], &[0.0]), "`format` is missing")]
 #[case(File::new(json!({"op": "cast", "params": {"format": "e2m1"}})).with("in.x", F32, &[1], &[f64::NAN]), "NaN")]
 #[case(small_attention().with("in.q", BF16, &[0, 1 << 40, 1], &[0.0]), "past the limit")]
+#[case(with_params(json!({"k_amax": 0})), "`k_amax` is 0")]
+#[case(with_params(json!({"q_amax": -1})), "`q_amax` is -1")]
+#[case(with_params(json!({"p_qdq": "nvfp4", "kv_tile": 24})), "`kv_tile` is 24")]
+#[case(with_params(json!({"kv_splits": 0})), "`kv_splits` is 0")]
+#[case(with_params(json!({"sparsity_n": 4})), "`sparsity_n` is 4")]
+#[case(with_params(json!({"sparsity_m": 6})), "`sparsity_m` is 6")]
+#[case(with_params(json!({"skip_softmax_threshold": 1})), "`skip_softmax_threshold` is 1")]
+#[case(with_params(json!({"v_cache_quantized": true})), "needs `v_qdq`")]
+#[case(with_params(json!({"k_qdq": "nvfp4", "k_scale": 2})), "`k_qdq` needs a `k_scale` of 1")]
+#[case(with_params(json!({"v_qdq": "nvfp4"})).with("in.v", E4M3, &[3, 1, 1], &[1.0]), "`v_qdq` cannot")]
+#[case(with_params(json!({"p_qdq": "nvfp4"})).with("in.v", E4M3, &[3, 1, 1], &[1.0]), "`p_qdq` nvfp4 cannot")]
+#[case(with_params(json!({"q_qdq": "nvfp4"})).with("in.q", BF16, &[2, 1, 1], &[f64::NAN]), "`q`[0, 0, 0] is NaN")]
+#[case(write_to(&[0.0, 1.0]).meta("case", json!({"op": "kv_cache_write", "params": {"v_qdq": "nvfp4"}})), "is missing")]
+#[case(of_x("nvfp4_qdq", json!({}), f64::INFINITY), "`x`[0] is inf")]
+#[case(of_x("nvfp4_qdq", json!({"global_amax": 0}), 1.0), "`global_amax` is 0")]
+#[case(of_x("nvfp4_qdq", json!({"axis": 1}), 1.0), "`axis` is 1")]
+#[case(of_x("nm_sparsify", json!({}), f64::NAN), "`x`[0] is NaN")]
+#[case(of_x("nm_sparsify", json!({"n": 5}), 1.0), "`n` is 5")]
 #[case(endless(), "past the limit")]
 fn a_bad_call_is_refused(#[case] file: File, #[case] phrase: &str) {
     let scratch = Scratch::new();

@@ -53,9 +53,17 @@ fn full_is_supported_on_every_target_and_launches_every_kernel() {
     for case in catalog.select(&[], Tier::Full).unwrap() {
         let Instance { memory, calls } = case.build(0).unwrap();
         for (target, launched) in Target::all().iter().zip(&mut launched) {
-            launched.extend(
-                calls.iter().flat_map(|call| check_support(call, &memory, target).expect(&case.id)),
-            );
+            for call in &calls {
+                match check_support(call, &memory, target) {
+                    Ok(kernels) => launched.extend(kernels),
+                    // Only the largest query groups of skip-softmax may not fit a small GPU.
+                    Err(why) => assert!(
+                        target.shared_bytes < 100 << 10 && why.to_string().contains("`q_tile`"),
+                        "{}: {why}",
+                        case.id
+                    ),
+                }
+            }
         }
     }
     for (target, launched) in Target::all().iter().zip(launched) {

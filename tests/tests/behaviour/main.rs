@@ -6,6 +6,7 @@ mod commands;
 mod coverage;
 mod deriving;
 mod diagnosis;
+mod lossy;
 mod verdict;
 mod workers;
 

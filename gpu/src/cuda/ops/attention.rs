@@ -1,11 +1,12 @@
 //! Sequences with few queries go to a split-KV decode launch, the others to a prefill launch.
 
 use anyhow::Result;
-use kernproof_reference::ops::attention::{Align, Problem, Sequence};
+use kernproof_reference::nvfp4::{Qdq, UNIT_AMAX};
+use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence};
 use kernproof_reference::{DType, View};
 
 use super::tiling::{HEAD_SIZES, Phase, Tiling};
-use super::{Launch, Planner, int, merge};
+use super::{Launch, Planner, amax, int, merge};
 use crate::cuda::args::{Tensor, c_struct};
 use crate::cuda::{Kernel, Target};
 use crate::unsupported;
@@ -51,12 +52,30 @@ c_struct!(Args {
     softcap: f32,
     v_scale: f32,
     lse_from_log2: f32,
-    padding: i32,
+    /// The rest is read only by the lossy build. A global scale of 0 turns its quantizer off.
+    q_global: f32,
+    k_global: f32,
+    v_global: f32,
+    p_global: f32,
+    p_is_fp8: i32,
+    /// Where the amax of Q is, if a launch has to find it.
+    q_amax: u64,
+    v_cache_quantized: i32,
+    sparsity_n: i32,
+    sparsity_m: i32,
+    dense_sink_tokens: i32,
+    dense_recent_tokens: i32,
+    log2_skip_threshold: f32,
+    /// With skip-softmax, heads are not folded: `group` is 1, and so many "KV heads" read each real one.
+    kv_repeat: i32,
+    block_rows: i32,
 });
 
 pub fn kernels(target: &Target) -> impl Iterator<Item = Kernel> {
-    let phases =
-        |sizes| [Phase::Prefill, Phase::Decode].map(|phase| Tiling::choose(sizes, phase, target));
+    let phases = |sizes| {
+        [Phase::Prefill, Phase::Decode, Phase::Lossy(32), Phase::Lossy(128)]
+            .map(|phase| Tiling::choose(sizes, phase, target))
+    };
     let tilings = HEAD_SIZES.into_iter().flat_map(phases).flatten();
     tilings.flat_map(|tiling| [DType::BF16, DType::F16].map(|dtype| kernel(dtype, &tiling)))
 }
@@ -64,6 +83,7 @@ pub fn kernels(target: &Target) -> impl Iterator<Item = Kernel> {
 fn kernel(dtype: DType, tiling: &Tiling) -> Kernel {
     let defines = vec![
         ("IS_BF16", usize::from(dtype == DType::BF16)),
+        ("LOSSY", usize::from(tiling.lossy)),
         ("DK", tiling.head_sizes.0),
         ("DV", tiling.head_sizes.1),
         ("WARPS_M", tiling.warps.0),
@@ -79,6 +99,9 @@ pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = &Problem::bind(&planner.call.params, &planner.inputs)?;
     let head_sizes = supported_head_sizes(problem, planner.call.output("out")?)?;
     let common = arguments(planner, problem)?;
+    if problem.settings.is_lossy() {
+        return plan_lossy(planner, problem, head_sizes, common);
+    }
     let (target, group) = (planner.target, problem.group());
     let decode_queries = (DECODE_ROWS / group).max(1);
 
@@ -103,25 +126,101 @@ pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         let per_sequence = row_blocks * problem.kv_heads;
         let keys = served().map(|sequence| visible_keys(&common, sequence)).max().unwrap_or(0);
         let splits = match phase {
-            Phase::Prefill => 1,
             Phase::Decode => tiling.splits(served().count() * per_sequence, keys, target),
+            _ => 1,
         };
-        let mut args = Args {
+        let args = Args {
             min_queries: int(*lengths.start())?,
             max_queries: int(max_queries)?,
             row_blocks: int(row_blocks)?,
             splits: int(splits)?,
             ..common
         };
-        let merge =
-            (splits > 1).then(|| redirect_to_scratch(planner, problem, &mut args)).transpose()?;
-        let blocks = problem.sequences.len() * per_sequence * splits;
-        let launch =
-            Launch::simple(kernel(problem.out_type(), &tiling), blocks, tiling.threads(), &args);
-        launches.push(Launch { shared_bytes: tiling.shared_bytes(), ..launch });
-        launches.extend(merge);
+        launches.extend(launch(planner, problem, &tiling, args)?);
     }
     Ok(launches)
+}
+
+/// One launch for every sequence, on the schedule of the call if the result depends on it.
+fn plan_lossy(
+    planner: &mut Planner,
+    problem: &Problem,
+    head_sizes: (usize, usize),
+    common: Args,
+) -> Result<Vec<Launch>> {
+    let (settings, target) = (&problem.settings, planner.target);
+    let (keys, splits) =
+        if settings.follows_schedule() { (settings.kv_tile, settings.kv_splits) } else { (32, 1) };
+    let Some(tiling) = Tiling::choose(head_sizes, Phase::Lossy(keys), target) else {
+        unsupported!("`kv_tile` {keys}: the kernels have 32, and 128 up to head size 128");
+    };
+    let (group, block_rows) =
+        if settings.skips() { (1, settings.q_tile) } else { (problem.group(), tiling.rows()) };
+    if block_rows > tiling.rows() {
+        unsupported!("`q_tile` {block_rows} needs more shared memory than {} has", target.name());
+    }
+    let finds_amax = settings.q_qdq == Qdq::Nvfp4 && settings.q_amax.is_none();
+    let q_shape = [problem.tokens, problem.q_heads, problem.head_size];
+    let search = finds_amax.then(|| amax::launch(planner, common.q, q_shape)).transpose()?;
+
+    let global =
+        |qdq: Qdq, amax: f64| if qdq == Qdq::Nvfp4 { amax as f32 / UNIT_AMAX } else { 0.0 };
+    let p_global = match settings.p_qdq {
+        PQdq::None => 0.0,
+        PQdq::Nvfp4 => global(Qdq::Nvfp4, settings.p_amax),
+        PQdq::Fp8 => settings.p_amax as f32 / 448.0,
+    };
+    let max_queries =
+        problem.sequences.iter().map(|sequence| sequence.queries.len()).max().unwrap_or(0);
+    let args = Args {
+        kv_heads: int(problem.q_heads / group)?,
+        group: int(group)?,
+        kv_repeat: int(problem.group() / group)?,
+        block_rows: int(block_rows)?,
+        min_queries: 1,
+        max_queries: int(max_queries)?,
+        row_blocks: int((int(max_queries * group)? as usize).div_ceil(block_rows))?,
+        splits: int(splits)?,
+        v_scale: common.v_scale * if p_global > 0.0 { p_global } else { 1.0 },
+        q_global: global(settings.q_qdq, settings.q_amax.unwrap_or(0.0)),
+        k_global: global(settings.k_qdq, settings.k_amax),
+        v_global: global(settings.v_qdq, settings.v_amax),
+        p_global,
+        p_is_fp8: (settings.p_qdq == PQdq::Fp8).into(),
+        q_amax: search.as_ref().map_or(0, |search| search.1),
+        v_cache_quantized: settings.v_cache_quantized.into(),
+        sparsity_n: int(settings.sparsity_n)?,
+        sparsity_m: int(settings.sparsity_m)?,
+        dense_sink_tokens: settings.dense_sink_tokens.min(NO_LIMIT as usize) as i32,
+        dense_recent_tokens: settings.dense_recent_tokens.min(NO_LIMIT as usize) as i32,
+        log2_skip_threshold: settings.skip_softmax_threshold.log2() as f32,
+        ..common
+    };
+    Ok(search
+        .map(|search| search.0)
+        .into_iter()
+        .chain(launch(planner, problem, &tiling, args)?)
+        .collect())
+}
+
+/// The kernel, and the merge of its splits if it has any.
+fn launch(
+    planner: &mut Planner,
+    problem: &Problem,
+    tiling: &Tiling,
+    mut args: Args,
+) -> Result<Vec<Launch>> {
+    let merge =
+        (args.splits > 1).then(|| redirect_to_scratch(planner, problem, &mut args)).transpose()?;
+    let counts = [args.row_blocks, args.kv_heads, args.splits];
+    let blocks = counts
+        .iter()
+        .fold(problem.sequences.len(), |blocks, count| blocks.saturating_mul(*count as usize));
+    let attend =
+        Launch::simple(kernel(problem.out_type(), tiling), blocks, tiling.threads(), &args);
+    Ok(std::iter::once(Launch { shared_bytes: tiling.shared_bytes(), ..attend })
+        .chain(merge)
+        .collect())
 }
 
 fn visible_keys(args: &Args, sequence: &Sequence) -> usize {

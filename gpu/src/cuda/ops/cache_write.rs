@@ -1,7 +1,7 @@
 use anyhow::Result;
 use kernproof_reference::ops::cache_write::{Problem, Side};
 
-use super::{Launch, Planner, int};
+use super::{Launch, Planner, cache_qdq, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
 
@@ -20,7 +20,7 @@ pub fn kernel() -> Kernel {
 }
 
 pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
-    let Problem { pages, sides, .. } = Problem::bind(&planner.call.params, &planner.inputs)?;
+    let problem @ Problem { pages, .. } = Problem::bind(&planner.call.params, &planner.inputs)?;
     let launch = |side: &Side| {
         let args = Args {
             tokens: planner.tensor(side.new.view),
@@ -31,7 +31,8 @@ pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
             head_size: int(side.new.view.width())?,
             scale: side.scale.unwrap_or(1.0),
         };
-        Ok(Launch::simple(kernel(), side.new.shape()[0], 256, &args))
+        let write = Launch::simple(kernel(), side.new.shape()[0], 256, &args);
+        anyhow::Ok(std::iter::once(write).chain(cache_qdq::launch(planner, &problem, side)?))
     };
-    sides.iter().map(launch).collect()
+    Ok(launch(&problem.sides[0])?.chain(launch(&problem.sides[1])?).collect())
 }

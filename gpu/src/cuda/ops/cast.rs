@@ -5,9 +5,6 @@ use kernproof_reference::ops::cast::{Direction, Problem};
 use super::{Launch, Planner};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Format, Tensor, c_struct};
-use crate::unsupported;
-
-const THREADS: usize = 256;
 
 c_struct!(Args {
     values: Tensor,
@@ -24,13 +21,7 @@ pub fn kernel() -> Kernel {
 
 pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
     let problem = Problem::bind(&planner.call.params, &planner.inputs)?;
-    let flat = |view: &View| -> Result<Tensor> {
-        let packed = |shape: &[usize]| View::packed(view.buffer, view.offset, view.dtype, shape);
-        if *view != packed(&view.shape) {
-            unsupported!("cast takes only contiguous tensors");
-        }
-        Ok(planner.tensor(&packed(&[view.count()])))
-    };
+    let flat = |view: &View| planner.reshaped(view, &[view.count()]);
     let (input, output) =
         (flat(problem.input.view)?, flat(planner.call.output(problem.output().name)?)?);
     let (count, decodes) =
@@ -43,5 +34,5 @@ pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
         decodes: decodes.into(),
         saturates: problem.settings.saturate.into(),
     };
-    Ok(vec![Launch::simple(kernel(), count.div_ceil(THREADS), THREADS, &args)])
+    Ok(vec![Launch::per_element(kernel(), count, &args)])
 }

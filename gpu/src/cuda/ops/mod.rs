@@ -1,10 +1,14 @@
 //! Turns a call into launches, or says why it cannot. Nothing here needs a GPU.
 
+mod amax;
 mod attention;
+mod cache_qdq;
 mod cache_write;
 mod cast;
 mod inkling_prep;
 mod merge;
+mod nm_sparsify;
+mod nvfp4_qdq;
 mod tiling;
 
 use anyhow::Result;
@@ -36,13 +40,22 @@ struct Planner<'a> {
 
 /// Every kernel that can be launched on a target.
 pub fn kernels(target: &Target) -> Vec<Kernel> {
-    let others = [merge::kernel(), cache_write::kernel(), inkling_prep::kernel(), cast::kernel()];
+    let others = [
+        merge::kernel(),
+        cache_write::kernel(),
+        inkling_prep::kernel(),
+        cast::kernel(),
+        amax::kernel(),
+        cache_qdq::kernel(),
+        nvfp4_qdq::kernel(),
+        nm_sparsify::kernel(),
+    ];
     attention::kernels(target).chain(others).collect()
 }
 
 /// The kernels that a call would launch. A refusal is an [`Unsupported`](crate::Unsupported) error.
 pub fn check_support(call: &Call, memory: &Memory, target: &Target) -> Result<Vec<Kernel>> {
-    let launches = plan(call, memory, target, &vec![0; memory.buffers().len()], &mut |_| Ok(0))?;
+    let launches = plan(call, memory, target, &vec![0; memory.buffers().len()], &mut |_| Ok(8))?;
     Ok(launches.into_iter().map(|launch| launch.kernel).collect())
 }
 
@@ -67,6 +80,8 @@ pub fn plan(
         "merge_attention_states" => merge::plan(planner)?,
         "kv_cache_write" => cache_write::plan(planner)?,
         "inkling_qkv_prep" => inkling_prep::plan(planner)?,
+        "nvfp4_qdq" => nvfp4_qdq::plan(planner)?,
+        "nm_sparsify" => nm_sparsify::plan(planner)?,
         "cast" => cast::plan(planner)?,
         op => unsupported!("cuda has no kernel for {op}"),
     };
@@ -88,6 +103,15 @@ impl Planner<'_> {
         Ok(self.tensor(self.call.output(name)?))
     }
 
+    /// A contiguous tensor under another shape.
+    fn reshaped(&self, view: &View, shape: &[usize]) -> Result<Tensor> {
+        let packed = |shape: &[usize]| View::packed(view.buffer, view.offset, view.dtype, shape);
+        if *view != packed(&view.shape) {
+            unsupported!("{} takes only contiguous tensors", self.call.op);
+        }
+        Ok(self.tensor(&packed(shape)))
+    }
+
     /// A cache indexed by page, token, head and dim, whatever its layout.
     fn cache(&self, name: &str, layout: KvLayout) -> Tensor {
         let mut cache = self.input(name);
@@ -99,6 +123,11 @@ impl Planner<'_> {
 }
 
 impl Launch {
+    /// A thread for each of `count` things.
+    fn per_element(kernel: Kernel, count: usize, args: &impl bytemuck::NoUninit) -> Self {
+        Self::simple(kernel, count.div_ceil(256), 256, args)
+    }
+
     /// A launch without shared memory.
     fn simple(
         kernel: Kernel,

@@ -14,6 +14,8 @@ const LEAST_SPLIT_KEYS: usize = 256;
 pub enum Phase {
     Prefill,
     Decode,
+    /// Quantized or sparse, in tiles of so many keys.
+    Lossy(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +26,7 @@ pub struct Tiling {
     /// Tiles of 16 rows in one warp.
     pub m_tiles: usize,
     pub keys: usize,
+    pub lossy: bool,
 }
 
 impl Tiling {
@@ -37,8 +40,20 @@ impl Tiling {
             (Phase::Decode, ..=128) => &[((1, 1), 1, 32)],
             (Phase::Decode, ..=256) => &[((1, 2), 1, 32)],
             (Phase::Decode, _) => &[((1, 4), 1, 32)],
+            (Phase::Lossy(32), ..=256) => &[((8, 1), 1, 32), ((4, 1), 1, 32)],
+            (Phase::Lossy(32), _) => &[((4, 2), 1, 32), ((1, 2), 1, 32)],
+            (Phase::Lossy(128), ..=128) if head_sizes.0 <= 128 => {
+                &[((8, 1), 1, 128), ((4, 1), 1, 128)]
+            }
+            (Phase::Lossy(_), _) => &[],
         };
-        let tiling = |&(warps, m_tiles, keys)| Self { head_sizes, warps, m_tiles, keys };
+        let tiling = |&(warps, m_tiles, keys)| Self {
+            head_sizes,
+            warps,
+            m_tiles,
+            keys,
+            lossy: matches!(phase, Phase::Lossy(_)),
+        };
         candidates.iter().map(tiling).find(|tiling| tiling.shared_bytes() <= target.shared_bytes)
     }
 

@@ -6,53 +6,59 @@
 use std::ops::Range;
 
 use ndarray::linalg::general_mat_mul;
-use ndarray::{Array2, ArrayViewMut1, Zip, s};
+use ndarray::{Array2, Zip, s};
 use rayon::prelude::*;
 
-use super::budget::{ElementSums, ProductSizes, Roundings, RowSums};
+use super::budget::{ElementSums, ProductSizes, Roundings};
 use super::confusions::{EMPTY_LSE_POSITIVE, HEAD_MODULO, SINK_TWICE};
+use super::lossy::Operands;
 use super::score::Row;
+use super::weights::{Softmax, Weights, budget_factor};
 use super::{Problem, Sequence};
 use crate::bind::read_finite;
-use crate::format::power_of_two;
+use crate::error::require;
+use crate::nvfp4::{BLOCK, Qdq};
 use crate::operation::require_affordable;
-use crate::precision::U32;
 use crate::{Element, Expected, Result, Rule, Scope, Tensor};
 
 const MAX_BLOCK_ROWS: usize = 192;
 const MAX_BLOCK_SCORES: usize = 1 << 23;
+/// The rows of a query group decide together, so they cannot be cut into smaller blocks.
+const MAX_GROUP_SCORES: usize = 1 << 26;
 const KEY_CHUNK: usize = 128;
-/// Budget sums raise smaller weights and relative values to this, so that no square underflows f32.
-const LEAST_FACTOR: f32 = power_of_two(-31) as f32;
+
+/// What all blocks of a call share.
+struct Context<'a> {
+    problem: &'a Problem<'a>,
+    roundings: Roundings,
+    operands: Operands,
+    confusion: Option<&'static str>,
+}
 
 struct Block<'a> {
-    problem: &'a Problem<'a>,
-    roundings: &'a Roundings,
+    context: &'a Context<'a>,
     sequence: &'a Sequence,
     kv_head: usize,
-    confusion: Option<&'static str>,
     /// Token and query head.
     rows: Vec<(usize, usize)>,
 }
 
-/// The softmax of a block: a matrix row for each of its rows, a column for each of its `keys`.
-struct Weights {
-    keys: Range<usize>,
-    p: Array2<f64>,
-    /// The relative error of each weight.
-    errors: Array2<f32>,
-    sums: Vec<RowSums>,
-    /// See [`Roundings::underflow`].
-    underflow: Vec<(f64, f64)>,
+/// What a block reports of the budgets in `out`.
+#[derive(Default)]
+struct Counts {
+    independent: f64,
+    widened: usize,
 }
 
 pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
     let (heads, width) = (problem.q_heads, problem.v_head_size);
-    let tokens = scope.tokens(problem.tokens);
+    let tokens = with_their_groups(problem, scope.tokens(problem.tokens));
     let mut out = Expected::per_head("out", &tokens, heads, width)?;
     let mut lse = Expected::per_head("lse", &tokens, heads, 1)?;
-    let roundings = Roundings::new(problem, &scope.precision);
-    let blocks = plan(problem, &roundings, &tokens, scope.confusion)?;
+    let (roundings, operands) =
+        (Roundings::new(problem, &scope.precision), Operands::new(problem)?);
+    let context = Context { problem, roundings, operands, confusion: scope.confusion };
+    let blocks = context.plan(&tokens)?;
 
     // Results are listed block after block, so that each block fills its own stretch.
     lse.starts = blocks.iter().flat_map(|block| &block.rows).map(|(t, h)| t * heads + h).collect();
@@ -63,13 +69,13 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
         let out = out_rest.split_off_mut(..block.rows.len() * width);
         work.push((block, out.zip(lse_rest.split_off_mut(..block.rows.len()))));
     }
-    let work = work.into_par_iter().with_max_len(1);
-    let independent = work.map(|(block, results)| {
+    let counts = work.into_par_iter().with_max_len(1).map(|(block, results)| {
         let (out, lse) = results.expect("the blocks cover the rows exactly");
         block.attend(out, lse)
     });
-    let independent = independent.collect::<Result<Vec<f64>>>()?.into_iter().sum();
-    out.rule = Rule::Budget { independent };
+    let counts = counts.collect::<Result<Vec<Counts>>>()?;
+    out.rule = Rule::Budget { independent: counts.iter().map(|counts| counts.independent).sum() };
+    out.widened = counts.iter().map(|counts| counts.widened).sum();
     if scope.confusion == Some(EMPTY_LSE_POSITIVE) {
         lse.flat_mut()
             .iter_mut()
@@ -79,71 +85,98 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
     Ok(vec![out, lse])
 }
 
-fn plan<'a>(
-    problem: &'a Problem<'a>,
-    roundings: &'a Roundings,
-    tokens: &[usize],
-    confusion: Option<&'static str>,
-) -> Result<Vec<Block<'a>>> {
-    let (group, mut blocks, mut pairs) = (problem.group(), Vec::new(), 0.0);
-    for sequence in &problem.sequences {
-        let first_at = |token: usize| tokens.partition_point(|chosen| *chosen < token);
-        let tokens = &tokens[first_at(sequence.queries.start)..first_at(sequence.queries.end)];
-        pairs += tokens.iter().map(|t| problem.visible(sequence, *t).len() as f64).sum::<f64>();
-        let block_rows = (MAX_BLOCK_SCORES / sequence.keys.max(1)).clamp(1, MAX_BLOCK_ROWS);
-        for kv_head in 0..problem.kv_heads {
-            let heads = match confusion {
-                Some(HEAD_MODULO) => (kv_head..problem.q_heads).step_by(problem.kv_heads),
-                _ => (kv_head * group..(kv_head + 1) * group).step_by(1),
-            };
-            let rows: Vec<_> = tokens.iter().flat_map(|t| heads.clone().map(|h| (*t, h))).collect();
-            let block = |rows: &[_]| Block {
-                problem,
-                roundings,
-                sequence,
-                kv_head,
-                confusion,
-                rows: rows.to_vec(),
-            };
-            blocks.extend(rows.chunks(block_rows).map(block));
-        }
+/// With skip-softmax, a token depends on the others of its query group.
+fn with_their_groups(problem: &Problem, tokens: Vec<usize>) -> Vec<usize> {
+    if !problem.settings.skips() {
+        return tokens;
     }
-    require_affordable(
-        pairs * (problem.q_heads * (problem.head_size + problem.v_head_size)) as f64,
-    )?;
-    Ok(blocks)
+    let size = problem.settings.q_tile;
+    let groups = problem.sequences.iter().flat_map(|Sequence { queries, .. }| {
+        queries.clone().step_by(size).map(move |start| start..queries.end.min(start + size))
+    });
+    let first_at = |token: usize| tokens.partition_point(|chosen| *chosen < token);
+    groups.filter(|group| first_at(group.start) < first_at(group.end)).flatten().collect()
+}
+
+impl Context<'_> {
+    fn plan(&self, tokens: &[usize]) -> Result<Vec<Block<'_>>> {
+        let (problem, group) = (self.problem, self.problem.group());
+        let (mut blocks, mut pairs) = (Vec::new(), 0.0);
+        for sequence in &problem.sequences {
+            let first_at = |token: usize| tokens.partition_point(|chosen| *chosen < token);
+            let tokens = &tokens[first_at(sequence.queries.start)..first_at(sequence.queries.end)];
+            pairs += tokens.iter().map(|t| problem.visible(sequence, *t).len() as f64).sum::<f64>();
+            for kv_head in 0..problem.kv_heads {
+                let heads = match self.confusion {
+                    Some(HEAD_MODULO) => (kv_head..problem.q_heads).step_by(problem.kv_heads),
+                    _ => (kv_head * group..(kv_head + 1) * group).step_by(1),
+                };
+                let block = |rows: &[(usize, usize)]| Block {
+                    context: self,
+                    sequence,
+                    kv_head,
+                    rows: rows.to_vec(),
+                };
+                if problem.settings.skips() {
+                    let (size, keys) = (problem.settings.q_tile, sequence.keys);
+                    let fits = size.min(tokens.len()) * keys <= MAX_GROUP_SCORES;
+                    require!(
+                        fits,
+                        "`q_tile` {size} times {keys} keys is past the limit of 2^{}",
+                        MAX_GROUP_SCORES.ilog2()
+                    );
+                    for head in heads {
+                        let rows: Vec<_> = tokens.iter().map(|token| (*token, head)).collect();
+                        blocks.extend(rows.chunks(size).map(block));
+                    }
+                } else {
+                    let rows: Vec<_> =
+                        tokens.iter().flat_map(|t| heads.clone().map(|h| (*t, h))).collect();
+                    let size = (MAX_BLOCK_SCORES / sequence.keys.max(1)).clamp(1, MAX_BLOCK_ROWS);
+                    blocks.extend(rows.chunks(size).map(block));
+                }
+            }
+        }
+        require_affordable(
+            pairs * (problem.q_heads * (problem.head_size + problem.v_head_size)) as f64,
+        )?;
+        Ok(blocks)
+    }
 }
 
 impl Block<'_> {
-    /// Fills `out` and `lse`. Returns how many of the errors in `out` are independent.
-    fn attend(&self, out: &mut [Element], lse: &mut [Element]) -> Result<f64> {
-        let rows = self.rows.iter().map(|&(t, h)| Row::new(self.problem, self.sequence, t, h));
+    fn attend(&self, out: &mut [Element], lse: &mut [Element]) -> Result<Counts> {
+        let Context { problem, roundings, confusion, .. } = self.context;
+        let rows = self.rows.iter().map(|&(t, h)| Row::new(problem, self.sequence, t, h));
         let mut rows = rows.collect::<Result<Vec<_>>>()?;
-        if self.confusion == Some(SINK_TWICE) {
+        if *confusion == Some(SINK_TWICE) {
             rows.iter_mut().for_each(|row| row.sink += std::f64::consts::LN_2);
         }
         let seen = rows.iter().map(|row| row.visible.clone()).filter(|keys| !keys.is_empty());
-        let keys = seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0);
+        let mut keys = seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0);
+        if problem.settings.v_qdq == Qdq::Nvfp4 {
+            // A block of V shares its scale with keys that no row may see.
+            keys = keys.start / BLOCK * BLOCK
+                ..keys.end.next_multiple_of(BLOCK).min(self.sequence.keys);
+        }
 
-        let (mut p, sizes) = self.products(&rows, keys.clone())?;
-        let mut errors = Array2::zeros(p.raw_dim());
-        let softmax = rows.iter().zip(sizes).zip(p.rows_mut().into_iter().zip(errors.rows_mut()));
-        let (sums, underflow) = softmax
-            .map(|((row, sizes), (p, errors))| self.softmax(row, sizes, keys.start, p, errors))
-            .unzip();
-        let weights = Weights { keys, p, errors, sums, underflow };
-
-        self.weigh_values(&weights, out)?;
-        lse.iter_mut().zip(&weights.sums).for_each(|(lse, sums)| *lse = self.roundings.lse(sums));
+        let (products, sizes) = self.products(&rows, keys.clone())?;
+        let weights = Softmax { problem, sequence: self.sequence, roundings }
+            .weights(&rows, keys, products, &sizes);
+        let widened = self.weigh_values(&weights, out)?;
+        lse.iter_mut().zip(&weights.rows).for_each(|(lse, row)| *lse = roundings.lse(&row.sums));
         // A row's errors come from its weights, so no more are independent than keys matter.
-        let width = self.problem.v_head_size as f64;
-        let rows_with_keys = weights.sums.iter().filter(|sums| sums.squares > 0.0);
-        Ok(rows_with_keys.map(|sums| sums.squares.recip().min(width).min(sums.keys)).sum())
+        let rows_with_keys =
+            weights.rows.iter().map(|row| &row.sums).filter(|sums| sums.squares > 0.0);
+        let independent = rows_with_keys
+            .map(|sums| sums.squares.recip().min(problem.v_head_size as f64).min(sums.keys));
+        Ok(Counts { independent: independent.sum(), widened })
     }
 
     fn gather(&self, name: &str, tensor: Tensor, keys: Range<usize>) -> Result<Array2<f64>> {
-        let name = if self.problem.pages.is_some() { &format!("{name}_cache") } else { name };
-        gather(name, tensor, keys.map(|key| self.problem.kv_row(self.sequence, key, self.kv_head)))
+        let problem = self.context.problem;
+        let name = if problem.pages.is_some() { &format!("{name}_cache") } else { name };
+        gather(name, tensor, keys.map(|key| problem.kv_row(self.sequence, key, self.kv_head)))
     }
 
     /// The scaled products of every row with every key.
@@ -152,16 +185,18 @@ impl Block<'_> {
         rows: &[Row],
         keys: Range<usize>,
     ) -> Result<(Array2<f64>, Vec<ProductSizes>)> {
-        let problem = self.problem;
-        let q = gather("q", problem.q, self.rows.iter().map(|(t, h)| t * problem.q_heads + h))?;
+        let Context { problem, roundings, operands, .. } = self.context;
+        let mut q = gather("q", problem.q, self.rows.iter().map(|(t, h)| t * problem.q_heads + h))?;
+        operands.queries(&mut q);
         let q = q * problem.product_scale();
         let q_abs = q.mapv(|x| x.abs() as f32);
-        let q_squares = self.roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
+        let q_squares = roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
 
         let mut products = Array2::zeros((rows.len(), keys.len()));
         let mut sizes = vec![ProductSizes::default(); rows.len()];
         for chunk in chunks(keys.clone()) {
-            let k = self.gather("k", problem.k, chunk.clone())?;
+            let mut k = self.gather("k", problem.k, chunk.clone())?;
+            operands.keys(&mut k, problem.k.dtype());
             let columns = s![.., chunk.start - keys.start..chunk.end - keys.start];
             general_mat_mul(1.0, &q, &k.t(), 0.0, &mut products.slice_mut(columns));
 
@@ -180,77 +215,30 @@ impl Block<'_> {
         Ok((products, sizes))
     }
 
-    /// Turns one row of products into weights, and fills in their relative errors.
-    fn softmax(
-        &self,
-        row: &Row,
-        products: ProductSizes,
-        first_key: usize,
-        p: ArrayViewMut1<f64>,
-        errors: ArrayViewMut1<f32>,
-    ) -> (RowSums, (f64, f64)) {
-        let (p, errors) = p.into_slice().zip(errors.into_slice()).expect("rows are contiguous");
-        let inside = |key: usize| key.saturating_sub(first_key).min(p.len());
-        let visible = inside(row.visible.start)..inside(row.visible.end);
-        p[..visible.start].fill(0.0);
-        p[visible.end..].fill(0.0);
-        let (p, errors) = (&mut p[visible.clone()], &mut errors[visible]);
-
-        let shared_error = self.roundings.row_weight_error(row, self.sequence.keys, products);
-        let mut top = row.sink;
-        for (key, (p, error)) in row.visible.clone().zip(p.iter_mut().zip(&mut *errors)) {
-            let score = row.score(key, *p);
-            (*p, *error) =
-                (score.value, (shared_error + self.roundings.key_weight_error(&score)) as f32);
-            top = top.max(score.value);
-        }
-        let mut sums =
-            RowSums { keys: p.len() as f64, products, top, lse: top, ..RowSums::default() };
-        if top == f64::NEG_INFINITY {
-            p.fill(0.0);
-            errors.fill(0.0);
-            return (sums, (0.0, 0.0));
-        }
-
-        let mut total = (row.sink - top).exp();
-        if total > 0.0 {
-            sums.weight_error = total * self.roundings.sink_weight_error(row.sink);
-        }
-        let mut previous = f64::NAN;
-        for (p, error) in p.iter_mut().zip(errors) {
-            let below = top - *p;
-            // Smaller weights are far below f32's range, and subnormal arithmetic is slow.
-            (*p, *error) = match below < 300.0 {
-                true => ((-below).exp(), *error + (2.0 * U32 * below) as f32),
-                false => (0.0, 0.0),
-            };
-            total += *p;
-            sums.squares += *p * *p;
-            sums.weight_error += *p * f64::from(*error);
-            sums.tied += if below == previous { *p } else { 0.0 };
-            previous = below;
-        }
-        let largest = total.recip();
-        p.iter_mut().for_each(|p| *p *= largest);
-        sums.lse = top + total.ln();
-        sums.squares *= largest * largest;
-        sums.weight_error *= largest;
-        sums.tied *= largest;
-        (sums, self.roundings.underflow(largest))
-    }
-
-    fn weigh_values(&self, weights: &Weights, out: &mut [Element]) -> Result<()> {
-        let size = (self.rows.len(), self.problem.v_head_size);
-        let [mut value, mut low, mut high, mut lin, mut quad, mut error] =
+    /// Fills `out`, and returns how many of its elements an open decision has widened.
+    fn weigh_values(&self, weights: &Weights, out: &mut [Element]) -> Result<usize> {
+        let Context { problem, roundings, operands, .. } = self.context;
+        let size = (self.rows.len(), problem.v_head_size);
+        let [mut value, mut low, mut high, mut lin, mut quad, mut error, mut steps] =
             std::array::from_fn(|_| Array2::<f64>::zeros(size));
         for chunk in chunks(weights.keys.clone()) {
-            let v =
-                self.gather("v", self.problem.v, chunk.clone())? * self.problem.settings.v_scale;
+            let mut v = self.gather("v", problem.v, chunk.clone())?;
+            operands.values(
+                &mut v,
+                problem.first_raw_key(self.sequence).saturating_sub(chunk.start),
+                problem.v.dtype(),
+            );
+            let v = v * problem.settings.v_scale;
             let columns = chunk.start - weights.keys.start..chunk.end - weights.keys.start;
             general_mat_mul(1.0, &weights.p.slice(s![.., columns.clone()]), &v, 1.0, &mut value);
             Zip::from(&mut low).and(&mut high).and(&value).for_each(|low, high, &value| {
                 (*low, *high) = (value.min(*low), value.max(*high));
             });
+            for (mut sums, row) in steps.rows_mut().into_iter().zip(&weights.rows) {
+                for (key, step) in row.steps.iter().filter(|(key, _)| chunk.contains(key)) {
+                    sums.zip_mut_with(&v.row(key - chunk.start), |sum, v| *sum += step * v.abs());
+                }
+            }
 
             let unit = v.fold(f64::MIN_POSITIVE, |largest, x| x.abs().max(largest));
             let per_unit = unit.recip();
@@ -264,46 +252,25 @@ impl Block<'_> {
             let square = |x: f32| x * x;
             add(&mut quad, rounded.mapv_into(square).dot(&v.mapv_into(square)), unit * unit);
         }
-        for (row, (out, sums)) in out.chunks_mut(size.1).zip(&weights.sums).enumerate() {
+
+        let mut widened = 0;
+        for (row, (out, weights)) in out.chunks_mut(size.1).zip(&weights.rows).enumerate() {
             for (channel, out) in out.iter_mut().enumerate() {
                 let at = (row, channel);
-                let element = ElementSums {
+                let sums = ElementSums {
                     value: value[at],
                     lin: lin[at],
                     quad: quad[at].sqrt(),
                     weight_error: error[at],
                     swing: high[at] - low[at],
+                    steps: steps[at],
                 };
-                *out = self.roundings.out(sums, &element);
+                *out = roundings.out(&weights.sums, &sums);
+                widened += usize::from(sums.widening(&weights.sums) > 0.0);
             }
         }
-        Ok(())
+        Ok(widened)
     }
-}
-
-impl Weights {
-    /// For each weight: the size that its rounding error is relative to, and its other errors.
-    fn budget_factors(&self, columns: Range<usize>) -> (Array2<f32>, Array2<f32>) {
-        let size = (self.sums.len(), columns.len());
-        let (mut rounded, mut moved) = (Array2::zeros(size), Array2::zeros(size));
-        for (row, &(subnormal, flushed)) in self.underflow.iter().enumerate() {
-            let at = s![row, columns.clone()];
-            let results = Zip::from(rounded.row_mut(row)).and(moved.row_mut(row));
-            results.and(self.p.slice(at)).and(self.errors.slice(at)).for_each(
-                |rounded, moved, &p, &error| {
-                    let lost = p < flushed;
-                    *rounded = budget_factor(if lost || p > subnormal { p } else { subnormal });
-                    *moved = budget_factor(p) * (error + if lost { 1.0 } else { 0.0 });
-                },
-            );
-        }
-        (rounded, moved)
-    }
-}
-
-#[inline]
-fn budget_factor(x: f64) -> f32 {
-    if x > 0.0 { LEAST_FACTOR.max(x as f32) } else { 0.0 }
 }
 
 fn chunks(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {

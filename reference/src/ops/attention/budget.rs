@@ -15,7 +15,7 @@ const FP8_SUM_ERROR: f64 = power_of_two(-10);
 pub(super) struct Roundings {
     out: DType,
     p: DType,
-    exp_error: f64,
+    pub exp_error: f64,
     tanh_error: f64,
     scores: f64,
     dot_product: f64,
@@ -51,6 +51,8 @@ pub(super) struct RowSums {
     pub weight_error: f64,
     /// The weight of the keys that score the same as their neighbour.
     pub tied: f64,
+    /// The weight of the keys that a kernel may keep or leave out.
+    pub doubt: f64,
 }
 
 /// The same for one output element.
@@ -64,6 +66,22 @@ pub(super) struct ElementSums {
     pub weight_error: f64,
     /// The range that the running sum Σ p v covers.
     pub swing: f64,
+    /// Σ |v| times the step that each weight may jump by
+    pub steps: f64,
+}
+
+impl RowSums {
+    /// The least share of the denominator that remains, whatever becomes of the doubtful keys.
+    fn certain(&self) -> f64 {
+        (1.0 - self.doubt).max(1.0 / 8.0)
+    }
+}
+
+impl ElementSums {
+    /// How far the open decisions of the row can move this element.
+    pub fn widening(&self, row: &RowSums) -> f64 {
+        (self.steps + row.doubt * self.value.abs()) / row.certain()
+    }
 }
 
 impl Roundings {
@@ -102,18 +120,18 @@ impl Roundings {
         self.q + self.k + self.fp8_products > 0.0
     }
 
-    /// The part of δ that all keys of a row share.
-    pub fn row_weight_error(&self, row: &Row, keys: usize, products: ProductSizes) -> f64 {
+    /// The part of a score's error that all keys of a row share.
+    pub fn row_score_error(&self, row: &Row, keys: usize, products: ProductSizes) -> f64 {
         let summing = 8.0 * U32 * products.lin + self.fp8_products * products.quad;
         let rounded_q = self.q * products.lin.min(2.0 * products.quad);
         // ALiBi may be formed from absolute positions.
         let reach = (keys as f64).max(row.position.abs() as f64);
-        self.exp_error + summing + rounded_q + 3.0 * U32 * row.slope.abs() * reach
+        summing + rounded_q + 3.0 * U32 * row.slope.abs() * reach
     }
 
-    /// The part of δ that grows with a key's own score.
+    /// The part that grows with a key's own score.
     #[inline]
-    pub fn key_weight_error(&self, score: &Score) -> f64 {
+    pub fn key_score_error(&self, score: &Score) -> f64 {
         let of_product = self.dot_product + self.fp8_products + self.tanh_error + 3.0 * self.scores;
         of_product * score.product.abs() + 3.0 * self.scores * score.biases
     }
@@ -132,9 +150,10 @@ impl Roundings {
 
     #[inline]
     pub fn out(&self, row: &RowSums, sums: &ElementSums) -> Element {
-        let ElementSums { value, lin, quad, weight_error, swing } = *sums;
+        let ElementSums { value, lin, quad, weight_error, swing, .. } = *sums;
+        let widening = Budget::systematic(sums.widening(row));
         if lin == 0.0 {
-            return Element::exact(0.0);
+            return widening.finish(0.0, self.out);
         }
         let size = value.abs();
         // How far independent relative errors of size 1 move the output, through both sums.
@@ -175,11 +194,11 @@ impl Roundings {
         if self.narrow_accumulator > 0.0 {
             // Chance errors add up as a random walk, those of a steadily growing sum in line.
             let steps = 1.0 + row.keys / 16.0;
-            let walk = steps.sqrt() * running + steps / 8.0 * (running - 4.0 * quad).max(0.0);
-            let walk = self.narrow_accumulator * walk;
-            budget = budget + random(2.0 * walk, ROUNDING_RMS * walk);
+            let walk = self.narrow_accumulator * steps.sqrt() * running;
+            let stall = self.narrow_accumulator * steps / 4.0 * (running - 4.0 * quad).max(0.0);
+            budget = budget + random(2.0 * walk, ROUNDING_RMS * walk) + Budget::systematic(stall);
         }
-        budget.finish(value, self.out)
+        (budget + widening).finish(value, self.out)
     }
 
     pub fn lse(&self, row: &RowSums) -> Element {
@@ -187,7 +206,12 @@ impl Roundings {
         let logarithm = 4.0 * U32 * (row.top.abs() + row.lse.abs());
         let products = row.products;
         let rounded_k = self.k * products.lin.min(products.quad * (1.0 + 3.0 * row.squares.sqrt()));
-        let bound = row.weight_error + self.exp_error + summing + logarithm + rounded_k;
+        let bound = row.weight_error
+            + self.exp_error
+            + summing
+            + logarithm
+            + rounded_k
+            + row.doubt / row.certain();
         Budget::systematic(bound / self.ln_base).finish(row.lse / self.ln_base, DType::F32)
     }
 }

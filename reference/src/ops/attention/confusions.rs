@@ -66,6 +66,12 @@ pub(super) const ALL: &[Confusion] = &[
     confusion("rel-logits-ignored", "ignores the relative logits", |call| {
         call.ignore("rel_logits")
     }),
+    confusion("q-not-quantized", "ignores q_qdq", |call| call.set("q_qdq", "none")),
+    confusion("k-not-quantized", "ignores k_qdq", |call| call.set("k_qdq", "none")),
+    confusion("p-not-quantized", "ignores p_qdq", |call| call.set("p_qdq", "none")),
+    confusion("v-not-quantized", "ignores v_qdq", |call| call.set("v_qdq", "none")),
+    confusion("sparsity-ignored", "ignores N:M sparsity", |call| call.set("sparsity_n", 0)),
+    confusion("skip-ignored", "skips no tile", |call| call.set("skip_softmax_threshold", 0.0)),
     confusion(
         EMPTY_LSE_POSITIVE,
         "gives a row without keys an LSE of +inf, not -inf",

@@ -3,20 +3,26 @@
 mod blocked;
 mod budget;
 mod confusions;
+mod decisions;
+mod lossy;
 #[cfg(test)]
 mod plain;
 mod score;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub use lossy::PQdq;
+
 use super::LseBase;
-use super::pages::{KvLayout, Pages};
-use crate::bind::{Binder, FLOAT, FLOAT_OR_FP8, INT, require_finite};
+use super::pages::{KvLayout, MAX_KEYS, Pages, Table};
+use crate::bind::{Binder, FLOAT, FLOAT_OR_FP8, require_finite};
 use crate::error::{refuse, require};
+use crate::nvfp4::{Qdq, UNIT_AMAX};
 use crate::operation::{parse_params, to_params};
 use crate::{DType, Inputs, Operation, Output, Params, Result, Tensor};
 
@@ -35,9 +41,6 @@ const INPUTS: &[&str] = &[
     "rel_logits",
 ];
 
-/// The most keys in one sequence.
-const MAX_KEYS: usize = 1 << 24;
-
 pub(crate) const OPERATION: Operation = Operation {
     name: "attention",
     inputs: INPUTS,
@@ -53,6 +56,7 @@ pub(crate) const OPERATION: Operation = Operation {
     },
     expect: |params, inputs, scope| blocked::expect(&Problem::bind(params, inputs)?, scope),
     confusions: confusions::ALL,
+    approximations: lossy::APPROXIMATIONS,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -69,6 +73,23 @@ pub struct Settings {
     pub k_scale: f64,
     pub v_scale: f64,
     pub lse_base: LseBase,
+    pub q_qdq: Qdq,
+    pub k_qdq: Qdq,
+    pub v_qdq: Qdq,
+    pub p_qdq: PQdq,
+    pub q_amax: Option<f64>,
+    pub k_amax: f64,
+    pub v_amax: f64,
+    pub p_amax: f64,
+    pub v_cache_quantized: bool,
+    pub kv_tile: usize,
+    pub kv_splits: usize,
+    pub q_tile: usize,
+    pub sparsity_n: usize,
+    pub sparsity_m: usize,
+    pub dense_sink_tokens: usize,
+    pub dense_recent_tokens: usize,
+    pub skip_softmax_threshold: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,6 +113,23 @@ impl Default for Settings {
             k_scale: 1.0,
             v_scale: 1.0,
             lse_base: LseBase::E,
+            q_qdq: Qdq::None,
+            k_qdq: Qdq::None,
+            v_qdq: Qdq::None,
+            p_qdq: PQdq::None,
+            q_amax: None,
+            k_amax: UNIT_AMAX.into(),
+            v_amax: UNIT_AMAX.into(),
+            p_amax: 1.0,
+            v_cache_quantized: false,
+            kv_tile: 32,
+            kv_splits: 1,
+            q_tile: 128,
+            sparsity_n: 0,
+            sparsity_m: 4,
+            dense_sink_tokens: 0,
+            dense_recent_tokens: 64,
+            skip_softmax_threshold: 0.0,
         }
     }
 }
@@ -116,6 +154,7 @@ impl Settings {
         for (side, window) in [("left", settings.window_left), ("right", settings.window_right)] {
             require!(window >= -1, "`window_{side}` is {window}; the least is -1, for no limit");
         }
+        settings.validate_lossy()?;
         Ok(settings)
     }
 
@@ -197,7 +236,7 @@ impl<'a> Problem<'a> {
             require!(binder.size("E") > 0, "`rel_logits` has an extent of 0");
         }
         let head_size = binder.width("Dk")?;
-        Ok(Self {
+        let problem = Self {
             scale: settings.scale_for(head_size),
             tokens: binder.size("Tq"),
             v_head_size: binder.width("Dv")?,
@@ -213,7 +252,9 @@ impl<'a> Problem<'a> {
             q_heads,
             kv_heads,
             head_size,
-        })
+        };
+        problem.validate_operands()?;
+        Ok(problem)
     }
 
     pub fn out_type(&self) -> DType {
@@ -228,9 +269,7 @@ impl<'a> Problem<'a> {
     /// The row of the K or V tensor that holds one head of a key.
     pub fn kv_row(&self, sequence: &Sequence, key: usize, kv_head: usize) -> usize {
         match self.pages {
-            Some(pages) => {
-                pages.row(sequence.pages[key / pages.size] * pages.size + key % pages.size, kv_head)
-            }
+            Some(pages) => pages.row(pages.slot(&sequence.pages, key), kv_head),
             None => (sequence.first_key + key) * self.kv_heads + kv_head,
         }
     }
@@ -255,28 +294,8 @@ fn paged_sequences(
     queries: Vec<Range<usize>>,
     pool: Pages,
 ) -> Result<Vec<Sequence>> {
-    binder.define("B", queries.len(), "`cu_seqlens_q`");
-    let table = binder.required("block_table", INT, &["B", "M"])?;
-    let lengths = binder.required("seq_lens_k", INT, &["B"])?.to_vec();
-    let (columns, size, count) = (binder.size("M"), pool.size, pool.count);
-    let sequence = |(b, (queries, keys)): (usize, (Range<usize>, f64))| {
-        let allowed = (0.0..=MAX_KEYS as f64).contains(&keys);
-        require!(allowed, "`seq_lens_k`[{b}] is {keys}; the limits are 0 and {MAX_KEYS}");
-        let needed = (keys as usize).div_ceil(size);
-        require!(
-            needed <= columns,
-            "`seq_lens_k`[{b}] is {keys}, but `block_table` has only {columns} pages of {size}"
-        );
-        let mut pages = vec![0.0; needed];
-        table.read(b * columns, &mut pages);
-        if let Some(at) = pages.iter().position(|page| !(0.0..count as f64).contains(page)) {
-            let page = pages[at];
-            refuse!(
-                "`block_table`[{b}, {at}] is page {page}, out of range: the cache has {count} pages"
-            );
-        }
-        let pages = pages.into_iter().map(|page| page as usize).collect();
-        Ok(Sequence { queries, keys: keys as usize, first_key: 0, pages })
-    };
-    queries.into_iter().zip(lengths).enumerate().map(sequence).collect()
+    let tables = pool.tables(binder, queries.len())?;
+    let sequence =
+        |(queries, Table { keys, pages })| Sequence { queries, keys, first_key: 0, pages };
+    Ok(queries.into_iter().zip(tables).map(sequence).collect())
 }

@@ -54,6 +54,7 @@ pub(crate) const OPERATION: Operation = Operation {
             misread: |call| call.set("eps", 0.0),
         },
     ],
+    approximations: &[],
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

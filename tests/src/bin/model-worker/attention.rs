@@ -2,24 +2,29 @@
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
-use kernproof_reference::ops::attention::{Align, Problem, Sequence};
+use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence};
 use kernproof_reference::{DType, Memory, Tensor};
 use rayon::prelude::*;
 
-use super::Model;
+use super::{Model, lossy};
+
+/// Vectors by KV head and key.
+type Heads = Vec<Vec<Vec<f32>>>;
 
 struct Kernel<'a> {
     model: &'a Model,
     problem: &'a Problem<'a>,
     sequence: &'a Sequence,
-    /// By KV head and key.
-    k: Vec<Vec<Vec<f32>>>,
-    v: Vec<Vec<Vec<f32>>>,
+    q_amax: f64,
+    k: Heads,
+    v: Heads,
 }
 
 pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
     let problem = &Problem::bind(&call.params, &call.inputs(memory)?)?;
     let (heads, settings) = (problem.q_heads, &problem.settings);
+    let q_amax =
+        settings.q_amax.unwrap_or(problem.q.to_vec().iter().fold(0.0, |top, x| x.abs().max(top)));
     let mut rows: Vec<(Vec<f32>, f32)> = Vec::new();
     for sequence in &problem.sequences {
         let side = |tensor: Tensor, scale: f64| {
@@ -29,8 +34,13 @@ pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
             let scale_all = |head| (0..sequence.keys).map(|at| key(head, at)).collect();
             (0..problem.kv_heads).map(scale_all).collect()
         };
-        let (k, v) = (side(problem.k, settings.k_scale), side(problem.v, settings.v_scale));
-        let kernel = Kernel { model, problem, sequence, k, v };
+        let (mut k, mut v): (Heads, Heads) =
+            (side(problem.k, settings.k_scale), side(problem.v, settings.v_scale));
+        k.iter_mut().flatten().for_each(|key| {
+            lossy::quantize_row(key, settings.k_qdq, settings.k_amax, problem.k.dtype())
+        });
+        v.iter_mut().for_each(|head| lossy::quantize_values(model, problem, head));
+        let kernel = Kernel { model, problem, sequence, q_amax, k, v };
         let indices = sequence.queries.start * heads..sequence.queries.end * heads;
         rows.par_extend(indices.into_par_iter().map(|row| kernel.row(row / heads, row % heads)));
     }
@@ -143,6 +153,8 @@ impl Kernel<'_> {
         };
 
         let mut q = real(self.model, problem, problem.q, row, settings.q_scale);
+        lossy::quantize_row(&mut q, settings.q_qdq, self.q_amax, DType::F32);
+        let (reversed, nudged) = (self.has("reversed-sums"), self.has("nudged-scores"));
         let mut scale = problem.scale as f32 * (1.0 + self.amount("scale-off", 0.01));
         if self.has("default-scale") {
             scale = (q.len() as f32).sqrt().recip();
@@ -163,7 +175,11 @@ impl Kernel<'_> {
 
         let score = |key: usize| {
             let distance = position - key as i64;
-            let mut x = scale * q.iter().zip(&k[key]).map(|(q, k)| q * k).sum::<f32>();
+            let products = q.iter().zip(&k[key]).map(|(q, k)| q * k);
+            let mut x = scale * if reversed { products.rev().sum::<f32>() } else { products.sum() };
+            if nudged {
+                x = if (key + row).is_multiple_of(2) { x.next_up() } else { x.next_down() };
+            }
             if cap > 0.0 {
                 x = cap * (x / cap).tanh() * (1.0 + tanh_errors[0] + tanh_errors[1] * wobble(x));
             }
@@ -178,7 +194,10 @@ impl Kernel<'_> {
             }
             (key, round(kept_in, x))
         };
-        (0..k.len()).filter(|key| visible(position - *key as i64)).map(score).collect()
+        let mut scores =
+            (0..k.len()).filter(|key| visible(position - *key as i64)).map(score).collect();
+        lossy::sparsify(self.model, problem, self.sequence.queries.len(), position, &mut scores);
+        scores
     }
 
     /// The normalised output and the natural LSE.
@@ -186,21 +205,27 @@ impl Kernel<'_> {
         let logits = || scores.iter().map(|score| score.1).chain(sink);
         let top = logits().fold(f32::NEG_INFINITY, f32::max);
         let exp_error = self.amount("exp-wobbles", 1.0 / 8192.0);
-        let exp = |x: f32| (x - top).exp() * (1.0 + exp_error * wobble(x - top));
+        let exp = |x: f32| self.model.exp(x - top) * (1.0 + exp_error * wobble(x - top));
         let phantom = if self.has("phantom-key") { exp(0.0) } else { 0.0 };
         let total = logits().map(|x| f64::from(exp(x))).sum::<f64>() as f32 + phantom;
 
         let p_type = if self.has("fp8-p") { DType::E4M3 } else { self.problem.out_type() };
-        let (early, late) = if self.has("normalise-first") { (total, 1.0) } else { (1.0, total) };
+        let (early, mut late) =
+            if self.has("normalise-first") { (total, 1.0) } else { (1.0, total) };
+        let weights = match self.problem.settings.p_qdq {
+            PQdq::None => scores.iter().map(|score| round(p_type, exp(score.1) / early)).collect(),
+            _ => lossy::quantized_weights(self.model, self.problem, scores, top, total),
+        };
+        if self.has("denominator-quantized") {
+            late = weights.iter().sum();
+        }
         let (accumulator, truncates) =
             (self.narrow_if("narrow-accumulator"), self.has("tensor-cores"));
         let mut out = vec![0.0_f32; self.problem.v_head_size];
-        for step in scores.chunks(16) {
-            let weights: Vec<f32> =
-                step.iter().map(|score| round(p_type, exp(score.1) / early)).collect();
+        for (step, weights) in scores.chunks(16).zip(weights.chunks(16)) {
             for (channel, sum) in out.iter_mut().enumerate() {
                 let terms =
-                    step.iter().zip(&weights).map(|(score, p)| f64::from(p * v[score.0][channel]));
+                    step.iter().zip(weights).map(|(score, p)| f64::from(p * v[score.0][channel]));
                 let exact = f64::from(*sum) + terms.sum::<f64>();
                 let toward_zero = f64::from_bits(exact.to_bits() >> 29 << 29);
                 *sum = accumulator.round(if truncates { toward_zero } else { exact }) as f32;

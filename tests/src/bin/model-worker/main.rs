@@ -1,10 +1,12 @@
 //! A worker for tests: `model-worker QUIRK[,QUIRK...] [PRECISION_JSON]`.
 //!
-//! Attention is a plain model with honest or wrong quirks; other operations go to `cpu`. The quirks
+//! Attention is a plain model with honest or wrong quirks; other operations, and all with the quirk
+//! `cpu`, go to `cpu`. The quirks
 //! in this file misbehave around the kernel. Those with `-f16` spare other types, so that a test
 //! can see the run go on.
 
 mod attention;
+mod lossy;
 
 use anyhow::{Result, bail};
 use kernproof_gpu::cpu::Cpu;
@@ -29,11 +31,17 @@ impl Model {
         self.quirks.iter().any(|known| known == quirk)
     }
 
+    fn exp(&self, x: f32) -> f32 {
+        if self.has("exp2") { (x * std::f32::consts::LOG2_E).exp2() } else { x.exp() }
+    }
+
     /// `key=JSON` replaces a parameter, and `-name` drops an input.
     fn misread(&self, call: &Call) -> Result<Call> {
         let mut call = call.clone();
         for (key, value) in self.quirks.iter().filter_map(|quirk| quirk.split_once('=')) {
-            call.params.insert(key.to_owned(), serde_json::from_str(value)?);
+            if let Some(param) = call.params.get_mut(key) {
+                *param = serde_json::from_str(value)?;
+            }
         }
         call.inputs.retain(|name, _| !self.has(&format!("-{name}")));
         Ok(call)
@@ -98,7 +106,7 @@ impl Backend for Model {
         self.misbehave_before(call)?;
         match call.op.as_str() {
             _ if self.has("write-nothing") => {}
-            "attention" => attention::run(self, call, memory)?,
+            "attention" if !self.has("cpu") => attention::run(self, call, memory)?,
             _ => Cpu.run(call, memory)?,
         }
         self.misbehave_after(call, memory);
