@@ -9,6 +9,9 @@ use crate::report::say;
 /// The cost of an approximation is measured on so many tokens of each call.
 const TOKENS: usize = 128;
 
+/// By step and element.
+type Values = std::collections::BTreeMap<(usize, usize), f64>;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The id of a case
@@ -81,13 +84,10 @@ fn accuracy(case: &Case, seed: u64) -> Result<()> {
     Ok(())
 }
 
-/// The main output of each call of the case's operation, by step and element, and how many are widened.
-fn outputs(
-    case: &Case,
-    seed: u64,
-) -> Result<(std::collections::BTreeMap<(usize, usize), f64>, usize)> {
+/// The main output of each call of the case's operation, and how many are widened.
+fn outputs(case: &Case, seed: u64) -> Result<(Values, usize)> {
     let Instance { mut memory, calls } = case.build(seed)?;
-    let (mut values, mut widened) = (std::collections::BTreeMap::new(), 0);
+    let (mut values, mut widened) = (Values::new(), 0);
     for (step, call) in calls.iter().enumerate() {
         let mut scope = Scope::default();
         scope.max_tokens = (call.op == case.op).then_some(TOKENS);
