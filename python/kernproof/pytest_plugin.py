@@ -61,7 +61,7 @@ class Suite(pytest.Collector):
         arguments = shlex.split(self.config.getoption("kernproof_args"))
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [program, "session", "--backend", self._backend, *arguments],
+            [program, "feed", "--backend", self._backend, *arguments],
             env={"KERNPROOF_PYTHON": sys.executable, **os.environ},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

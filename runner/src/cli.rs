@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, eval, explain, export, init, list, run, session, shrink, verify};
+use crate::commands::{bench, eval, explain, export, feed, init, list, run, shrink, verify};
 use crate::worker::{self, Builtin};
 
 /// Tells whether an LLM inference kernel is right, and if not, what is wrong with it.
@@ -39,7 +39,7 @@ enum Command {
     /// Check, then time, each workload beside its peer
     Bench(bench::Args),
     #[command(hide = true)]
-    Session(session::Args),
+    Feed(feed::Args),
     /// Serve a built-in back end over the worker protocol
     #[command(hide = true)]
     Worker { backend: Builtin },
@@ -63,7 +63,7 @@ pub fn main() -> ExitCode {
         Command::Explain(args) => explain::execute(&args),
         Command::Init(args) => init::execute(&args),
         Command::Shrink(args) => shrink::execute(&args),
-        Command::Session(args) => session::execute(&args),
+        Command::Feed(args) => feed::execute(&args),
         Command::Bench(args) => bench::execute(&args),
         Command::Worker { backend } => worker::serve(backend.open()).map(|()| Exit::Success),
     };

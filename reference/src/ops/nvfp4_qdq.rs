@@ -76,6 +76,10 @@ impl<'a> Problem<'a> {
             None if largest > 0.0 => require_amax("global_amax, taken from x,", largest)?,
             None => {}
         }
+        require!(
+            x.view.count() > 0 || shape.iter().all(|size| *size <= 1 << 24),
+            "`x` is empty, but has the huge shape {shape:?}"
+        );
         let axis = axis.rem_euclid(rank) as usize;
         let folded =
             [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];

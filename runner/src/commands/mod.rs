@@ -4,10 +4,10 @@ pub mod bench;
 pub mod eval;
 pub mod explain;
 pub mod export;
+pub mod feed;
 pub mod init;
 pub mod list;
 pub mod run;
-pub mod session;
 pub mod shrink;
 pub mod verify;
 
