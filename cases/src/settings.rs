@@ -215,6 +215,11 @@ impl Settings {
             self.decode_steps == 0 || self.page_size.is_some(),
             "`decode_steps` needs a `page_size`"
         );
+        let sequences: usize = self.batch.iter().map(|entry| entry.count.unwrap_or(1)).sum();
+        ensure!(
+            sequences * kv_heads <= MAX_TOKENS,
+            "{sequences} sequences times `kv_heads` are past the limit of {MAX_TOKENS}"
+        );
         ensure!(self.step_names(op).contains(&op), "`steps` does not include {op}");
         Ok(())
     }

@@ -48,6 +48,11 @@ fn a_bad_file_is_refused(#[case] content: &str, #[case] phrase: &str) {
 #[case("", "prefill-0", "no query tokens")]
 #[case("", "prefill-99999999999", "past the limit")]
 #[case("q_heads = 4096\nhead_size = 4096", "prefill-4000", "past the limit of 8 GiB")]
+#[case(
+    "q_heads = 60000\nkv_heads = 60000",
+    "decode-60000x1",
+    "times `kv_heads` are past the limit"
+)]
 #[case("", "decode-60000x200/paged65536", "past the limit")]
 fn a_bad_case_is_refused(#[case] settings: &str, #[case] shape: &str, #[case] phrase: &str) {
     let cases = format!("[[cases]]\nids = ['attention/mine/{shape}/normal']");
