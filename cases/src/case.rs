@@ -1,8 +1,7 @@
 //! One case, and the cases that can be made from it.
 
-use anyhow::{Context, Result, bail};
-use kernproof_reference::{Operation, Params, typed};
-use serde_json::Value;
+use anyhow::{Context, Result};
+use kernproof_reference::{Operation, Params};
 
 use crate::settings::Settings;
 use crate::{Instance, Tag, Tier, build};
@@ -48,15 +47,15 @@ impl Case {
         Tag::ALL.into_iter().filter(|tag| tag.lifted(self).settings != self.settings).collect()
     }
 
-    /// The same values, without the demand of this tag.
-    pub fn without(&self, tag: Tag) -> Self {
-        tag.lifted(self)
-    }
-
     /// The same case with these parameters replaced.
     pub fn with_params(&self, params: &Params) -> Self {
         let mut settings = self.settings.clone();
-        settings.params.extend(params.clone());
+        for (key, value) in params {
+            match (key.as_str(), value.as_u64()) {
+                ("page_size", Some(size)) => settings.page_size = Some(size as usize),
+                _ => drop(settings.params.insert(key.clone(), value.clone())),
+            }
+        }
         settings
             .steps
             .iter_mut()
@@ -68,15 +67,12 @@ impl Case {
         Self { built_in: self.built_in && settings == self.settings, settings, ..self.clone() }
     }
 
-    /// A setting or parameter as a step of `op` meets it, with defaults resolved.
-    pub fn fact(&self, op: &Operation, key: &str) -> Result<Value> {
+    /// The settings and parameters as a step of `op` meets them, with defaults resolved.
+    pub fn facts(&self, op: &Operation) -> Params {
         let mut facts = self.settings.facts();
         facts.insert("lossy".into(), self.tags().contains(&Tag::Lossy).into());
         facts.extend(op.defaults());
         facts.extend(self.settings.params_of(op));
-        match facts.remove(key) {
-            Some(value) => Ok(value),
-            None => bail!(typed::unknown("key", key, facts.keys().map(String::as_str))),
-        }
+        facts
     }
 }

@@ -60,7 +60,7 @@ impl<'a> Designer<'a> {
         random.fill(self.settings.spread / (self.scale * (row.len() as f64).sqrt()), row);
         let steer = |score: f64| score / (STEER * self.scale);
         match self.settings.design {
-            Design::Normal | Design::Edges => {}
+            Design::Normal | Design::Edges | Design::Tied | Design::Close | Design::Negative => {}
             Design::Flat => row.fill(0.0),
             Design::Sunk => row[0] = steer(-self.settings.depth),
             Design::Terraced => row[0] = steer(-TERRACE_STEP * STEER),
@@ -131,6 +131,11 @@ impl<'a> Designer<'a> {
         let window =
             usize::try_from(self.attention.window_left).map_or(usize::MAX, |left| left + 1);
         libm::log(lengths.k.min(window).max(1) as f64)
+    }
+
+    /// The keys of a sequence that tower over the rest, for its first KV head.
+    pub fn rungs(&self, sequence: usize) -> &[usize] {
+        self.rungs.get(sequence * self.settings.kv_heads).map_or(&[], Vec::as_slice)
     }
 
     fn rung(&self, place: Place) -> Option<usize> {

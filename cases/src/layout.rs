@@ -22,7 +22,9 @@ impl Plan {
         let mut view = View::packed(0, GUARD_BYTES, dtype, shape);
         let rank = shape.len();
         match strides {
-            Strides::Padded if rank >= 3 => {
+            Strides::Padded | Strides::PaddedRows
+                if rank >= 3 || (rank == 2 && strides == Strides::PaddedRows) =>
+            {
                 for axis in (0..rank - 1).rev() {
                     let padding = PAD_ELEMENTS * (1 + (variety + axis) % 3);
                     view.strides[axis] = view.strides[axis + 1] * shape[axis + 1] + padding;

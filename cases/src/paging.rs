@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use anyhow::{Result, ensure};
+
 use crate::random::Random;
 use crate::settings::Lengths;
 
+#[derive(Clone)]
 pub struct Paging {
     pub page_size: usize,
     /// The pages of each sequence, in order.
@@ -59,6 +62,32 @@ impl Paging {
             tables.push(table);
         }
         Self { page_size, tables, pages, resident }
+    }
+
+    /// Each sequence has a run of pages, the last sequence first. Page 0 is unused.
+    pub fn consecutive(lengths: &[Lengths], page_size: usize) -> Self {
+        let (mut pages, mut tables) =
+            (vec![Page { id: 0, owner: None }], vec![Vec::new(); lengths.len()]);
+        for (sequence, table) in tables.iter_mut().enumerate().rev() {
+            for first in (0..lengths[sequence].k).step_by(page_size) {
+                table.push(pages.len());
+                pages.push(Page { id: pages.len(), owner: Some((sequence, first)) });
+            }
+        }
+        Self { page_size, tables, resident: vec![0..1, 1..pages.len()], pages }
+    }
+
+    /// The tables side by side, with a spare column, and how many columns that makes.
+    pub fn table(&self, unused_entry: f64) -> Result<(Vec<f64>, usize)> {
+        let columns = 1 + self.tables.iter().map(Vec::len).max().unwrap_or(0);
+        ensure!(
+            self.tables.len() * columns <= 1 << 26,
+            "the page table is past the limit of 2^26 entries"
+        );
+        let entry = |at: usize| {
+            self.tables[at / columns].get(at % columns).map_or(unused_entry, |page| *page as f64)
+        };
+        Ok(((0..self.tables.len() * columns).map(entry).collect(), columns))
     }
 
     pub fn pool_pages(&self) -> usize {

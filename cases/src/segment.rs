@@ -64,7 +64,11 @@ impl Override {
         let takes = |input: &str| op.input_names().contains(&input);
         match self.key.as_str() {
             key if all_params().contains_key(key) => op.defaults().contains_key(key),
-            "page_size" | "kv_dtype" | "shared_prefix" | "pool_elements_log2" => takes("k_cache"),
+            _ if op.is_plain() => false,
+            "page_size" => takes("k_cache") || op.defaults().contains_key("page_size"),
+            "kv_dtype" | "shared_prefix" | "pool_elements_log2" => takes("k_cache"),
+            // A packed format fixes the width of its rows.
+            "head_size" | "v_head_size" if takes("kv") => false,
             _ => !takes("codes"),
         }
     }

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
 use kernproof_reference::{DType, Operation, Params, typed};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,14 +12,20 @@ const MAX_WIDTH: usize = 1 << 16;
 const MAX_SEQUENCES: usize = 1 << 16;
 const MAX_TOKENS: usize = 1 << 24;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub steps: Vec<Step>,
     /// So many times more, every sequence gets one new token and the steps run again.
     pub decode_steps: usize,
+    /// The steps are captured in CUDA graphs, then replayed so many times with other lengths.
+    pub replays: usize,
+    /// The steps are those of a whole sparse layer.
+    pub whole_layer: bool,
     /// Each step takes the parameters that its operation has.
     pub params: Params,
+    /// The parameters are meant to be refused. For an operation without tensors.
+    pub refused: bool,
 
     pub q_heads: usize,
     pub kv_heads: usize,
@@ -29,14 +36,22 @@ pub struct Settings {
     pub conv_width: usize,
     pub sinks: Sinks,
     pub alibi: bool,
+    pub v_in_k: bool,
+    pub index_heads: usize,
+    pub index_head_size: usize,
+    pub pool_bias: bool,
+    pub pool_norm: bool,
+    pub rope_pairs: usize,
 
     pub batch: Vec<Sequences>,
     pub parts: usize,
+    pub stream: Option<usize>,
     pub judged_tokens: Option<usize>,
 
     pub dtype: DType,
     pub q_dtype: Option<DType>,
     pub kv_dtype: Option<DType>,
+    pub indexer_dtype: DType,
     pub index_dtype: DType,
     pub strides: Strides,
     pub page_size: Option<usize>,
@@ -44,13 +59,14 @@ pub struct Settings {
     pub pool_elements_log2: Option<u32>,
     pub unused: Unused,
     pub holes: bool,
+    pub lists: Lists,
 
     pub design: Design,
     pub spread: f64,
     pub depth: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
     pub op: String,
@@ -60,7 +76,7 @@ pub struct Step {
 }
 
 /// `count` sequences; each has `k_step` more keys than the one before.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Sequences {
     q: usize,
@@ -77,7 +93,7 @@ pub struct Lengths {
     pub k: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Sinks {
     None,
@@ -85,24 +101,25 @@ pub enum Sinks {
     PerToken,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Strides {
     Packed,
     Padded,
+    PaddedRows,
     Transposed,
     Fused,
 }
 
 /// What lies in memory that a call must not use.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Unused {
     Stale,
     Nan,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Design {
     Normal,
@@ -111,6 +128,23 @@ pub enum Design {
     Flat,
     Terraced,
     Edges,
+    Tied,
+    Close,
+    Negative,
+}
+
+/// How the live entries of a list of keys are told from the others.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Lists {
+    /// -1 follows them.
+    Packed,
+    /// -1 stands before, among and after them.
+    Gaps,
+    /// A length ends them, and what follows looks live.
+    Counted,
+    /// Other negative entries, entries past the end, repeats, and lengths out of range.
+    Wild,
 }
 
 impl Default for Settings {
@@ -118,6 +152,9 @@ impl Default for Settings {
         Self {
             steps: Vec::new(),
             decode_steps: 0,
+            replays: 0,
+            whole_layer: false,
+            refused: false,
             params: Params::new(),
             q_heads: 1,
             kv_heads: 1,
@@ -128,12 +165,20 @@ impl Default for Settings {
             conv_width: 4,
             sinks: Sinks::None,
             alibi: false,
+            v_in_k: false,
+            index_heads: 64,
+            index_head_size: 128,
+            pool_bias: false,
+            pool_norm: false,
+            rope_pairs: 0,
             batch: Vec::new(),
             parts: 2,
+            stream: None,
             judged_tokens: None,
             dtype: DType::BF16,
             q_dtype: None,
             kv_dtype: None,
+            indexer_dtype: DType::E4M3,
             index_dtype: DType::I32,
             strides: Strides::Packed,
             page_size: None,
@@ -141,6 +186,7 @@ impl Default for Settings {
             pool_elements_log2: None,
             unused: Unused::Stale,
             holes: false,
+            lists: Lists::Packed,
             design: Design::Normal,
             spread: 1.0,
             depth: 24.0,
@@ -174,6 +220,11 @@ impl Settings {
             ("page_size", settings.page_size.unwrap_or(1), 1, MAX_WIDTH),
             ("judged_tokens", settings.judged_tokens.unwrap_or(1), 1, MAX_TOKENS),
             ("pool_elements_log2", settings.pool_elements_log2.unwrap_or(0) as usize, 0, 33),
+            ("index_heads", settings.index_heads, 1, MAX_WIDTH),
+            ("index_head_size", settings.index_head_size, 1, MAX_WIDTH),
+            ("rope_pairs", settings.rope_pairs, 0, MAX_WIDTH),
+            ("stream", settings.stream.unwrap_or(1), 1, MAX_TOKENS),
+            ("replays", settings.replays, 0, 16),
             ("steps", settings.steps.len(), 0, 64),
             ("decode_steps", settings.decode_steps, 0, 256),
         ] {
@@ -220,6 +271,14 @@ impl Settings {
             sequences * kv_heads <= MAX_TOKENS,
             "{sequences} sequences times `kv_heads` are past the limit of {MAX_TOKENS}"
         );
+        ensure!(
+            self.decode_steps == 0 || self.replays == 0,
+            "`decode_steps` and `replays` exclude each other"
+        );
+        ensure!(
+            self.steps.is_empty() || !self.whole_layer,
+            "`steps` and `whole_layer` exclude each other"
+        );
         ensure!(self.step_names(op).contains(&op), "`steps` does not include {op}");
         Ok(())
     }
@@ -236,7 +295,9 @@ impl Settings {
     }
 
     pub fn step_names<'a>(&'a self, op: &'a str) -> Vec<&'a str> {
-        if self.steps.is_empty() {
+        if self.whole_layer {
+            crate::build::layer_steps(self)
+        } else if self.steps.is_empty() {
             vec![op]
         } else {
             self.steps.iter().map(|step| step.op.as_str()).collect()
@@ -258,8 +319,21 @@ impl Settings {
         facts
     }
 
+    /// A parameter that is a count, if it is set.
+    pub fn count(&self, name: &str) -> Result<Option<usize>> {
+        let Some(value) = self.params.get(name).filter(|value| !value.is_null()) else {
+            return Ok(None);
+        };
+        match value.as_u64().map(|count| count as usize) {
+            Some(count @ 1..=MAX_TOKENS) => Ok(Some(count)),
+            _ => bail!("`{name}` is {value}; the limits are 1 and {MAX_TOKENS}"),
+        }
+    }
+
+    /// The setting `page_size` is also the parameter of that name.
     pub fn params_of(&self, op: &Operation) -> Params {
         let (mut params, known) = (self.params.clone(), op.defaults());
+        params.extend(self.page_size.map(|size| ("page_size".to_owned(), size.into())));
         params.retain(|key, _| known.contains_key(key));
         params
     }
@@ -271,9 +345,14 @@ impl From<Lengths> for Sequences {
     }
 }
 
-/// The parameters of every operation, with their defaults.
+/// The parameters of every operation, with their defaults. `page_size` counts as a setting.
 pub fn all_params() -> &'static Params {
-    static ALL: LazyLock<Params> =
-        LazyLock::new(|| Operation::all().iter().flat_map(Operation::defaults).collect());
+    static ALL: LazyLock<Params> = LazyLock::new(|| {
+        Operation::all()
+            .iter()
+            .flat_map(Operation::defaults)
+            .filter(|(key, _)| key != "page_size")
+            .collect()
+    });
     &ALL
 }

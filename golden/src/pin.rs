@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 use kernproof_cases::{Case, Instance};
+use kernproof_reference::call::Call;
 use kernproof_reference::{Element, Expected, Rule, Scope};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 pub const SEED: u64 = 0;
+/// What the result of an operation without tensors is pinned as.
+const ANSWER: &str = "result";
 const SAMPLES: usize = 4;
 /// Matrix kernels and `exp` differ in the last bits between CPUs. Values may move by this share of
 /// their bound, and bounds by this share of themselves.
@@ -39,7 +42,11 @@ impl Golden {
         let mut scope = Scope::default();
         scope.max_tokens = Some(2);
         let expected = instance.calls[0].expect(&instance.memory, &scope)?;
-        let outputs = expected.iter().map(|output| (output.name.to_owned(), pin(output))).collect();
+        let mut outputs: BTreeMap<_, _> =
+            expected.iter().map(|output| (output.name.to_owned(), pin(output))).collect();
+        if instance.calls[0].operation()?.is_plain() {
+            outputs.insert(ANSWER.to_owned(), Pinned::Hash(hash_answer(&instance.calls[0])?));
+        }
         Ok(Self { id: case.id.clone(), inputs: hash_inputs(&instance)?, outputs })
     }
 
@@ -77,6 +84,14 @@ impl Golden {
         Ok(())
     }
 
+    pub fn check_answer(&self, call: &Call) -> Result<()> {
+        let fresh = hash_answer(call)?;
+        let agrees =
+            matches!(self.outputs.get(ANSWER), Some(Pinned::Hash(pinned)) if *pinned == fresh);
+        ensure!(agrees, "the reference's result differs from the golden's");
+        Ok(())
+    }
+
     /// Checks the first step's values. Budgets follow the declared precision, so they are left out.
     pub fn check_values(&self, expected: &[Expected]) -> Result<()> {
         for output in expected {
@@ -94,7 +109,11 @@ impl Golden {
 }
 
 fn holds(pinned: &str, bound: f32, value: f64) -> bool {
-    let near = |pinned: f64| pinned == value || (pinned - value).abs() <= PLAY * f64::from(bound);
+    let near = |pinned: f64| {
+        pinned == value
+            || (pinned.is_nan() && value.is_nan())
+            || (pinned - value).abs() <= PLAY * f64::from(bound)
+    };
     pinned.parse().is_ok_and(near)
 }
 
@@ -105,7 +124,7 @@ fn element(output: &Expected, at: usize) -> Option<Element> {
 }
 
 fn pin(output: &Expected) -> Pinned {
-    if !matches!(output.rule, Rule::Budget { .. }) {
+    if !matches!(output.rule, Rule::Budget { .. } | Rule::Invariant) {
         return Pinned::Hash(hash_values(output));
     }
     let mut starts = output.starts.clone();
@@ -113,9 +132,22 @@ fn pin(output: &Expected) -> Pinned {
     let sample = |number: usize| {
         let start = starts.get(number * starts.len().saturating_sub(1) / (SAMPLES - 1))?;
         let at = start + number * 43 % output.elements.ncols();
-        element(output, at).map(|e| (at, format!("{:.12e}", e.value), e.bound, e.sigma))
+        let Element { value, bound, sigma, .. } = element(output, at)?;
+        // A value without a bound must come back exactly.
+        Some((
+            at,
+            if bound > 0.0 { format!("{value:.12e}") } else { format!("{value:e}") },
+            bound,
+            sigma,
+        ))
     };
     Pinned::Samples((0..SAMPLES).filter_map(sample).collect())
+}
+
+/// The wording of a refusal is free to change.
+fn hash_answer(call: &Call) -> Result<String> {
+    let answer = call.operation()?.answer(&call.params).ok();
+    Ok(format!("{:016x}", xxh3_64(&serde_json::to_vec(&answer)?)))
 }
 
 fn hash_values(output: &Expected) -> String {

@@ -4,6 +4,7 @@
 // into the rows, so that they share every K and V tile. WARPS_M warps divide the rows. WARPS_D
 // warps divide the dims, and add up their parts of each score through shared memory.
 #include "lossy.cuh"
+#include "partial_scores.cuh"
 #include "scores.cuh"
 #include "tensor.cuh"
 #include "tile.cuh"
@@ -21,7 +22,7 @@ struct Shared {
     Tile<BLOCK_KEYS, DK> k;
     Tile<BLOCK_KEYS, DV> v;
 #if WARPS_D > 1
-    float4 partial_scores[WARPS_M][WARPS_D][M_TILES * N_TILES][32];
+    PartialScores<M_TILES, N_TILES> partial_scores[WARPS_M];
 #endif
     Row rows[BLOCK_ROWS];
     const char* q_rows[BLOCK_ROWS];
@@ -95,34 +96,6 @@ __device__ inline void describe_row(Shared& shared, const Args& args, const Work
     shared.rows[row] = {(const Element*)address(args.rel_logits, token, head), work.position(args, row),
                         args.alibi_slopes.data ? load(args.alibi_slopes, head) : 0.0f};
 }
-
-#if WARPS_D > 1
-__device__ inline void share_scores(Shared& shared, const Scores& s, int warp_m, int warp_d) {
-#pragma unroll
-    for (int t = 0; t < M_TILES * N_TILES; ++t) {
-        const float(&c)[4] = s[t / N_TILES][t % N_TILES];
-        shared.partial_scores[warp_m][warp_d][t][threadIdx.x % 32] = {c[0], c[1], c[2], c[3]};
-    }
-}
-
-// The order of the sums differs between warps only by commuting, so all get the same bits.
-__device__ inline void sum_scores(const Shared& shared, Scores& s, int warp_m, int warp_d) {
-    static_assert(WARPS_D == 2 || WARPS_D == 4, "the sum is a tree of two levels");
-#pragma unroll
-    for (int t = 0; t < M_TILES * N_TILES; ++t) {
-        const auto part = [&](int partner) {
-            return shared.partial_scores[warp_m][warp_d ^ partner][t][threadIdx.x % 32];
-        };
-        float(&c)[4] = s[t / N_TILES][t % N_TILES];
-        const float4 a = part(1);
-        c[0] += a.x, c[1] += a.y, c[2] += a.z, c[3] += a.w;
-        if (WARPS_D == 4) {
-            const float4 b = part(2), d = part(3);
-            c[0] += b.x + d.x, c[1] += b.y + d.y, c[2] += b.z + d.z, c[3] += b.w + d.w;
-        }
-    }
-}
-#endif
 
 // `out` and `lse` are indexed by split, token and head. Only the first split has the sink.
 __device__ inline void store_rows(const Args& args, const Work& work, Softmax<M_TILES>& softmax,
@@ -218,14 +191,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
                                        &shared.k.at[0][warp_d * WARP_DK]);
         if (thread < BLOCK_KEYS) shared.k_rows[thread] = address(args.k, next.page, next.token, kv_head);
 #if WARPS_D > 1
-        share_scores(shared, s, warp_m, warp_d);
+        shared.partial_scores[warp_m].share(s, warp_d);
 #endif
 
         await_tiles();
         if (key + BLOCK_KEYS < end) load_tile<THREADS>(shared.k, shared.k_rows, args.k.dtype, args.head_size);
         if (thread < BLOCK_KEYS) shared.v_rows[thread] = address(args.v, next.page, next.token, kv_head);
 #if WARPS_D > 1
-        sum_scores(shared, s, warp_m, warp_d);
+        shared.partial_scores[warp_m].add_others(s, warp_d);
 #endif
 
         const Row* rows = &shared.rows[warp_m * WARP_ROWS];

@@ -75,3 +75,21 @@ __device__ inline unsigned pack_f16(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
+
+__device__ inline float round_bf16(float x) { return from_bf16(pack_bf16(x, 0.0f)); }
+
+// The two E4M3 codes in the low half of `codes`.
+__device__ inline float2 from_e4m3_pair(unsigned codes) {
+#if __CUDA_ARCH__ >= 890
+    unsigned pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)codes));
+    return {from_f16(pair), from_f16(pair >> 16)};
+#else
+    return {decode(codes & 0xFF, E4M3_FORMAT), decode(codes >> 8 & 0xFF, E4M3_FORMAT)};
+#endif
+}
+
+// The least power of two that is not below a positive, normal `x`.
+__device__ inline float power_of_two_from(float x) {
+    return __uint_as_float((__float_as_uint(x) + 0x7FFFFF) & 0xFF800000);
+}

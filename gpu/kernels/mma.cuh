@@ -4,6 +4,7 @@
 // columns 2 * (lane % 4) and the next.
 #pragma once
 #include "codec.cuh"
+#include "shared_memory.cuh"
 
 typedef unsigned short Element;
 
@@ -12,15 +13,6 @@ __device__ inline unsigned pack(float low, float high) {
 }
 
 __device__ inline float widen(Element x) { return IS_BF16 ? from_bf16(x) : from_f16(x); }
-
-__device__ inline unsigned shared_address(const void* pointer) {
-    return unsigned(__cvta_generic_to_shared(pointer));
-}
-
-__device__ inline void load_fragments(unsigned (&f)[4], unsigned address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3]) : "r"(address) : "memory");
-}
 
 __device__ inline void load_fragments_transposed(unsigned (&f)[4], unsigned address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

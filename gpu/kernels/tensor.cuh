@@ -13,12 +13,17 @@ __device__ inline float load(const Tensor& t, long long i, long long j = 0, long
     const char* at = address(t, i, j, k, l);
     if (t.dtype == BF16) return from_bf16(*(const unsigned short*)at);
     if (t.dtype == F16) return from_f16(*(const unsigned short*)at);
+    if (t.dtype == E4M3) return decode(*(const unsigned char*)at, E4M3_FORMAT);
     return *(const float*)at;
 }
 
 __device__ inline long long load_index(const Tensor& t, long long i, long long j = 0) {
     const char* at = address(t, i, j);
     return t.dtype == I64 ? *(const long long*)at : *(const int*)at;
+}
+
+__device__ inline void store_index(int x, const Tensor& t, long long i, long long j = 0) {
+    *(int*)address(t, i, j) = x;
 }
 
 // FP8 saturates.

@@ -19,7 +19,8 @@ __device__ inline uint4 widen_fp8(uint2 codes, const Format& format) {
 }
 
 // Starts the copy. Columns from `width` on become zero. Eight threads share a row.
-template <int THREADS, int ROWS, int WIDTH>
+// With GAPS, a null row is not read and becomes zero too.
+template <int THREADS, bool GAPS = false, int ROWS, int WIDTH>
 __device__ inline void load_tile(Tile<ROWS, WIDTH>& tile, const char* const (&rows)[ROWS], int dtype,
                                  int width) {
     const int first_row = threadIdx.x / 8, first_column = threadIdx.x % 8 * 8;
@@ -28,7 +29,8 @@ __device__ inline void load_tile(Tile<ROWS, WIDTH>& tile, const char* const (&ro
         for (int row = first_row; row < ROWS; row += THREADS / 8) {
 #pragma unroll 1
             for (int column = first_column; column < WIDTH; column += 64) {
-                const uint2 codes = column < width ? *(const uint2*)(rows[row] + column) : uint2{0, 0};
+                const bool exists = column < width && (!GAPS || rows[row]);
+                const uint2 codes = exists ? *(const uint2*)(rows[row] + column) : uint2{0, 0};
                 *(uint4*)&tile.at[row][column] =
                     dtype == E4M3 ? widen_fp8(codes, E4M3_FORMAT) : widen_fp8(codes, E5M2_FORMAT);
             }
@@ -40,17 +42,10 @@ __device__ inline void load_tile(Tile<ROWS, WIDTH>& tile, const char* const (&ro
     for (int row = 0; row < ROWS; row += THREADS / 8) {
         if (ROWS % (THREADS / 8) != 0 && first_row + row >= ROWS) break;
         const char* from = rows[first_row + row] + 2 * first_column;
+        const int end = GAPS && !rows[first_row + row] ? 0 : width;
 #pragma unroll
         for (int column = 0; column < WIDTH; column += 64) {
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                         :: "r"(first + 2 * (row * tile.PITCH + column)), "l"(from + 2 * column),
-                            "r"(first_column + column < width ? 16 : 0) : "memory");
+            copy_async(first + 2 * (row * tile.PITCH + column), from + 2 * column, first_column + column < end);
         }
     }
-}
-
-// Waits for every copy of the block. It is also the barrier that frees the other tile.
-__device__ inline void await_tiles() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
 }

@@ -51,6 +51,13 @@ fn strict_precision(call: &Call) -> Precision {
     precision.partials = Some(DType::F32);
     precision.dequantized = Some(DType::F32);
     precision.intermediates = Some(DType::F32);
+    match call.op.as_str() {
+        // Packed rows are widened for the tensor cores, and the planner's scratch has 16-bit partials.
+        "sparse_attention" => (precision.dequantized, precision.partials) = (None, None),
+        // The pooled keys are stored in their own type.
+        "kpool_select" => precision.intermediates = None,
+        _ => {}
+    }
     precision.exp_error = Some(2_f64.powi(-21));
     precision.tanh_error = Some(2_f64.powi(-21));
     precision

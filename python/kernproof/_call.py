@@ -1,6 +1,7 @@
 """Runs one request through an adapter, and builds the reply."""
 
 import inspect
+import json
 import os
 import traceback
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from . import _graphs
 from ._memory import NAMES, Buffer
 from ._registry import Kernel, Unsupported
 from ._timing import median_ms
@@ -28,9 +30,10 @@ def answer(kernel: Kernel, request: dict[str, Any], buffers: list[Buffer]) -> Re
     """The reply, and the tensors whose bytes follow it."""
     device = device_of(kernel)
     try:
+        if not request["outputs"]:
+            return {"status": "done", "result": _result(kernel, request["params"])}, []
         try:
-            for buffer in buffers:
-                buffer.place(device)
+            _graphs.place(request.get("graph", {}), buffers, device)
         except (torch.OutOfMemoryError, OSError) as error:
             raise Unsupported(f"the tensors do not fit on {device}") from error
         return _run(kernel, request, buffers, device)
@@ -56,6 +59,27 @@ def _is_harness(file: str) -> bool:
     return os.path.dirname(file) == os.path.dirname(__file__) or "importlib" in file
 
 
+def _result(kernel: Kernel, params: dict[str, Any]) -> dict[str, Any]:
+    """Of an operation without tensors, for which a refusal is a result."""
+    takes_tensors = len(inspect.signature(kernel.function).parameters) > 1
+    try:
+        result = kernel.function(params, {}) if takes_tensors else kernel.function(params)
+    except ValueError as refusal:
+        return {"error": str(refusal)}
+    if not isinstance(result, Mapping):
+        raise Misfit(f"the adapter returned a {type(result).__name__}, not a dict")
+    try:
+        return dict(json.loads(json.dumps(dict(result), allow_nan=False, default=_as_list)))
+    except (TypeError, ValueError) as error:
+        raise Misfit(f"the result is not JSON: {error}") from error
+
+
+def _as_list(array: Any) -> Any:
+    if not hasattr(array, "tolist"):
+        raise TypeError(f"it holds a {type(array).__name__}")
+    return array.tolist()
+
+
 def _run(
     kernel: Kernel, request: dict[str, Any], buffers: list[Buffer], device: torch.device
 ) -> Reply:
@@ -68,7 +92,7 @@ def _run(
     if callable(kernel.precision):
         reply["precision"] = dict(kernel.precision(request["params"], views("inputs")))
     with torch.no_grad():
-        returned = call()
+        returned = _graphs.run(request.get("graph", {}), call, buffers, device.type == "cuda")
         _synchronize(device)
         retyped = _store(returned, views("outputs"))
         changes = [buffer.changes() for buffer in buffers]

@@ -32,13 +32,18 @@ class Buffer:
 
     def place(self, device: torch.device) -> None:
         if len(self._extents) == 1 and len(self._received[0]) == self._size:
-            self._working = self._received[0].to(device, copy=True)
+            self._working: torch.Tensor = self._received[0].to(device, copy=True)
             return
         if device.type == "cpu":
             # A huge pool costs only the pages that are touched.
             self._working = torch.frombuffer(mmap.mmap(-1, self._size), dtype=torch.uint8)
         else:
             self._working = torch.full((self._size,), POISON, dtype=torch.uint8, device=device)
+        self.replace(self)
+
+    def replace(self, earlier: "Buffer") -> None:
+        """Takes over the working copy of a buffer of the same size, and fills it."""
+        self._working = earlier._working
         for part, received in zip(self._extents, self._received, strict=True):
             self._working[part] = received
 

@@ -55,11 +55,22 @@ def _views(buffers: dict[int, torch.Tensor], kind: str) -> dict[str, torch.Tenso
     return {name: tensor(view) for name, view in CALL[kind].items()}
 
 
+def _repeats(broken: dict[str, Any], output: torch.Tensor) -> bool:
+    """Whether a selection holds the entries of the wrong row again, in any order."""
+    wrong = _stored(broken["row"], torch.float64)
+    got = output.cpu().double().flatten()[broken["start"] :][: len(wrong)]
+    same = bool(got.sort().values.nan_to_num().equal(wrong.sort().values.nan_to_num()))
+    print(broken["finding"] if same else "the wrong row is gone; kernproof can judge the new one")
+    return same
+
+
 def _is_right(check: dict[str, Any], output: torch.Tensor) -> bool:
+    if "broken" in check:
+        return not (check["broken"] and _repeats(check["broken"], output))
     want = _stored(check["values"], torch.float64).view(len(check["starts"]), -1)
     places = torch.tensor(check["starts"])[:, None] + torch.arange(want.shape[1])
     got, want = output.cpu().double().flatten()[places.flatten()], want.flatten()
-    same = (got == want) | (got.isnan() & want.isnan())
+    same = (got == want) | (want.isnan() & (got.isnan() | check["nan_is_free"]))
     error = (got - want).abs().nan_to_num(torch.inf).masked_fill(same, 0)
     bound = _stored(check["bounds"], torch.float32)
     for at in (error > bound).nonzero().flatten()[:5]:

@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use ndarray::Array2;
+
 use crate::error::{refuse, require};
 use crate::{DType, Error, Memory, Result, Tensor, View, typed};
 
 pub(crate) const FLOAT: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 pub(crate) const FLOAT_OR_FP8: &[DType] =
     &[DType::F32, DType::F16, DType::BF16, DType::E4M3, DType::E5M2];
+pub(crate) const FLOAT_OR_E4M3: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::E4M3];
 pub(crate) const INT: &[DType] = &[DType::I32, DType::I64];
 
 /// The largest head size, head count or other per-token width.
-const MAX_WIDTH: usize = 1 << 16;
+pub(crate) const MAX_WIDTH: usize = 1 << 16;
 
 /// The input tensors of one call, by name.
 #[derive(Clone, Debug)]
@@ -135,6 +138,25 @@ impl<'a, 'b> Binder<'a, 'b> {
 pub(crate) fn require_finite(name: &str, value: f64) -> Result<()> {
     require!((value as f32).is_finite(), "`{name}` is {value:e}, which is not finite in f32");
     Ok(())
+}
+
+/// Refuses a parameter that is not positive as an f32.
+pub(crate) fn require_positive(name: &str, value: f64) -> Result<()> {
+    require!(value as f32 > 0.0, "`{name}` is {value:e}; it must be positive");
+    require_finite(name, value)
+}
+
+/// Whole rows that the result depends on.
+pub(crate) fn gather(
+    name: &str,
+    tensor: Tensor,
+    rows: impl ExactSizeIterator<Item = usize>,
+) -> Result<Array2<f64>> {
+    let width = tensor.view.width();
+    let mut matrix = Array2::zeros((rows.len(), width));
+    let into = matrix.as_slice_mut().expect("allocated in row-major order").chunks_mut(width);
+    rows.zip(into).try_for_each(|(row, into)| read_finite(name, tensor, row * width, into))?;
+    Ok(matrix)
 }
 
 /// Reads part of a row that the result depends on, refusing NaN and infinity.

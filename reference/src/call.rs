@@ -15,13 +15,30 @@ pub struct Call {
     pub params: Params,
     pub inputs: Views,
     pub outputs: Views,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub graph: Option<Graph>,
+}
+
+/// Asks for a call to be captured in a CUDA graph, or for an earlier capture to run again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Graph {
+    /// Keeps the graph and its buffers under this number. Number 0 drops all earlier graphs.
+    Capture(usize),
+    /// The call differs from the captured one only in what its buffers hold.
+    Replay(usize),
 }
 
 impl Call {
     /// Validates the inputs. Outputs that are not written in place have no view yet.
     pub fn new(op: &str, params: &Params, inputs: Views, memory: &Memory) -> Result<Self> {
-        let mut call =
-            Self { op: op.to_owned(), params: params.clone(), inputs, outputs: Views::new() };
+        let mut call = Self {
+            op: op.to_owned(),
+            params: params.clone(),
+            inputs,
+            outputs: Views::new(),
+            graph: None,
+        };
         let (params, outputs) = call.operation()?.signature(params, &call.inputs(memory)?)?;
         call.params = params;
         for output in outputs.iter().filter(|output| output.in_place) {

@@ -19,6 +19,16 @@ pub(crate) struct Misread<'a> {
     pub inputs: Inputs<'a>,
 }
 
+impl Confusion {
+    pub(crate) const fn new(
+        name: &'static str,
+        explanation: &'static str,
+        misread: fn(&mut Misread) -> Option<()>,
+    ) -> Self {
+        Self { name, explanation, misread }
+    }
+}
+
 impl Misread<'_> {
     /// `None` if the parameter has this value already.
     pub fn set(&mut self, name: &str, value: impl Into<Value>) -> Option<()> {

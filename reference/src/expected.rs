@@ -1,10 +1,15 @@
 //! Expected values and their budgets.
 
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
 use ndarray::Array2;
+use rayon::prelude::*;
 
 use crate::error::require;
 use crate::precision::ROUNDING_RMS;
-use crate::{DType, Format, Output, Result};
+use crate::{DType, Format, Output, Result, Tensor};
 
 /// The most elements of one output that the reference computes in one call.
 const MAX_EXPECTED: usize = 1 << 28;
@@ -21,6 +26,31 @@ pub struct Expected {
     pub elements: Array2<Element>,
     /// How many budgets were widened because a rounding or a selection could go either way.
     pub widened: usize,
+    /// Under [`Rule::Invariant`].
+    invariant: Option<Invariant>,
+}
+
+/// The outputs that a kernel returned in the right shape, by name.
+pub type Returned<'a> = BTreeMap<&'a str, Tensor<'a>>;
+
+/// What is wrong with one run of an output.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault {
+    pub column: usize,
+    /// Completes "the row ...".
+    pub what: String,
+}
+
+/// Takes the number of a run, what the kernel left in it, and all that the kernel returned.
+type Check = dyn Fn(usize, &[f64], &Returned) -> Option<Fault> + Send + Sync;
+
+#[derive(Clone)]
+struct Invariant(Arc<Check>);
+
+impl fmt::Debug for Invariant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Invariant")
+    }
 }
 
 /// How an output is compared.
@@ -33,6 +63,8 @@ pub enum Rule {
     Values,
     /// Equal codes of a format. Any NaN code equals any other.
     Codes(Format),
+    /// There are several right answers, and the elements are one of them.
+    Invariant,
     /// Each element within its bound, and the RMS of error / sigma under its limit.
     #[non_exhaustive]
     Budget {
@@ -45,6 +77,7 @@ pub enum Rule {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Element {
+    /// Under a budget, NaN means that any value is right.
     pub value: f64,
     /// How far an honest kernel may be from `value`.
     pub bound: f32,
@@ -60,14 +93,17 @@ impl Expected {
         (rows, width): (usize, usize),
         start: impl FnMut(usize) -> usize,
     ) -> Result<Self> {
-        require!(
-            rows.saturating_mul(width.max(1)) <= MAX_EXPECTED,
-            "output `{name}` has {rows} x {width} elements, past the limit of 2^{}",
-            MAX_EXPECTED.ilog2()
-        );
+        require_room(name, rows, width)?;
         let rows = if width == 0 { 0 } else { rows };
         let starts = (0..rows).map(start).collect();
-        Ok(Self { name, rule, starts, elements: Array2::default((rows, width)), widened: 0 })
+        Ok(Self {
+            name,
+            rule,
+            starts,
+            elements: Array2::default((rows, width)),
+            widened: 0,
+            invariant: None,
+        })
     }
 
     /// Every element of an exact output, in row-major order.
@@ -101,10 +137,77 @@ impl Expected {
         })
     }
 
+    /// The listed rows of a matrix, filled in parallel.
+    pub(crate) fn by_rows(
+        output: &Output,
+        rule: Rule,
+        rows: &[usize],
+        fill: impl Fn(usize, &mut [Element]) -> Result<()> + Sync,
+    ) -> Result<Self> {
+        let width = output.shape.last().copied().unwrap_or(1);
+        let mut expected =
+            Self::new(output.name, rule, (rows.len(), width), |at| rows[at] * width)?;
+        let runs = expected.flat_mut().par_chunks_mut(width.max(1)).enumerate();
+        first_error(runs.map(|(run, elements)| fill(run, elements)))?;
+        Ok(expected)
+    }
+
+    /// Every row of a tensor, filled in parallel.
+    pub(crate) fn all_rows(
+        output: &Output,
+        rule: Rule,
+        fill: impl Fn(usize, &mut [Element]) -> Result<()> + Sync,
+    ) -> Result<Self> {
+        let (width, rows) =
+            output.shape.split_last().map_or((1, 1), |(last, rest)| (*last, rest.iter().product()));
+        require_room(output.name, rows, width)?;
+        Self::by_rows(output, rule, &Vec::from_iter(0..rows), fill)
+    }
+
+    /// Judges each run by `check`, not by its elements.
+    pub(crate) fn judged_by(
+        self,
+        check: impl Fn(usize, &[f64], &Returned) -> Option<Fault> + Send + Sync + 'static,
+    ) -> Self {
+        Self { rule: Rule::Invariant, invariant: Some(Invariant(Arc::new(check))), ..self }
+    }
+
+    /// What breaks the invariant in one run, if the rule is one.
+    #[doc(hidden)]
+    pub fn fault(&self, run: usize, got: &[f64], returned: &Returned) -> Option<Fault> {
+        self.invariant.as_ref()?.0(run, got, returned)
+    }
+
     pub(crate) fn flat_mut(&mut self) -> &mut [Element] {
         self.elements.as_slice_mut().expect("allocated in row-major order")
     }
 }
+
+impl Rule {
+    /// A budget for so many errors that are independent of one another.
+    pub(crate) fn independent(count: usize) -> Self {
+        Self::Budget { independent: count as f64 }
+    }
+}
+
+pub(crate) fn require_room(name: &str, rows: usize, width: usize) -> Result<()> {
+    require!(
+        rows.saturating_mul(width.max(1)) <= MAX_EXPECTED,
+        "output `{name}` has {rows} x {width} elements, past the limit of 2^{}",
+        MAX_EXPECTED.ilog2()
+    );
+    Ok(())
+}
+
+/// Runs all the work, and reports the same error whatever its order was.
+pub(crate) fn first_error<T: Send>(
+    results: impl IndexedParallelIterator<Item = Result<T>>,
+) -> Result<Vec<T>> {
+    results.collect::<Vec<_>>().into_iter().collect()
+}
+
+/// A value, and a kernel's error in it so far.
+pub(crate) type Inexact = (f64, Budget);
 
 /// A kernel's error before it rounds its output.
 #[derive(Clone, Copy, Debug, Default)]
@@ -127,6 +230,21 @@ impl Budget {
 
     pub fn times(self, factor: f64) -> Self {
         Self { bound: self.bound * factor.abs(), variance: self.variance * factor * factor }
+    }
+
+    /// A rounding that is part of the definition. It absorbs the error, unless a boundary lies
+    /// within it: then the neighbouring results are right too.
+    #[inline]
+    pub fn through_rounding(self, value: f64, dtype: DType) -> Inexact {
+        let rounded = dtype.round(value);
+        let step = |end: f64| (dtype.round(end) - rounded).abs();
+        (rounded, Self::systematic(step(value - self.bound).max(step(value + self.bound))))
+    }
+
+    /// For an output whose definition ends with a rounding to its type.
+    pub fn finish_rounded(self, value: f64, output: DType) -> Element {
+        let (value, Self { bound, .. }) = self.through_rounding(value, output);
+        Element { value, bound: bound as f32, sigma: bound as f32 }
     }
 
     /// Adds the rounding of `value` to the output's type.

@@ -27,11 +27,15 @@ mod expected;
 mod format;
 mod memory;
 mod operation;
+mod plain;
 mod precision;
+mod ranking;
 mod tensor;
 
 #[doc(hidden)]
 pub mod call;
+#[doc(hidden)]
+pub mod mla;
 #[doc(hidden)]
 pub mod nvfp4;
 #[doc(hidden)]
@@ -52,6 +56,7 @@ pub use tensor::View;
 #[doc(hidden)]
 pub use {
     confusion::Confusion,
+    expected::{Fault, Returned},
     format::{Layout, Specials},
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
     operation::Approximation,

@@ -3,6 +3,7 @@
 //! Every `*` and `/` here is one f32 operation in the order written, because 16-bit inputs often
 //! land exactly on a tie.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::require;
@@ -12,7 +13,7 @@ pub const BLOCK: usize = 16;
 /// The amax at which the global scale is 1: the largest code times the largest block scale.
 pub const UNIT_AMAX: f32 = 6.0 * 448.0;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Recipe {
     #[default]
@@ -23,7 +24,7 @@ pub enum Recipe {
 }
 
 /// Whether an operand is quantized and dequantized.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Qdq {
     #[default]

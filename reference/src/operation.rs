@@ -1,16 +1,19 @@
 //! The one description of an operation, and the list of all of them.
 
-use std::ops::Range;
+use std::fmt::Display;
+use std::ops::{Range, RangeInclusive};
 
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::confusion::{Confusion, Misread};
 use crate::error::{refuse, require};
+use crate::plain::Plain;
 use crate::{DType, Error, Expected, Inputs, Precision, Result, ops, typed};
 
-static ALL: [Operation; 7] = [
+static ALL: &[Operation] = &[
     ops::attention::OPERATION,
     ops::merge::OPERATION,
     ops::cache_write::OPERATION,
@@ -18,6 +21,24 @@ static ALL: [Operation; 7] = [
     ops::cast::OPERATION,
     ops::nvfp4_qdq::OPERATION,
     ops::nm_sparsify::OPERATION,
+    ops::sparse::attention::OPERATION,
+    ops::sparse::cache::ENCODE,
+    ops::sparse::cache::DECODE,
+    ops::sparse::indexer::LOGITS,
+    ops::sparse::indexer::LOGITS_PAGED,
+    ops::sparse::topk::TOPK,
+    ops::sparse::topk::INDEXER_TOPK,
+    ops::sparse::slots::OPERATION,
+    ops::sparse::pool::OPERATION,
+    ops::sparse::kpool_expand::OPERATION,
+    ops::sparse::kpool_select::OPERATION,
+    Operation::plain::<ops::sparse::lowering::Lowering>("lower_sparse_config"),
+    Operation::plain::<ops::sparse::backend::Choice>("sparse_backend"),
+    Operation::plain::<ops::sparse::planning::Split>("split_plan"),
+    Operation::plain::<ops::sparse::planning::Scratch>("scratch_plan"),
+    Operation::plain::<ops::sparse::planning::Envelope>("scratch_envelope"),
+    Operation::plain::<ops::sparse::schedule::Schedule>("indexer_schedule"),
+    Operation::plain::<ops::sparse::cache::PageBytes>("mla_page_bytes"),
 ];
 
 /// Parameters by name. One that is left out has its default.
@@ -31,12 +52,19 @@ type Signature = (Params, Vec<Output>);
 pub struct Operation {
     pub(crate) name: &'static str,
     pub(crate) inputs: &'static [&'static str],
+    pub(crate) outputs: &'static [&'static str],
     pub(crate) defaults: fn() -> Params,
+    pub(crate) schema: Describe,
     pub(crate) signature: fn(&Params, &Inputs) -> Result<Signature>,
     pub(crate) expect: fn(&Params, &Inputs, &Scope) -> Result<Vec<Expected>>,
     pub(crate) confusions: &'static [Confusion],
     pub(crate) approximations: &'static [Approximation],
+    /// For an operation without tensors.
+    pub(crate) plain: Option<Plain>,
 }
+
+/// Gives the JSON Schema of a type.
+pub(crate) type Describe = fn(&mut SchemaGenerator) -> Schema;
 
 /// An optional feature that gives up accuracy.
 #[derive(Debug)]
@@ -72,6 +100,9 @@ pub struct Output {
     /// If the first axis packs sequences: the rows of each.
     #[doc(hidden)]
     pub sequences: Vec<Range<usize>>,
+    /// Some elements are unspecified, and may hold anything.
+    #[doc(hidden)]
+    pub partly_free: bool,
 }
 
 /// What the reference is asked for.
@@ -88,8 +119,24 @@ pub struct Scope {
 }
 
 impl Operation {
+    /// What a description starts from: these parameters, and no tensors.
+    pub(crate) const fn with_settings<T: Default + Serialize + JsonSchema>() -> Self {
+        Self {
+            name: "",
+            inputs: &[],
+            outputs: &[],
+            defaults: || to_params(&T::default()),
+            schema: T::json_schema,
+            signature: |params, _| Ok((params.clone(), Vec::new())),
+            expect: |_, _, _| Ok(Vec::new()),
+            confusions: &[],
+            approximations: &[],
+            plain: None,
+        }
+    }
+
     pub fn all() -> &'static [Self] {
-        &ALL
+        ALL
     }
 
     pub fn named(name: &str) -> Result<&'static Self> {
@@ -126,6 +173,15 @@ impl Operation {
         self.inputs
     }
 
+    /// The names of all output tensors, optional ones included.
+    pub fn output_names(&self) -> &'static [&'static str] {
+        self.outputs
+    }
+
+    pub fn params_schema(&self, generator: &mut SchemaGenerator) -> Schema {
+        (self.schema)(generator)
+    }
+
     pub fn approximations(&self) -> &'static [Approximation] {
         self.approximations
     }
@@ -144,6 +200,14 @@ impl Operation {
     ) -> Option<Vec<Expected>> {
         let mut call = Misread { params: params.clone(), inputs: inputs.clone() };
         (confusion.misread)(&mut call)?;
+        let shapes = |params, inputs| {
+            Some(Vec::from_iter(
+                self.outputs(params, inputs).ok()?.into_iter().map(|output| output.shape),
+            ))
+        };
+        if shapes(&call.params, &call.inputs) != shapes(params, inputs) {
+            return None;
+        }
         // A misread call may be illegal, for instance by reaching NaN; it then explains nothing.
         self.expect(
             &call.params,
@@ -168,11 +232,25 @@ impl Output {
     pub(crate) fn float(name: &'static str, dtype: DType, shape: &[usize]) -> Self {
         let axes = &["token", "head", "channel"][..shape.len().min(3)];
         let (shape, sequences) = (shape.to_vec(), Vec::new());
-        Self { name, shape, dtype, exact: false, optional: false, in_place: false, axes, sequences }
+        let [exact, optional, in_place, partly_free] = [false; 4];
+        Self { name, shape, dtype, exact, optional, in_place, axes, sequences, partly_free }
     }
 
     pub(crate) fn exact(name: &'static str, dtype: DType, shape: &[usize]) -> Self {
         Self { exact: true, axes: &[], ..Self::float(name, dtype, shape) }
+    }
+
+    /// Rows of i32 indices.
+    pub(crate) fn indices(name: &'static str, shape: &[usize]) -> Self {
+        Self::exact(name, DType::I32, shape).along(&["row", "column"][..shape.len()])
+    }
+
+    pub(crate) fn along(self, axes: &'static [&'static str]) -> Self {
+        Self { axes, ..self }
+    }
+
+    pub(crate) fn optional(self) -> Self {
+        Self { optional: true, ..self }
     }
 
     pub(crate) fn packing(self, sequences: impl Iterator<Item = Range<usize>>) -> Self {
@@ -180,7 +258,7 @@ impl Output {
     }
 
     pub(crate) fn lse(shape: &[usize]) -> Self {
-        Self { optional: true, ..Self::float("lse", DType::F32, shape) }
+        Self::float("lse", DType::F32, shape).optional()
     }
 }
 
@@ -210,6 +288,22 @@ impl Scope {
 pub(crate) fn parse_params<T: DeserializeOwned>(params: &Params) -> Result<T> {
     typed::decode(Value::Object(params.clone()))
         .map_err(|cause| Error::new(format!("parameters: {cause}")))
+}
+
+/// A parameter without a default.
+pub(crate) fn required<T>(name: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| Error::new(format!("parameter `{name}` is missing")))
+}
+
+/// A parameter that must lie in a range.
+pub(crate) fn within<T: PartialOrd + Display>(
+    name: &str,
+    value: T,
+    limits: RangeInclusive<T>,
+) -> Result<T> {
+    let (least, most) = (limits.start(), limits.end());
+    require!(limits.contains(&value), "`{name}` is {value}; the limits are {least} and {most}");
+    Ok(value)
 }
 
 pub(crate) fn to_params(params: &impl Serialize) -> Params {

@@ -151,6 +151,18 @@ impl<'a> Tensor<'a> {
         value[0]
     }
 
+    /// One run along the last axis.
+    pub fn row(&self, row: usize) -> Vec<f64> {
+        let mut values = vec![0.0; self.view.width()];
+        self.read(row * values.len(), &mut values);
+        values
+    }
+
+    /// The bytes of `count` elements of one row, whose elements must lie side by side.
+    pub fn bytes(&self, start: usize, count: usize) -> &'a [u8] {
+        self.view.byte_ranges(start, count).next().map_or(&[], |range| &self.bytes[range])
+    }
+
     pub fn to_vec(&self) -> Vec<f64> {
         let (mut values, width) = (vec![0.0; self.view.count()], self.view.width().max(1));
         values.chunks_mut(width).enumerate().for_each(|(row, into)| self.read(row * width, into));

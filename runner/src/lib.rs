@@ -1,5 +1,5 @@
 //! The `kernproof` command. Its interface is the command line; this library exists so that the
-//! workspace's tests can build the same binary.
+//! workspace's tests can build the same binary, and its chores can describe the reports.
 
 mod cli;
 mod commands;
@@ -14,4 +14,4 @@ mod verdict;
 mod worker;
 
 #[doc(hidden)]
-pub use {cli::main, worker::serve};
+pub use {cli::main, report::Record, worker::serve};

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 static PACKAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/../python/kernproof");
 
 /// The ready adapters: a name, and the module or function that it stands for.
-pub const READY: [(&str, &str); 10] = [
+pub const READY: &[(&str, &str)] = &[
     ("sdpa-math", "kernproof.adapters.sdpa:math"),
     ("sdpa-flash", "kernproof.adapters.sdpa:flash"),
     ("sdpa-efficient", "kernproof.adapters.sdpa:efficient"),
@@ -21,6 +21,7 @@ pub const READY: [(&str, &str); 10] = [
     ("jax", "kernproof.adapters.jax_attention"),
     ("vllm-triton", "kernproof.adapters.vllm_triton"),
     ("modelopt", "kernproof.adapters.modelopt_triton"),
+    ("torch-topk", "kernproof.adapters.torch_topk"),
     ("triton-example", "kernproof.adapters.triton_example"),
 ];
 

@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kernproof_cases::{Case, Instance};
-use kernproof_reference::{Expected, Scope};
+use kernproof_reference::{Expected, Rule, Scope};
 use serde_json::{Value, json};
 
 use crate::python;
@@ -114,17 +114,26 @@ fn append(blob: &mut Vec<u8>, bytes: &[u8]) -> (usize, usize) {
 }
 
 fn check(expected: &Expected, record: &Record, blob: &mut Vec<u8>) -> Value {
+    let measure = record.verdict.outputs.iter().rfind(|measure| measure.name == expected.name);
+    if expected.rule == Rule::Invariant {
+        // The rule cannot travel, so the script looks for the row that broke it.
+        let broken = measure.and_then(|measure| measure.broken.as_ref()).map(|broken| {
+            let row: Vec<u8> = broken.row.iter().flat_map(|x| x.to_le_bytes()).collect();
+            json!({"start": broken.start, "row": append(blob, &row), "finding": broken.finding})
+        });
+        return json!({"name": expected.name, "broken": broken});
+    }
     let floats = |field: fn(&kernproof_reference::Element) -> f32| -> Vec<u8> {
         expected.elements.iter().flat_map(|element| field(element).to_le_bytes()).collect()
     };
     let values: Vec<u8> =
         expected.elements.iter().flat_map(|element| element.value.to_le_bytes()).collect();
-    let measure = record.verdict.outputs.iter().rfind(|measure| measure.name == expected.name);
     // Sigmas are needed only where the RMS alone is at fault.
     let rms = measure.filter(|measure| measure.outside == 0).map(|measure| measure.rms_limit);
     json!({
         "name": expected.name,
         "starts": expected.starts,
+        "nan_is_free": matches!(expected.rule, Rule::Budget { .. }),
         "values": append(blob, &values),
         "bounds": append(blob, &floats(|element| element.bound)),
         "rms": rms.map(|limit| json!({"limit": limit, "sigmas": append(blob, &floats(|element| element.sigma))})),

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_reference::call::{Call, Views};
-use kernproof_reference::{DType, Memory, Params, Precision, Scope, typed};
+use kernproof_reference::{DType, Memory, Operation, Params, Precision, Scope, typed};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
@@ -106,6 +106,8 @@ impl TensorFile {
             let view = memory.add_bytes(dtype.0, tensor.shape(), tensor.data());
             views.insert(short.to_owned(), view.with_context(|| format!("tensor `{name}`"))?);
         }
+        let is_plain = Operation::named(&case.op)?.is_plain();
+        ensure!(!is_plain, "{} has no tensors; give `eval` a .jsonl file", case.op);
         let call = Call::new(&case.op, &case.params, inputs, &memory)?;
         Ok(Self { memory, call, outputs, scope })
     }

@@ -40,7 +40,7 @@ impl Trial {
     /// Also returns the memory before the last step that ran, unless the case was refused unbuilt.
     pub fn attempt(&mut self, case: &Case, time: bool) -> Result<(Record, Option<Instance>)> {
         let fixed = self.worker.declarations.fixed(case);
-        let case = &case.with_params(&fixed);
+        let (free, case) = (case, &case.with_params(&fixed));
         let mut record = Record {
             backend: Some(self.worker.name.to_string()),
             device: Some(self.worker.device.clone()),
@@ -50,13 +50,26 @@ impl Trial {
             fixed,
             ..Record::new(&case.id, case.op)
         };
+        let refused = |record, reason| {
+            Ok((Record { status: Status::Unsupported, reason: Some(reason), ..record }, None))
+        };
         if let Some(reason) = self.worker.declarations.refusal(case)? {
-            return Ok((
-                Record { status: Status::Unsupported, reason: Some(reason), ..record },
-                None,
-            ));
+            return refused(record, reason);
         }
-        let mut instance = case.build(self.seed)?;
+        let mut instance = match case.build(self.seed) {
+            Err(cause) if !record.fixed.is_empty() && free.build(self.seed).is_ok() => {
+                return refused(
+                    record,
+                    format!("with the `fixed` parameters, {}", cause.root_cause()),
+                );
+            }
+            built => built?,
+        };
+        if let Some(reason) =
+            instance.calls.iter().find_map(|call| self.worker.declarations.conflict(call))
+        {
+            return refused(record, reason);
+        }
         self.judge(case, &mut instance, time, &mut record)?;
         Ok((record, Some(instance)))
     }
@@ -81,8 +94,16 @@ impl Trial {
                 Outcome::Stopped(status, reason) => {
                     (record.status, record.reason) = (status, Some(reason))
                 }
+                Outcome::Done(done) if call.operation()?.is_plain() => {
+                    golden
+                        .map(|golden| golden.check_answer(call))
+                        .transpose()
+                        .with_context(distrust)?;
+                    record.own_planner = self.worker.leaves_to_planner(call);
+                    record.judge_answer(call, done.result.as_ref())?;
+                }
                 Outcome::Done(done) => {
-                    let Done { after, precision, ms } = *done;
+                    let Done { after, precision, ms, .. } = *done;
                     let mut scope = Scope::default();
                     (scope.precision, scope.max_tokens) = (precision, case.judged_tokens());
                     let expected =
@@ -114,7 +135,7 @@ impl Trial {
     /// Runs the same values without each demand that goes beyond the maths.
     fn blame_tag(&mut self, case: &Case) -> Result<Option<Cause>> {
         for tag in case.tags() {
-            if self.attempt(&case.without(tag), false)?.0.status == Status::Pass {
+            if self.attempt(&tag.lifted(case), false)?.0.status == Status::Pass {
                 let explanation = format!(
                     "right, but {}; --skip-tag {tag} leaves such cases out",
                     tag.shortcoming()

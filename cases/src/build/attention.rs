@@ -5,7 +5,7 @@ use kernproof_reference::DType;
 
 use super::cache::Side;
 use super::{Scene, descale};
-use crate::layout::place_pair;
+
 use crate::settings::Sinks;
 
 pub fn inputs(scene: &mut Scene) -> Result<Vec<&'static str>> {
@@ -50,14 +50,13 @@ fn packed(scene: &mut Scene) -> Result<Vec<&'static str>> {
         let plan = |side: &Side, variety| {
             scene.plan(side.dtype, &[keys.tokens(), settings.kv_heads, side.width], variety)
         };
-        let views =
-            place_pair([plan(&k, 0)?, plan(&v, 1)?], settings.strides, &mut scene.memory, None)?;
+        let plans = [plan(&k, 0)?, plan(&v, 1)?];
+        let views = scene.place_sides("", plans, None)?;
         for (side, view) in [k, v].iter().zip(views) {
             scene.memory.write_rows(&view, view.rows(), |row, values| {
                 side.stored(keys.place(row, settings.kv_heads), values);
                 row
             });
-            scene.tensors.insert(side.name.to_owned(), view);
         }
     }
     Ok(vec!["k", "v", scene.offsets("cu_seqlens_k", &keys)?])

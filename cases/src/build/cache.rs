@@ -1,12 +1,14 @@
 //! The keys and values of a case, and the paged cache that holds them.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
-use kernproof_reference::DType;
 use kernproof_reference::ops::pages::Pages;
+use kernproof_reference::{DType, View};
 
 use super::{Scene, descale, unused_values};
 use crate::design::{Designer, Place};
-use crate::layout::place_pair;
+use crate::layout::{Plan, place_pair};
 use crate::paging::Paging;
 use crate::random::Random;
 use crate::settings::{Lengths, Strides, Unused};
@@ -66,23 +68,40 @@ impl Scene<'_> {
 
     /// Adds `block_table` and `seq_lens_k`, once there is a cache.
     pub(super) fn page_tables(&mut self) -> Result<[&'static str; 2]> {
-        let (lengths, tables) =
-            (self.lengths, &self.paging.as_ref().context("there is no cache")?.tables);
-        let unused_entry = if self.settings.unused == Unused::Nan { -1.0 } else { 0.0 };
-        let columns = 1 + tables.iter().map(Vec::len).max().unwrap_or(0);
-        ensure!(
-            tables.len() * columns <= 1 << 26,
-            "`block_table` is past the limit of 2^26 entries"
-        );
-        let entry = |at: usize| {
-            tables[at / columns].get(at % columns).map_or(unused_entry, |page| *page as f64)
-        };
-        let table: Vec<f64> = (0..tables.len() * columns).map(entry).collect();
+        let (lengths, paging) = (self.lengths, self.paging.as_ref().context("there is no cache")?);
+        let (table, columns) = paging.table(self.unused_entry())?;
         let keys: Vec<f64> = lengths.iter().map(|lengths| lengths.k as f64).collect();
         Ok([
             self.indices("block_table", &[lengths.len(), columns], &table)?,
             self.indices("seq_lens_k", &[lengths.len()], &keys)?,
         ])
+    }
+
+    /// What a page table holds past the end of a sequence.
+    pub(super) fn unused_entry(&self) -> f64 {
+        if self.settings.unused == Unused::Nan { -1.0 } else { 0.0 }
+    }
+
+    /// Places K and V. With `v_in_k`, V is the first channels of K, and only K is to be filled.
+    pub(super) fn place_sides(
+        &mut self,
+        suffix: &str,
+        [k, v]: [Plan; 2],
+        used: Option<&[Range<usize>]>,
+    ) -> Result<Vec<View>> {
+        let views = if self.settings.v_in_k {
+            let (k, width) = (k.place(&mut self.memory, used)?, self.settings.v_head_size());
+            ensure!(width <= k.width(), "`v_in_k` needs a `v_head_size` of at most `head_size`");
+            let mut v = k.clone();
+            v.shape[k.shape.len() - 1] = width;
+            [k, v]
+        } else {
+            place_pair([k, v], self.settings.strides, &mut self.memory, used)?
+        };
+        self.tensors.extend(
+            ["k", "v"].map(|name| format!("{name}{suffix}")).into_iter().zip(views.clone()),
+        );
+        Ok(views[..if self.settings.v_in_k { 1 } else { 2 }].to_vec())
     }
 
     fn new_cache(&mut self, cached: impl Fn(&Lengths) -> usize + Sync) -> Result<Paging> {
@@ -96,7 +115,9 @@ impl Scene<'_> {
         };
 
         let [k_pitch, v_pitch] = plans(pool)?.map(|plan| plan.pitch());
-        let pitch = if settings.strides == Strides::Fused {
+        let pitch = if settings.v_in_k {
+            k_pitch
+        } else if settings.strides == Strides::Fused {
             k_pitch + v_pitch
         } else {
             k_pitch.min(v_pitch)
@@ -115,8 +136,8 @@ impl Scene<'_> {
             self.random.named("pages"),
         );
         let pool = Pages { count: paging.pool_pages(), ..pool };
-        let views =
-            place_pair(plans(pool)?, settings.strides, &mut self.memory, Some(&paging.resident))?;
+        let plans = plans(pool)?;
+        let views = self.place_sides("_cache", plans, Some(&paging.resident))?;
 
         let rows_per_page = size * pool.heads;
         for (side, view) in sides.iter().zip(views) {
@@ -137,7 +158,6 @@ impl Scene<'_> {
                 }
                 pool.row(page.id * size + offset, head)
             });
-            self.tensors.insert(name, view);
         }
         Ok(paging)
     }

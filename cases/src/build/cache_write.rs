@@ -11,6 +11,7 @@ use crate::settings::Design;
 
 pub fn inputs(scene: &mut Scene) -> Result<Vec<&'static str>> {
     let (settings, lengths) = (scene.settings, scene.lengths);
+    ensure!(!settings.v_in_k, "kv_cache_write cannot write a V that is a view of K");
     let fits = lengths.iter().all(|lengths| lengths.q <= lengths.k);
     ensure!(fits, "`batch` has a sequence with more new tokens (`q`) than keys (`k`)");
     let (new, heads) = (scene.packing(|lengths| lengths.q)?, settings.kv_heads);

@@ -10,10 +10,13 @@ mod cast;
 mod inkling_prep;
 mod merge;
 mod quantize;
+mod sparse;
 
 use anyhow::{Result, bail, ensure};
-use kernproof_reference::call::{Call, Views};
+use kernproof_reference::call::{Call, Graph, Views};
 use kernproof_reference::{DType, Memory, Operation, Params, View, ops};
+
+pub use sparse::layer_steps;
 
 use crate::GENERATOR_VERSION;
 use crate::design::{Designer, Place, STALE_SPREAD};
@@ -35,6 +38,18 @@ fn builder(op: &str) -> Result<(Builder, &'static [Design])> {
         "nvfp4_qdq" => (quantize::nvfp4_inputs, &[Normal, Edges]),
         "nm_sparsify" => (quantize::nm_inputs, &[Normal, Edges]),
         "cast" => (cast::inputs, &[Edges]),
+        "sparse_attention" => (sparse::attention::inputs, &[Normal, Sunk, Ladder, Flat]),
+        "mla_cache_encode" => (sparse::codec::rows, &[Normal, Edges]),
+        "mla_cache_decode" => (sparse::codec::cache, &[Normal, Edges]),
+        "indexer_logits" | "indexer_topk" => {
+            (sparse::indexer::contiguous, &[Normal, Flat, Tied, Close, Negative])
+        }
+        "indexer_logits_paged" => (sparse::indexer::paged, &[Normal, Flat, Tied, Close, Negative]),
+        "topk" => (sparse::topk::inputs, &[Normal, Ladder, Edges, Tied, Close, Negative]),
+        "index_to_slot" => (sparse::lists::positions, &[Normal]),
+        "softmax_pool" => (sparse::pool::inputs, &[Normal, Sunk]),
+        "kpool_expand" => (sparse::lists::pools, &[Normal]),
+        "kpool_select" => (sparse::indexer::pooled, &[Normal, Tied, Negative]),
         _ => bail!("no inputs can be generated for {op}"),
     })
 }
@@ -47,36 +62,90 @@ pub struct Instance {
 
 pub fn instance(id: &str, op: &str, settings: &Settings, seed: u64) -> Result<Instance> {
     let random = Random::new(seed).at(GENERATOR_VERSION as usize).named(id);
+    if Operation::named(op)?.is_plain() {
+        return plain(op, settings);
+    }
     let attention =
         ops::attention::Settings::parse(&settings.params_of(Operation::named("attention")?))?;
-    let first = settings.lengths();
-    let decode =
-        |round: usize| first.iter().map(|lengths| Lengths { q: 1, k: lengths.k + round }).collect();
-    let rounds: Vec<Vec<Lengths>> =
-        std::iter::once(first.clone()).chain((1..=settings.decode_steps).map(decode)).collect();
-
-    let (mut memory, mut tensors, mut paging, mut calls) =
-        (Memory::default(), Views::new(), None, Vec::new());
-    for (round, lengths) in rounds.iter().enumerate() {
+    let (mut memory, mut tensors, mut paging) = (Memory::default(), Views::new(), None);
+    let mut calls: Vec<Call> = Vec::new();
+    for round in 0..=settings.decode_steps + settings.replays {
+        let mut lengths = settings.lengths();
+        if round > 0 && settings.decode_steps > 0 {
+            lengths
+                .iter_mut()
+                .for_each(|lengths| *lengths = Lengths { q: 1, k: lengths.k + round });
+        }
         let random = if round == 0 { random } else { random.at(round) };
-        let designer = &Designer::new(settings, &attention, lengths, random);
         let mut scene = Scene {
             settings,
             attention: &attention,
-            lengths,
-            designer,
+            lengths: &lengths,
+            live: &live_keys(settings, &lengths, round, random.named("live")),
+            designer: &Designer::new(settings, &attention, &lengths, random),
             random,
+            first_buffer: if settings.replays > 0 { memory.buffers().len() } else { 0 },
             memory,
             tensors,
             paging,
         };
-        for (at, op) in settings.step_names(op).into_iter().enumerate() {
-            calls.push(scene.step(op, settings.steps.get(at).map(|step| &step.params))?);
-        }
+        let mut fresh = scene.steps(op)?;
         Scene { memory, tensors, paging, .. } = scene;
-        tensors.retain(|name, _| name.ends_with("_cache"));
+        tensors.retain(|name, _| name.ends_with("_cache") && settings.replays == 0);
+        if settings.replays > 0 {
+            paging = None;
+            mark_graphs(&mut fresh, &calls)?;
+        }
+        calls.extend(fresh);
     }
     Ok(Instance { memory, calls })
+}
+
+/// The one call of an operation without tensors.
+fn plain(op: &str, settings: &Settings) -> Result<Instance> {
+    let (operation, memory) = (Operation::named(op)?, Memory::default());
+    let call = Call::new(op, &settings.params_of(operation), Views::new(), &memory)?;
+    match (operation.answer(&call.params), settings.refused) {
+        (Err(cause), false) => bail!("{cause}; a case that expects this sets `refused`"),
+        (Ok(_), true) => bail!("`refused` is set, but {op} accepts the parameters"),
+        _ => Ok(Instance { memory, calls: vec![call] }),
+    }
+}
+
+/// How many of its keys each sequence has in a round. A server captures its graphs on the shortest
+/// sequences, and later pads its batches with empty ones.
+fn live_keys(settings: &Settings, lengths: &[Lengths], round: usize, random: Random) -> Vec<usize> {
+    let live = |(sequence, &Lengths { q, k }): (usize, &Lengths)| match round {
+        0 if settings.replays > 0 => q.min(k),
+        2.. if settings.replays > 0 && (sequence + round) % 3 == 0 => 0,
+        2.. if settings.replays > 0 => random.below(sequence, k + 1),
+        _ => k,
+    };
+    lengths.iter().enumerate().map(live).collect()
+}
+
+/// The calls of the first round are captured, and those of later ones replay them.
+fn mark_graphs(round: &mut [Call], earlier: &[Call]) -> Result<()> {
+    let layout = |call: &Call| {
+        let views = call.inputs.values().chain(call.outputs.values());
+        (
+            call.params.clone(),
+            Vec::from_iter(
+                views.map(|view| (view.offset, view.shape.clone(), view.strides.clone())),
+            ),
+        )
+    };
+    for (number, call) in round.iter_mut().enumerate() {
+        call.graph =
+            Some(if earlier.is_empty() { Graph::Capture(number) } else { Graph::Replay(number) });
+        let repeats = earlier.is_empty() || earlier.get(number).map(layout) == Some(layout(call));
+        ensure!(
+            repeats,
+            "`replays` needs the same shapes in every round, and those of {} vary",
+            call.op
+        );
+    }
+    Ok(())
 }
 
 struct Scene<'a> {
@@ -84,15 +153,38 @@ struct Scene<'a> {
     /// Designs and caches follow the scale, masks and layout that attention will use.
     attention: &'a ops::attention::Settings,
     lengths: &'a [Lengths],
+    /// The keys of each sequence that exist in this round. Shapes follow `lengths`.
+    live: &'a [usize],
     designer: &'a Designer<'a>,
     random: Random,
+    /// Padding varies from buffer to buffer, counting from this one.
+    first_buffer: usize,
     memory: Memory,
     tensors: Views,
     paging: Option<Paging>,
 }
 
 impl Scene<'_> {
+    fn steps(&mut self, op: &str) -> Result<Vec<Call>> {
+        let settings = self.settings;
+        if settings.whole_layer {
+            return sparse::layer(self);
+        }
+        if let ("softmax_pool", Some(longest)) = (op, settings.stream) {
+            return sparse::pool::streamed(self, longest);
+        }
+        let steps = settings.step_names(op).into_iter().enumerate();
+        steps
+            .map(|(at, op)| self.step(op, settings.steps.get(at).map(|step| &step.params)))
+            .collect()
+    }
+
     fn step(&mut self, op: &str, own_params: Option<&Params>) -> Result<Call> {
+        let inputs = self.inputs(op)?;
+        self.call(op, inputs, own_params)
+    }
+
+    fn inputs(&mut self, op: &str) -> Result<Views> {
         let (build, designs) = builder(op)?;
         let design = self.settings.design;
         ensure!(
@@ -100,14 +192,21 @@ impl Scene<'_> {
             "{op} has no `design` {}",
             format!("{design:?}").to_lowercase()
         );
-        let inputs =
-            build(self)?.into_iter().map(|name| (name.to_owned(), self.tensors[name].clone()));
+        Ok(build(self)?
+            .into_iter()
+            .map(|name| (name.to_owned(), self.tensors[name].clone()))
+            .collect())
+    }
+
+    /// An output goes to a new buffer, or to the tensor `out.NAME` if there is one.
+    fn call(&mut self, op: &str, inputs: Views, own_params: Option<&Params>) -> Result<Call> {
         let mut params = self.settings.params_of(Operation::named(op)?);
         params.extend(own_params.cloned().unwrap_or_default());
-        let mut call = Call::new(op, &params, inputs.collect(), &self.memory)?;
+        let mut call = Call::new(op, &params, inputs, &self.memory)?;
         for output in call.describe_outputs(&self.memory)?.iter().filter(|output| !output.in_place)
         {
-            let view = self.allocate(output.dtype, &output.shape)?;
+            let given = self.tensors.remove(&format!("out.{}", output.name));
+            let view = given.map_or_else(|| self.allocate(output.dtype, &output.shape), Ok)?;
             call.outputs.insert(output.name.to_owned(), view);
         }
         self.tensors.extend(call.outputs.clone());
@@ -115,7 +214,12 @@ impl Scene<'_> {
     }
 
     fn plan(&self, dtype: DType, shape: &[usize], variety: usize) -> Result<Plan> {
-        Plan::new(dtype, shape, self.settings.strides, self.memory.buffers().len() + variety)
+        Plan::new(
+            dtype,
+            shape,
+            self.settings.strides,
+            self.memory.buffers().len() - self.first_buffer + variety,
+        )
     }
 
     fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<View> {

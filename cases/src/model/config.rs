@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use kernproof_reference::Params;
 use serde_json::Value;
 
 use crate::suite::read_text;
@@ -12,6 +13,7 @@ const MAX_COUNT: f64 = (1 << 24) as f64;
 
 /// The text model's keys. A null counts as absent.
 pub struct Config {
+    pub root: Params,
     keys: Value,
     /// Where they are in the file, for errors.
     prefix: &'static str,
@@ -31,13 +33,14 @@ impl Config {
         );
         // JSON5 also takes the `Infinity` and `NaN` that Python writes, comments and trailing commas.
         let root: Value = json5::from_str(&text).map_err(|cause| anyhow!("not JSON: {cause}"))?;
-        ensure!(root.is_object(), "expected a JSON object");
+        let object = root.as_object().context("expected a JSON object")?;
         let nested = ["text_config.", "llm_config.", "language_config."].into_iter();
         let mut nested = nested.map(|prefix| (&root[prefix.trim_end_matches('.')], prefix));
         let (keys, prefix) = nested.find(|(keys, _)| keys.is_object()).unwrap_or((&root, ""));
         let model_type =
             keys["model_type"].as_str().or(root["model_type"].as_str()).unwrap_or("unknown");
         Ok(Self {
+            root: object.clone(),
             keys: keys.clone(),
             prefix,
             model_type: model_type.trim_end_matches("_text").to_owned(),
@@ -78,6 +81,18 @@ impl Config {
         self.get(&[key], "a number that is not negative", |value| {
             value.as_f64().filter(|x| *x >= 0.0)
         })
+    }
+
+    /// What YaRN multiplies Q and K by, in DeepSeek's models.
+    pub fn yarn_gain(&self) -> f64 {
+        let rope = if self.has("rope_scaling") {
+            &self.keys["rope_scaling"]
+        } else {
+            &self.keys["rope_parameters"]
+        };
+        let [factor, weight] =
+            ["factor", "mscale_all_dim"].map(|key| rope[key].as_f64().unwrap_or(0.0));
+        1.0 + 0.1 * weight * libm::log(factor.max(1.0))
     }
 
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {

@@ -4,12 +4,14 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::config::Config;
+use super::latent::{self, Latent};
 
 const MAX_LAYERS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Layer {
     Attention(Geometry),
+    Latent(Latent),
     /// What kernproof has no operation for.
     Other(String),
 }
@@ -42,25 +44,20 @@ pub struct Params {
 pub fn layers(config: &Config) -> Result<Vec<Layer>> {
     let count = config.required(&["num_hidden_layers", "n_layer", "num_layers", "n_layers"])?;
     ensure!(count <= MAX_LAYERS, "`num_hidden_layers` is {count}, past the limit of {MAX_LAYERS}");
-    let (types, ratios) =
-        (config.words(&["layer_types", "layers_block_type"])?, config.counts("compress_ratios")?);
-    for (key, listed) in [
-        ("layer_types", types.as_ref().map(Vec::len)),
-        ("compress_ratios", ratios.as_ref().map(Vec::len)),
-    ] {
-        let listed = listed.unwrap_or(count);
-        ensure!(listed >= count, "`{key}` has {listed} entries for {count} layers");
-    }
+    let (types, sparse) =
+        (config.words(&["layer_types", "layers_block_type"])?, latent::lower(config)?);
+    let listed = types.as_ref().map_or(count, Vec::len);
+    ensure!(listed >= count, "`layer_types` has {listed} entries for {count} layers");
+    let is_latent = sparse.is_some() || config.has("kv_lora_rank");
     let layer = |at: usize| {
-        let kind = match (&types, &ratios) {
-            (Some(types), _) => types[at].as_str(),
-            (None, Some(ratios)) if ratios[at] > 0 => "compressed sparse attention",
-            _ => implied_type(config, at)?,
-        };
+        let kind =
+            types.as_ref().map_or_else(|| implied_type(config, at), |types| Ok(&types[at]))?;
         Ok(match kind {
-            "full_attention" | "attention" | "hybrid" if config.has("kv_lora_rank") => {
-                let sparse = if config.has("index_topk") { "sparse " } else { "" };
-                Layer::Other(format!("{sparse}latent attention (MLA)"))
+            _ if is_latent && kind.contains("attention") && !kind.contains("linear") => {
+                match latent::layer(config, sparse.as_ref(), at)? {
+                    Some(latent) => Layer::Latent(latent),
+                    None => Layer::Attention(geometry(config, true)?),
+                }
             }
             "full_attention" | "attention" | "hybrid" => Layer::Attention(geometry(config, false)?),
             "sliding_attention" | "hybrid_sliding" => Layer::Attention(geometry(config, true)?),

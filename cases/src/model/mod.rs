@@ -1,6 +1,7 @@
 //! Derives a suite from a Hugging Face config: cases for each kind of layer.
 
 mod config;
+mod latent;
 mod layers;
 
 use std::path::Path;
@@ -30,6 +31,7 @@ impl Model {
             for (at, layer) in layers::layers(&config)?.into_iter().enumerate() {
                 let layer = match layer {
                     Layer::Attention(geometry) => Layer::Attention(shard(geometry, ranks)?),
+                    Layer::Latent(latent) => Layer::Latent(latent.shard(ranks)?),
                     other => other,
                 };
                 match kinds.iter_mut().find(|kind| kind.0 == layer) {
@@ -56,6 +58,10 @@ impl Model {
                 Layer::Attention(geometry) => {
                     format!("{}: {}", self.name_of(geometry), describe(geometry))
                 }
+                Layer::Latent(latent) => format!(
+                    "{}-{}: {} heads on {}",
+                    self.name, latent.kind, latent.q_heads, latent.description
+                ),
                 Layer::Other(kind) => format!("no operation for {kind}"),
             };
             format!("{} layers ({}{more}): {what}", numbers.len(), first.join(", "))
@@ -74,13 +80,20 @@ impl Model {
     pub(crate) fn suite(&self) -> Result<Source> {
         let mut text = "version = 1\n".to_owned();
         for (layer, _) in &self.kinds {
-            let Layer::Attention(geometry) = layer else { continue };
-            let name = self.name_of(geometry);
+            let (name, settings, ids) = match layer {
+                Layer::Attention(geometry) => {
+                    (self.name_of(geometry), toml::Table::try_from(geometry)?, ids(geometry))
+                }
+                Layer::Latent(latent) => {
+                    let mut settings = toml::Table::try_from(&latent.settings)?;
+                    settings.insert("q_heads".into(), (latent.q_heads as i64).into());
+                    (format!("{}-{}", self.name, latent.kind), settings, latent.ids())
+                }
+                Layer::Other(_) => continue,
+            };
             text += &format!("[geometry.\"{name}\"]\n");
-            toml::Table::try_from(geometry)?
-                .iter()
-                .for_each(|(key, value)| text += &format!("{key} = {value}\n"));
-            for (tier, id) in ids(geometry) {
+            settings.iter().for_each(|(key, value)| text += &format!("{key} = {value}\n"));
+            for (tier, id) in ids {
                 let (op, rest) = id.split_once(' ').unwrap_or(("attention", &id));
                 text += &format!("[[cases]]\ntier = \"{tier}\"\nids = [\"{op}/{name}/{rest}\"]\n");
             }

@@ -22,7 +22,6 @@ const TILE_KEYS: usize = 64;
 const DECODE_ROWS: usize = 32;
 const SPLIT_KEYS: usize = 8 * TILE_KEYS;
 /// About a minute on two cores.
-const MAX_MULTIPLY_ADDS: f64 = 1e12;
 
 /// Rows of one sequence that share a KV head.
 struct Block<'a> {
@@ -52,10 +51,7 @@ pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
         problem.sequences.iter().flat_map(|s| Block::all(problem, s)).collect();
     let pairs: f64 =
         blocks.iter().map(|block| (block.rows.len() * block.keys().len()) as f64).sum();
-    let cost = pairs * (problem.head_size + problem.v_head_size) as f64;
-    if cost > MAX_MULTIPLY_ADDS {
-        unsupported!("{cost:.1e} multiply-adds are past cpu's limit of {MAX_MULTIPLY_ADDS:.0e}");
-    }
+    super::require_affordable(pairs * (problem.head_size + problem.v_head_size) as f64)?;
 
     let found_amax = || nvfp4::largest(&super::values(problem.q));
     let q_amax = (settings.q_qdq == Qdq::Nvfp4)
@@ -71,7 +67,7 @@ pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     }
     let values =
         results.into_iter().flat_map(|result| result.0.into_raw_vec_and_offset().0).collect();
-    Ok(vec![Written { name: "out", rows: Some(rows), values }, Written::whole("lse", lse)])
+    Ok(vec![Written::rows("out", rows, values), Written::whole("lse", lse)])
 }
 
 impl<'a> Block<'a> {

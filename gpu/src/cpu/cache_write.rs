@@ -54,9 +54,5 @@ fn write(problem: &Problem, side: &Side) -> Written {
     }
     let rows =
         slots.keys().flat_map(|slot| (0..pages.heads).map(|head| pages.row(*slot, head))).collect();
-    Written {
-        name: side.cache_name,
-        rows: Some(rows),
-        values: slots.into_values().flatten().collect(),
-    }
+    Written::rows(side.cache_name, rows, slots.into_values().flatten().collect())
 }

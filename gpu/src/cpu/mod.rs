@@ -3,17 +3,26 @@
 mod attention;
 mod cache_write;
 mod cast;
+mod indexer;
 mod inkling_prep;
+mod lists;
 mod merge;
+mod mla_cache;
 mod nm_sparsify;
 mod nvfp4;
+mod pool;
 mod softmax;
+mod sparse_attention;
+mod topk;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
-use kernproof_reference::{Inputs, Memory, Params, Precision, Tensor};
+use kernproof_reference::{Inputs, Memory, Params, Precision, Tensor, View};
+use ndarray::Array2;
 
 use crate::{Backend, unsupported};
+
+const MAX_MULTIPLY_ADDS: f64 = 1e12;
 
 pub struct Cpu;
 
@@ -22,12 +31,30 @@ struct Written {
     name: &'static str,
     /// Which rows `values` holds; all of them in order if `None`.
     rows: Option<Vec<usize>>,
-    values: Vec<f32>,
+    values: Values,
+}
+
+enum Values {
+    Floats(Vec<f32>),
+    Indices(Vec<i32>),
+    Bytes(Vec<u8>),
 }
 
 impl Written {
     fn whole(name: &'static str, values: Vec<f32>) -> Self {
-        Self { name, rows: None, values }
+        Self { name, rows: None, values: Values::Floats(values) }
+    }
+
+    fn rows(name: &'static str, rows: Vec<usize>, values: Vec<f32>) -> Self {
+        Self { name, rows: Some(rows), values: Values::Floats(values) }
+    }
+
+    fn indices(name: &'static str, indices: Vec<i32>) -> Self {
+        Self { name, rows: None, values: Values::Indices(indices) }
+    }
+
+    fn bytes(name: &'static str, bytes: Vec<u8>) -> Self {
+        Self { name, rows: None, values: Values::Bytes(bytes) }
     }
 }
 
@@ -49,18 +76,61 @@ impl Backend for Cpu {
             "nvfp4_qdq" => nvfp4::run,
             "nm_sparsify" => nm_sparsify::run,
             "cast" => cast::run,
+            "sparse_attention" => sparse_attention::run,
+            "mla_cache_encode" => mla_cache::encode,
+            "mla_cache_decode" => mla_cache::decode,
+            "indexer_logits" => indexer::contiguous,
+            "indexer_logits_paged" => indexer::paged,
+            "topk" => topk::of_logits,
+            "indexer_topk" => topk::of_indexer,
+            "index_to_slot" => lists::to_slots,
+            "softmax_pool" => pool::run,
+            "kpool_expand" => lists::expand,
+            "kpool_select" => lists::select,
             op => unsupported!("cpu has no kernel for {op}"),
         };
         for Written { name, rows, values } in kernel(&call.params, &call.inputs(memory)?)? {
-            let view = call.output(name)?;
-            let width = view.width().max(1);
-            memory.write_rows(view, values.len() / width, |at, row: &mut [f32]| {
-                row.copy_from_slice(&values[at * width..][..width]);
-                rows.as_ref().map_or(at, |rows| rows[at])
-            });
+            let (view, rows) = (call.output(name)?, rows.as_deref());
+            match values {
+                Values::Floats(values) => store(memory, view, rows, &values),
+                Values::Indices(values) => store(memory, view, rows, &values),
+                Values::Bytes(values) => store(memory, view, rows, &values),
+            }
         }
         Ok(())
     }
+}
+
+fn store<T: Copy + Default + Into<f64> + Sync>(
+    memory: &mut Memory,
+    view: &View,
+    rows: Option<&[usize]>,
+    values: &[T],
+) {
+    let width = view.width().max(1);
+    memory.write_rows(view, values.len() / width, |at, row: &mut [T]| {
+        row.copy_from_slice(&values[at * width..][..width]);
+        rows.map_or(at, |rows| rows[at])
+    });
+}
+
+fn require_affordable(multiply_adds: f64) -> Result<()> {
+    if multiply_adds > MAX_MULTIPLY_ADDS {
+        unsupported!(
+            "the call takes {multiply_adds:.1e} multiply-adds; cpu stops at {MAX_MULTIPLY_ADDS:e}"
+        );
+    }
+    Ok(())
+}
+
+/// Whole rows of a tensor.
+fn matrix(tensor: Tensor, rows: impl ExactSizeIterator<Item = usize>) -> Array2<f32> {
+    let width = tensor.view.width();
+    let mut matrix = Array2::zeros((rows.len(), width));
+    for (row, into) in rows.zip(matrix.rows_mut()) {
+        tensor.read_f32(row * width, into.into_slice().expect("rows are contiguous"));
+    }
+    matrix
 }
 
 fn values(tensor: Tensor) -> Vec<f32> {

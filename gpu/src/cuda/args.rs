@@ -20,7 +20,8 @@ macro_rules! c_types {
 
 c_types!(
     i32 => "int", u32 => "unsigned", f32 => "float", i64 => "long long", u64 => "char*",
-    [i64; 4] => "long long" "[4]", Tensor => "Tensor", Format => "Format"
+    [i64; 4] => "long long" "[4]", Tensor => "Tensor", Format => "Format",
+ Packed => "Packed", PageMap => "PageMap", Window => "Window"
 );
 
 /// Declares a struct, and a `declaration()` of it in CUDA. `NoUninit` rejects implicit padding.
@@ -61,7 +62,59 @@ c_struct!(Format {
     specials: i32,
 });
 
+c_struct! {
+    /// A cache of rows in pages. A plain matrix has pages of one row, and no codes.
+    Packed {
+        pages: Tensor,
+        slots: i64,
+        page_size: i32,
+        /// Channels that are stored as codes, and how many share a scale.
+        coded: i32,
+        group_log2: i32,
+        is_fp4: i32,
+        /// F32, E4M3, or U8 for powers of two.
+        scale_type: i32,
+        /// In bytes. The bf16 channels follow `rest` bytes after the start of a row's codes.
+        codes_pitch: i32,
+        rest: i32,
+        scales_start: i32,
+        scales_pitch: i32,
+        width: i32,
+    }
+}
+
+c_struct! {
+    /// From positions to slots. The default maps each to itself.
+    PageMap {
+        table: Tensor,
+        row_request: Tensor,
+        requests: i64,
+        columns: i64,
+        page_size: i64,
+        page_stride: i64,
+        base: i64,
+        pages: i64,
+    }
+}
+
+c_struct! {
+    /// The columns that each row may use. Its end counts `pool` entries of `end` as one.
+    Window {
+        start: Tensor,
+        end: Tensor,
+        pool: i32,
+        columns: i32,
+    }
+}
+
 impl Tensor {
+    /// The same tensor from this entry of its first axis on.
+    pub fn skip(self, rows: usize) -> Self {
+        let data =
+            if self.data == 0 { 0 } else { self.data + rows as u64 * self.byte_strides[0] as u64 };
+        Self { data, ..self }
+    }
+
     /// `strides` are in elements, for at most four axes.
     pub fn new(data: u64, dtype: DType, strides: &[usize]) -> Self {
         let stride =
@@ -93,7 +146,14 @@ impl From<kernproof_reference::Format> for Format {
 /// The declarations that every kernel starts with.
 pub fn prelude() -> String {
     use DType::*;
-    let mut text = Tensor::declaration() + &Format::declaration();
+    let structs = [
+        Tensor::declaration,
+        Format::declaration,
+        Packed::declaration,
+        PageMap::declaration,
+        Window::declaration,
+    ];
+    let mut text = structs.map(|declaration| declaration()).concat();
     let types = [F32, F16, BF16, E4M3, E5M2, I64, I32, U16, U8];
     let types = types.map(|dtype| (dtype.to_string().to_uppercase(), dtype as i32));
     let specials = [
@@ -107,17 +167,18 @@ pub fn prelude() -> String {
     {
         text += &format!("constexpr int {name} = {value};\n");
     }
-    for (name, format) in
-        [E4M3, E5M2].into_iter().filter_map(|dtype| Some((dtype, dtype.format()?)))
-    {
-        let format = Format::from(format);
-        let fields: Vec<String> =
-            bytemuck::cast_slice::<_, i32>(&[format]).iter().map(i32::to_string).collect();
-        text += &format!(
-            "#define {}_FORMAT (Format{{{}}})\n",
-            name.to_string().to_uppercase(),
-            fields.join(", ")
-        );
+    use kernproof_reference::Format as Named;
+    for (name, format) in [
+        ("E4M3", Named::E4M3Fn),
+        ("E5M2", Named::E5M2),
+        ("E2M1", Named::E2M1),
+        ("E8M0", Named::E8M0),
+    ] {
+        let fields = bytemuck::cast_slice::<_, i32>(&[Format::from(format)])
+            .iter()
+            .map(i32::to_string)
+            .collect::<Vec<_>>();
+        text += &format!("#define {name}_FORMAT (Format{{{}}})\n", fields.join(", "));
     }
     text
 }

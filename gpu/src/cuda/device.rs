@@ -1,21 +1,20 @@
-//! The boundary to the CUDA driver: memory, launches and timing.
+//! The boundary to the CUDA driver: launches, graphs and timing.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute};
-use cudarc::driver::{CudaContext, CudaFunction, CudaStream, DriverError, result};
+use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaStream, result};
 use cudarc::nvrtc::Ptx;
-use kernproof_reference::call::Call;
-use kernproof_reference::{Buffer, Memory, POISON, Precision};
+use kernproof_reference::call::{Call, Graph};
+use kernproof_reference::{Memory, Precision};
 
+use super::allocation::{Allocation, Scratch, describe};
 use super::ops::{self, Launch};
 use super::{Compiler, Kernel, Target};
-use crate::{Backend, unsupported};
+use crate::Backend;
 
-/// Results come back in pieces of this size, and only those that changed are kept.
-const DOWNLOAD_BYTES: usize = 4 << 20;
 /// Several times any L2 cache.
 const FLUSH_BYTES: usize = 512 << 20;
 const WARM_UP_RUNS: usize = 5;
@@ -27,10 +26,15 @@ pub struct Cuda {
     target: Target,
     compiler: Compiler,
     functions: HashMap<Kernel, CudaFunction>,
+    graphs: HashMap<usize, (CudaGraph, Resident)>,
 }
 
-/// Poisoned device memory. Each buffer is its own allocation, so a sanitizer sees its ends.
-struct Allocation(sys::CUdeviceptr);
+/// A call whose buffers are on the device.
+struct Resident {
+    buffers: Vec<Allocation>,
+    scratch: Vec<Scratch>,
+    launches: Vec<Launch>,
+}
 
 impl Cuda {
     /// Opens the first visible GPU, or says why there is none to use.
@@ -49,32 +53,64 @@ impl Cuda {
         };
         ops::require_baseline(&target)?;
         let (stream, compiler) = (context.default_stream(), Compiler::new()?);
-        Ok(Self { context, stream, target, compiler, functions: HashMap::new() })
+        Ok(Self {
+            context,
+            stream,
+            target,
+            compiler,
+            functions: HashMap::new(),
+            graphs: HashMap::new(),
+        })
     }
 
-    /// Uploads the buffers, lets `act` launch the call, and downloads what changed.
-    fn execute<T>(
-        &mut self,
-        call: &Call,
-        memory: &mut Memory,
-        act: impl FnOnce(&Self, &[Launch]) -> Result<T>,
-    ) -> Result<T> {
+    /// Plans the call and uploads its buffers.
+    fn prepare(&mut self, call: &Call, memory: &Memory) -> Result<Resident> {
         ops::check_support(call, memory, &self.target)?;
-        let buffers = memory.buffers().iter().map(upload).collect::<Result<Vec<_>>>()?;
-        let addresses: Vec<u64> = buffers.iter().map(|buffer| buffer.0).collect();
+        let buffers = memory.buffers().iter().map(|buffer| Allocation::new(buffer.bytes().len()));
+        let buffers = buffers.collect::<Result<Vec<_>>>()?;
+        let addresses: Vec<u64> = buffers.iter().map(Allocation::address).collect();
         let mut scratch = Vec::new();
         let launches = ops::plan(call, memory, &self.target, &addresses, &mut |bytes| {
-            scratch.push(Allocation::new(bytes)?);
-            Ok(scratch[scratch.len() - 1].0)
+            scratch.push(Scratch::new(bytes)?);
+            Ok(scratch[scratch.len() - 1].address())
         })?;
         launches.iter().try_for_each(|launch| self.load(launch))?;
+        Ok(Resident { buffers, scratch, launches })
+    }
 
-        let outcome = act(self, &launches)?;
+    /// Uploads the buffers, lets `act` start the kernels, and downloads what changed.
+    fn execute<T>(
+        &self,
+        call: &Resident,
+        memory: &mut Memory,
+        act: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        ensure!(
+            call.buffers.len() == memory.buffers().len(),
+            "a replay has other buffers than its capture"
+        );
+        call.buffers
+            .iter()
+            .zip(memory.buffers())
+            .try_for_each(|(device, host)| device.upload(host))?;
         self.context.synchronize().map_err(describe)?;
-        for (buffer, allocation) in memory.buffers_mut().iter_mut().zip(&buffers) {
-            download(allocation, buffer)?;
-        }
+        let outcome = act()?;
+        self.context.synchronize().map_err(describe)?;
+        call.scratch.iter().try_for_each(Scratch::check_guards)?;
+        call.buffers
+            .iter()
+            .zip(memory.buffers_mut())
+            .try_for_each(|(device, host)| device.download(host))?;
         Ok(outcome)
+    }
+
+    fn capture(&self, launches: &[Launch]) -> Result<CudaGraph> {
+        // The default stream cannot be captured.
+        let stream = self.context.new_stream()?;
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        self.launch(&stream, launches)?;
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        stream.end_capture(flags).map_err(describe)?.context("the capture gave no graph")
     }
 
     fn load(&mut self, launch: &Launch) -> Result<()> {
@@ -89,7 +125,7 @@ impl Cuda {
         Ok(())
     }
 
-    fn launch(&self, launches: &[Launch]) -> Result<()> {
+    fn launch(&self, stream: &CudaStream, launches: &[Launch]) -> Result<()> {
         for launch in launches.iter().filter(|launch| launch.blocks > 0) {
             // SAFETY: the argument was built from the struct that the kernel was compiled with, and
             // the driver copies it. A wrong kernel can only spoil this worker's own context.
@@ -99,7 +135,7 @@ impl Cuda {
                     (launch.blocks as u32, 1, 1),
                     (launch.threads as u32, 1, 1),
                     launch.shared_bytes as u32,
-                    self.stream.cu_stream(),
+                    stream.cu_stream(),
                     &mut [launch.args.as_ptr().cast_mut().cast()],
                 )
             };
@@ -114,9 +150,9 @@ impl Cuda {
         let mut intervals = Vec::new();
         for _ in 0..WARM_UP_RUNS + TIMED_RUNS {
             // This empties the cache, and keeps the GPU busy while the launches are queued.
-            flush.poison(FLUSH_BYTES)?;
+            flush.poison()?;
             let start = mark()?;
-            self.launch(launches)?;
+            self.launch(&self.stream, launches)?;
             intervals.push((start, mark()?));
         }
         let times = intervals[WARM_UP_RUNS..].iter().map(|(start, end)| start.elapsed_ms(end));
@@ -137,71 +173,31 @@ impl Backend for Cuda {
     }
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {
-        self.execute(call, memory, Self::launch)
+        if !matches!(call.graph, Some(Graph::Replay(_) | Graph::Capture(1..))) {
+            self.graphs.clear();
+        }
+        let number = match call.graph {
+            None => {
+                let resident = self.prepare(call, memory)?;
+                return self
+                    .execute(&resident, memory, || self.launch(&self.stream, &resident.launches));
+            }
+            Some(Graph::Capture(number)) => {
+                let resident = self.prepare(call, memory)?;
+                self.graphs.insert(number, (self.capture(&resident.launches)?, resident));
+                number
+            }
+            Some(Graph::Replay(number)) => number,
+        };
+        let (graph, resident) = self
+            .graphs
+            .get(&number)
+            .with_context(|| format!("graph {number} was never captured"))?;
+        self.execute(resident, memory, || graph.launch().map_err(describe))
     }
 
     fn time(&mut self, call: &Call, memory: &mut Memory) -> Result<f64> {
-        self.execute(call, memory, Self::median_ms)
+        let resident = self.prepare(call, memory)?;
+        self.execute(&resident, memory, || self.median_ms(&resident.launches))
     }
-}
-
-impl Allocation {
-    fn new(bytes: usize) -> Result<Self> {
-        // SAFETY: the memory is filled before anything reads it.
-        let allocation = match unsafe { result::malloc_sync(bytes.max(1)) } {
-            Ok(address) => Self(address),
-            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
-                unsupported!("the GPU has no room for a buffer of {bytes} bytes")
-            }
-            Err(error) => return Err(describe(error)),
-        };
-        allocation.poison(bytes)?;
-        Ok(allocation)
-    }
-
-    fn poison(&self, bytes: usize) -> Result<()> {
-        // SAFETY: callers pass the size that they allocated.
-        unsafe { result::memset_d8_sync(self.0, POISON, bytes) }.map_err(describe)
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: the address is not used again. After a fault this fails, and the worker exits.
-        let _ = unsafe { result::free_sync(self.0) };
-    }
-}
-
-fn upload(buffer: &Buffer) -> Result<Allocation> {
-    let allocation = Allocation::new(buffer.bytes().len())?;
-    for extent in buffer.extents() {
-        let (address, bytes) =
-            (allocation.0 + extent.start as u64, &buffer.bytes()[extent.clone()]);
-        // SAFETY: extents lie inside the buffer, and the allocation is as long.
-        unsafe { result::memcpy_htod_sync(address, bytes) }.map_err(describe)?;
-    }
-    Ok(allocation)
-}
-
-/// Inputs come back too, so that a stray write into one is seen.
-fn download(allocation: &Allocation, buffer: &mut Buffer) -> Result<()> {
-    let mut staging = vec![0_u8; DOWNLOAD_BYTES.min(buffer.bytes().len())];
-    for extent in buffer.extents().to_vec() {
-        for start in extent.clone().step_by(DOWNLOAD_BYTES) {
-            let piece = start..extent.end.min(start + DOWNLOAD_BYTES);
-            let fresh = &mut staging[..piece.len()];
-            // SAFETY: as in `upload`.
-            unsafe { result::memcpy_dtoh_sync(fresh, allocation.0 + start as u64) }
-                .map_err(describe)?;
-            if buffer.bytes()[piece.clone()] != *fresh {
-                buffer.bytes_mut()[piece].copy_from_slice(fresh);
-            }
-        }
-    }
-    Ok(())
-}
-
-fn describe(error: DriverError) -> anyhow::Error {
-    let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
-    anyhow!("{:?}: {text}", error.0)
 }

@@ -37,34 +37,34 @@ impl Kernel {
     fn source(&self) -> Result<String> {
         let defines = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
         let mut text = args::prelude() + &self.args + &defines.collect::<String>();
-        paste(&format!("{}.cu", self.name), &mut Vec::new(), &mut text)?;
+        paste(&format!("{}.cu", self.name), &mut text)?;
         Ok(text)
     }
 }
 
-fn paste(file: &str, pasted: &mut Vec<String>, text: &mut String) -> Result<()> {
-    if pasted.iter().any(|done| done == file) {
-        return Ok(());
-    }
-    pasted.push(file.to_owned());
+/// Pasting knows nothing of `#if`, so each copy of a file gets a guard for its `#pragma once`.
+fn paste(file: &str, text: &mut String) -> Result<()> {
     let source = SOURCES.get_file(file).and_then(|file| file.contents_utf8());
     let source = source.with_context(|| format!("no kernel source {file}"))?;
-    *text += &format!("#line 1 \"{file}\"\n");
+    let guard = file.replace('.', "_");
+    *text += &format!("#ifndef {guard}\n#define {guard}\n#line 1 \"{file}\"\n");
     for (number, line) in (1..).zip(source.lines()) {
         if let Some(header) = line.strip_prefix("#include ") {
-            paste(header.trim_matches('"'), pasted, text)?;
+            paste(header.trim_matches('"'), text)?;
             *text += &format!("#line {number} \"{file}\"\n");
         } else if line != "#pragma once" {
             *text += line;
         }
         text.push('\n');
     }
+    *text += "#endif\n";
     Ok(())
 }
 
 pub struct Compiler {
     nvrtc: Nvrtc,
     cache: Option<PathBuf>,
+    hasty: bool,
 }
 
 impl Compiler {
@@ -72,7 +72,16 @@ impl Compiler {
     pub fn new() -> Result<Self> {
         let chosen = std::env::var_os("KERNPROOF_CACHE").map(PathBuf::from);
         let cache = chosen.or_else(|| Some(dirs::cache_dir()?.join("kernproof")));
-        Ok(Self { nvrtc: Nvrtc::load()?, cache: cache.map(|folder| folder.join("cuda")) })
+        Ok(Self {
+            nvrtc: Nvrtc::load()?,
+            cache: cache.map(|folder| folder.join("cuda")),
+            hasty: false,
+        })
+    }
+
+    /// Optimises less, where NVRTC can, for code that will not be run.
+    pub fn hasty(self) -> Self {
+        Self { hasty: !self.nvrtc.version.starts_with("12."), ..self }
     }
 
     pub fn version(&self) -> &str {
@@ -82,7 +91,11 @@ impl Compiler {
     /// Machine code for one compute capability.
     pub fn cubin(&self, kernel: &Kernel, capability: u32) -> Result<Vec<u8>> {
         let source = kernel.source()?;
-        let options = [format!("--gpu-architecture=sm_{capability}"), "--std=c++17".to_owned()];
+        // `wgmma` is in the instruction set of 9.0 alone.
+        let suffix = if capability == 90 { "a" } else { "" };
+        let mut options =
+            vec![format!("--gpu-architecture=sm_{capability}{suffix}"), "--std=c++17".to_owned()];
+        options.extend(self.hasty.then(|| "--Ofast-compile=min".to_owned()));
         let key = xxh3_128(format!("{} {options:?}\n{source}", self.nvrtc.version).as_bytes());
         let name = format!("{}-sm{capability}-{key:032x}.cubin", kernel.name);
         if let Some(cubin) = self.read_cached(&name) {

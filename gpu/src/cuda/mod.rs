@@ -1,5 +1,7 @@
 //! The `cuda` back end. Planning and compiling need no GPU; only `device` touches one.
 
+#[allow(unsafe_code)]
+mod allocation;
 mod args;
 #[allow(unsafe_code)]
 mod device;

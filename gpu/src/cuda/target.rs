@@ -27,6 +27,11 @@ impl Target {
         Self { capability, multiprocessors: 100, shared_bytes: shared_kib << 10 }
     }
 
+    /// Whether it has FP8 tensor cores.
+    pub fn has_fp8(&self) -> bool {
+        self.capability >= 89
+    }
+
     pub fn name(&self) -> String {
         format!("SM {}.{}", self.capability / 10, self.capability % 10)
     }

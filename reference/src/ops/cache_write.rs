@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use ndarray::Array2;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::pages::{KvLayout, Pages};
@@ -19,7 +20,7 @@ const INPUTS: &[&str] =
 pub(crate) const OPERATION: Operation = Operation {
     name: "kv_cache_write",
     inputs: INPUTS,
-    defaults: || to_params(&Settings::default()),
+    outputs: &["k_cache", "v_cache"],
     signature: |params, inputs| {
         let problem = Problem::bind(params, inputs)?;
         let outputs = problem.sides.iter().map(|side| side.output(problem.pages.layout));
@@ -34,18 +35,25 @@ pub(crate) const OPERATION: Operation = Operation {
         explanation: "does not divide by k_scale and v_scale",
         misread: |call| call.ignore_scales(&["k_scale", "v_scale"]),
     }],
-    approximations: &[],
+    ..Operation::with_settings::<Settings>()
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// The axes inside a page: token, head, dim or head, token, dim.
     pub kv_layout: KvLayout,
+    /// An FP8 cache stores K divided by this.
     pub k_scale: f64,
+    /// The same for V.
     pub v_scale: f64,
+    /// Quantizes and dequantizes the new K in the cache.
     pub k_qdq: Qdq,
+    /// Quantizes and dequantizes each block of V that the write completes.
     pub v_qdq: Qdq,
+    /// The magnitude that sets the global scale of K.
     pub k_amax: f64,
+    /// The same for V.
     pub v_amax: f64,
 }
 

@@ -1,17 +1,18 @@
 //! `cast`: between f32 and the codes of a small format.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bind::Binder;
 use crate::confusion::Confusion;
-use crate::error::{refuse, require};
-use crate::operation::{parse_params, to_params};
+use crate::error::require;
+use crate::operation::{parse_params, required, to_params};
 use crate::{DType, Expected, Format, Inputs, Operation, Output, Params, Result, Rule, Tensor};
 
 pub(crate) const OPERATION: Operation = Operation {
     name: "cast",
     inputs: &["x", "codes"],
-    defaults: || to_params(&Settings::default()),
+    outputs: &["codes", "y"],
     signature: |params, inputs| {
         let problem = Problem::bind(params, inputs)?;
         Ok((to_params(&problem.settings), vec![problem.output()]))
@@ -29,18 +30,21 @@ pub(crate) const OPERATION: Operation = Operation {
             misread: |call| call.set("saturate", false),
         },
     ],
-    approximations: &[],
+    ..Operation::with_settings::<Settings>()
 };
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// Required.
     pub format: Option<Format>,
+    /// From `x` to `codes`, or from `codes` to `y`.
     pub direction: Direction,
+    /// Clamps to the finite range first.
     pub saturate: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Direction {
     #[default]
@@ -63,7 +67,7 @@ pub fn code_type(format: Format) -> DType {
 impl<'a> Problem<'a> {
     pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
         let settings: Settings = parse_params(params)?;
-        let Some(format) = settings.format else { refuse!("parameter `format` is missing") };
+        let format = required("format", settings.format)?;
         let (name, dtype) = match settings.direction {
             Direction::Encode => ("x", DType::F32),
             Direction::Decode => ("codes", code_type(format)),

@@ -1,5 +1,6 @@
 //! `merge_attention_states`: joins results of `attention` over disjoint sets of keys.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::LseBase;
@@ -18,7 +19,7 @@ const INPUTS: &[&str] = &["outs", "lses"];
 pub(crate) const OPERATION: Operation = Operation {
     name: "merge_attention_states",
     inputs: INPUTS,
-    defaults: || to_params(&Settings::default()),
+    outputs: &["out", "lse"],
     signature: |params, inputs| {
         let Problem { settings, outs, .. } = Problem::bind(params, inputs)?;
         let out = Output::float("out", outs.dtype(), &outs.shape()[1..]);
@@ -26,12 +27,13 @@ pub(crate) const OPERATION: Operation = Operation {
     },
     expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(scope),
     confusions: &[LSE_BASE_2, LSE_BASE_E],
-    approximations: &[],
+    ..Operation::with_settings::<Settings>()
 };
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// The base of the logarithm in `lses` and `lse`.
     pub lse_base: LseBase,
 }
 

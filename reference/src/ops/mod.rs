@@ -7,14 +7,18 @@ pub mod cast;
 pub mod inkling_prep;
 pub mod merge;
 pub mod nm_sparsify;
+mod norm;
 pub mod nvfp4_qdq;
 pub mod pages;
+pub mod sparse;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The base of the logarithm in an LSE.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "serde_json::Value")]
+#[schemars(!try_from)]
 pub enum LseBase {
     #[default]
     #[serde(rename = "e")]

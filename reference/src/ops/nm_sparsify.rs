@@ -1,5 +1,6 @@
 //! `nm_sparsify`: keeps n of every m entries along the last axis.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bind::{Binder, FLOAT};
@@ -13,7 +14,7 @@ const MAX_GROUP: usize = 256;
 pub(crate) const OPERATION: Operation = Operation {
     name: "nm_sparsify",
     inputs: &["x"],
-    defaults: || to_params(&Settings::default()),
+    outputs: &["y"],
     signature: |params, inputs| {
         let problem = Problem::bind(params, inputs)?;
         Ok((to_params(&problem.settings), vec![problem.output()]))
@@ -24,26 +25,30 @@ pub(crate) const OPERATION: Operation = Operation {
         explanation: "keeps every tied entry, not those of lowest index",
         misread: |call| call.set("ties", "keep_all"),
     }],
-    approximations: &[],
+    ..Operation::with_settings::<Settings>()
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// Entries kept in each group.
     pub n: usize,
+    /// Entries in a group.
     pub m: usize,
+    /// `score` ranks by value and drops to -inf; `magnitude` ranks by size and drops to 0.
     pub mode: Mode,
+    /// Which of several equal entries stay.
     pub ties: Ties,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     Score,
     Magnitude,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Ties {
     LowestIndex,

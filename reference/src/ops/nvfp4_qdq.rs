@@ -1,6 +1,7 @@
 //! `nvfp4_qdq`: quantizes a tensor to NVFP4 and dequantizes it again.
 
 use ndarray::{Array3, Axis};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bind::{Binder, FLOAT, finite_values};
@@ -13,7 +14,7 @@ use crate::{DType, Expected, Inputs, Operation, Output, Params, Result, Rule, Te
 pub(crate) const OPERATION: Operation = Operation {
     name: "nvfp4_qdq",
     inputs: &["x"],
-    defaults: || to_params(&Settings::default()),
+    outputs: &["y", "block_scales"],
     signature: |params, inputs| {
         let problem = Problem::bind(params, inputs)?;
         Ok((to_params(&problem.settings), problem.outputs().into()))
@@ -31,15 +32,19 @@ pub(crate) const OPERATION: Operation = Operation {
             misread: |call| call.set("recipe", "modelopt"),
         },
     ],
-    approximations: &[],
+    ..Operation::with_settings::<Settings>()
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// Whose order of operations is followed.
     pub recipe: Recipe,
+    /// A. Null is the largest magnitude in `x`.
     pub global_amax: Option<f64>,
+    /// The axis along which blocks run.
     pub axis: i64,
+    /// Values that share a scale.
     pub block_size: usize,
 }
 

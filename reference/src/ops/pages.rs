@@ -1,5 +1,6 @@
 //! The geometry of a paged KV cache.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bind::{Binder, FLOAT_OR_FP8, INT};
@@ -10,7 +11,7 @@ use crate::{Result, Tensor};
 pub(crate) const MAX_KEYS: usize = 1 << 24;
 
 /// The order of the axes inside a page: token, head, dim or head, token, dim.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum KvLayout {
     #[default]

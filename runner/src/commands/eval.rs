@@ -1,8 +1,8 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kernproof_reference::call::Call;
-use kernproof_reference::{DType, Memory, Operation, Scope};
+use kernproof_reference::call::{Call, Views};
+use kernproof_reference::{DType, Memory, Operation, Params, Scope, typed};
 use serde_json::{Value, json};
 
 use super::BackendArgs;
@@ -10,7 +10,7 @@ use crate::cli::{Exit, report_error};
 use crate::files::{self, AtomicFile};
 use crate::report::{Status, say};
 use crate::tensor_file::{self, TensorFile};
-use crate::worker::Outcome;
+use crate::worker::{Outcome, Worker};
 
 const MAX_JSONL_MIB: u64 = 64;
 
@@ -29,9 +29,12 @@ pub struct Args {
 pub fn execute(args: &Args) -> Result<Exit> {
     let named = || args.input.display().to_string();
     if args.input.extension().is_some_and(|end| end.eq_ignore_ascii_case("jsonl")) {
-        let plain = args.output.is_none() && args.backend.backend.is_none();
-        ensure!(plain, "{}: a JSONL file takes neither -o nor --backend", named());
-        return eval_lines(&args.input).with_context(named);
+        ensure!(
+            args.output.is_none(),
+            "{}: the results of a JSONL file are printed; it takes no -o",
+            named()
+        );
+        return eval_lines(args).with_context(named);
     }
     let TensorFile { mut memory, mut call, .. } =
         TensorFile::read(&args.input).with_context(named)?;
@@ -43,14 +46,8 @@ pub fn execute(args: &Args) -> Result<Exit> {
     } else {
         call.allocate_outputs(&mut memory).with_context(named)?;
         let mut worker = args.backend.start()?;
-        let fixed =
-            worker.declarations.of(&call.op).into_iter().flat_map(|declared| &declared.fixed);
-        for (key, value) in fixed {
-            ensure!(
-                call.params[key] == *value,
-                "{}: the back end has `{key}` fixed at {value}",
-                named()
-            );
+        if let Some(conflict) = worker.declarations.conflict(&call) {
+            bail!("{}: {conflict}", named());
         }
         match worker.call(&call, &memory, false)? {
             Outcome::Done(done) => {
@@ -79,26 +76,38 @@ fn with_reference(call: &mut Call, memory: &mut Memory) -> Result<()> {
 }
 
 /// A refused call is a result. A line that is no call at all also makes the exit code 2.
-fn eval_lines(path: &Path) -> Result<Exit> {
+fn eval_lines(args: &Args) -> Result<Exit> {
+    let (path, BackendArgs { backend, timeout }) = (&args.input, &args.backend);
+    let mut worker =
+        backend.as_ref().map(|name| Worker::start(Some(name), *timeout)).transpose()?;
     let text =
         String::from_utf8(files::read(path, MAX_JSONL_MIB)?).ok().context("not UTF-8 text")?;
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
     let mut exit = None;
     for (number, line) in lines.filter(|(_, line)| !line.trim().is_empty()) {
-        let op = operation_of(line).with_context(|| format!("{}:{number}", path.display()));
-        exit = op.as_ref().err().map(report_error).or(exit).or(Some(Exit::Success));
-        let result = op.and_then(|op| eval_plain(&op));
+        let call = question(line).with_context(|| format!("{}:{number}", path.display()));
+        exit = call.as_ref().err().map(report_error).or(exit).or(Some(Exit::Success));
+        let result = call.and_then(|(op, params)| answer(&op, &params, worker.as_mut()));
         say(&result.unwrap_or_else(|cause| json!({"error": format!("{cause:#}")})).to_string());
     }
     exit.context("the file has no lines")
 }
 
-fn operation_of(line: &str) -> Result<String> {
+/// A line's operation and parameters. Other keys are ignored.
+fn question(line: &str) -> Result<(String, Params)> {
     let call: Value = serde_json::from_str(line).context("not JSON")?;
-    Ok(call["op"].as_str().context("`op` is missing or not a string")?.to_owned())
+    let op = call["op"].as_str().context("`op` is missing or not a string")?;
+    let params: Option<Params> = typed::decode(&call["params"]).context("`params`")?;
+    Ok((op.to_owned(), params.unwrap_or_default()))
 }
 
-/// Every operation so far takes tensors, which a line of JSON cannot carry.
-fn eval_plain(op: &str) -> Result<Value> {
-    bail!("{} takes tensors; give it a .safetensors file", Operation::named(op)?.name())
+fn answer(op: &str, params: &Params, worker: Option<&mut Worker>) -> Result<Value> {
+    let (operation, memory) = (Operation::named(op)?, Memory::default());
+    let Some(worker) = worker.filter(|_| operation.is_plain()) else {
+        return Ok(operation.answer(params)?.into());
+    };
+    match worker.call(&Call::new(op, params, Views::new(), &memory)?, &memory, false)? {
+        Outcome::Done(done) => Ok(done.result.context("the reply has no `result`")?.into()),
+        Outcome::Stopped(status, reason) => bail!("{status}: {reason}"),
+    }
 }

@@ -1,6 +1,8 @@
+use std::collections::HashSet;
+
 use anyhow::Result;
 use kernproof_cases::{Case, Instance};
-use kernproof_reference::{Operation, Params, Scope};
+use kernproof_reference::{Approximation, Operation, Params, Scope, View};
 
 use super::Sources;
 use crate::cli::Exit;
@@ -37,7 +39,11 @@ pub fn execute(args: &Args) -> Result<Exit> {
     settings.for_each(|(key, value)| say(&format!("    {key} = {value}")));
 
     let calls = case.build(args.seed)?.calls;
-    for call in calls.iter().take(case.steps().len()) {
+    let mut shown = HashSet::new();
+    // Later rounds and pieces repeat the steps.
+    for call in calls.iter().filter(|call| {
+        shown.insert((&call.op, Vec::from_iter(call.inputs.values().map(View::width))))
+    }) {
         let defaults = call.operation()?.defaults();
         say(&format!("\n{}, with the parameters that differ from the defaults:", call.op));
         let changed = call.params.iter().filter(|(key, value)| defaults.get(*key) != Some(value));
@@ -47,6 +53,12 @@ pub fn execute(args: &Args) -> Result<Exit> {
                 say(&format!("    {direction} {name}: {} {:?}", view.dtype, view.shape))
             });
         }
+        if call.operation()?.is_plain() {
+            say(&format!(
+                "result: {}",
+                serde_json::to_string(&call.operation()?.answer_or_refusal(&call.params))?
+            ));
+        }
     }
     accuracy(case, args.seed)?;
     Ok(Exit::Success)
@@ -55,12 +67,11 @@ pub fn execute(args: &Args) -> Result<Exit> {
 /// What each approximation costs alone, and all together. This is reported, never judged.
 fn accuracy(case: &Case, seed: u64) -> Result<()> {
     let op = Operation::named(case.op)?;
-    let mut used = Vec::new();
-    for approximation in op.approximations() {
-        let facts =
-            approximation.off().into_iter().map(|(key, off)| Ok(case.fact(op, &key)? != off));
-        used.extend(facts.collect::<Result<Vec<bool>>>()?.contains(&true).then_some(approximation));
-    }
+    let facts = case.facts(op);
+    let is_used = |approximation: &&Approximation| {
+        approximation.off().iter().any(|(key, off)| facts[key] != *off)
+    };
+    let used: Vec<_> = op.approximations().iter().filter(is_used).collect();
     if used.is_empty() {
         return Ok(());
     }

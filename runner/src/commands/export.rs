@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use indicatif::ProgressIterator;
 use kernproof_cases::{Case, Instance};
 use kernproof_reference::Scope;
+use serde_json::json;
 
 use super::Selection;
 use crate::cli::Exit;
@@ -39,6 +40,14 @@ pub fn execute(args: &Args) -> Result<Exit> {
 /// One file for each step. A later step starts from the reference's results of the earlier ones.
 fn export(case: &Case, args: &Args) -> Result<usize> {
     let Instance { mut memory, calls } = case.build(args.seed)?;
+    let name = case.id.replace('/', "__");
+    if let [call] = &calls[..]
+        && call.operation()?.is_plain()
+    {
+        let line = json!({"id": case.id, "op": call.op, "params": call.params}).to_string() + "\n";
+        AtomicFile::write_whole(&args.output.join(format!("{name}.jsonl")), line.as_bytes())?;
+        return Ok(1);
+    }
     for call in &calls {
         // The outputs have to fit into the file as well.
         let views = call.inputs.values().chain(call.outputs.values());
@@ -54,7 +63,7 @@ fn export(case: &Case, args: &Args) -> Result<usize> {
     }
     for (step, call) in (1..).zip(&calls) {
         let suffix = if calls.len() > 1 { format!("__step{step}") } else { String::new() };
-        let path = args.output.join(format!("{}{suffix}.safetensors", case.id.replace('/', "__")));
+        let path = args.output.join(format!("{name}{suffix}.safetensors"));
         let mut notes = vec![("id", case.id.clone()), ("seed", args.seed.to_string())];
         notes.extend(case.judged_tokens().map(|tokens| ("judged_tokens", tokens.to_string())));
         let entries = tensor_file::entries("in", &call.inputs, &memory)?;

@@ -19,10 +19,15 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let op = Operation::named(&args.op)?.name();
+    let operation = Operation::named(&args.op)?;
+    let op = operation.name();
     let path = args.output.clone().unwrap_or_else(|| format!("{op}_adapter.py").into());
     ensure!(!path.is_file(), "{} exists; name another file with -o", path.display());
-    AtomicFile::write_whole(&path, python::source(&format!("starters/{op}.py"))?.as_bytes())?;
+    let starter = match operation.is_plain() {
+        true => python::source("_through_eval_plain.py")?.replace("OPERATION", op),
+        false => python::source(&format!("starters/{op}.py"))?.to_owned(),
+    };
+    AtomicFile::write_whole(&path, starter.as_bytes())?;
     let run = own_command([
         "run".into(),
         op.into(),

@@ -32,7 +32,8 @@ pub struct Selection {
     /// Derive the cases again with one setting or parameter replaced, such as page_size=64
     #[arg(long = "set", value_name = "KEY=VALUE")]
     overrides: Vec<Override>,
-    /// Leave out cases that ask for more than the maths: stale-memory, odd-strides, huge-offsets, lossy
+    /// Leave out cases that ask for more than the maths: stale-memory, odd-strides, huge-offsets, lossy,
+    /// streamed, graph
     #[arg(long = "skip-tag", value_name = "TAG", value_delimiter = ',')]
     skipped_tags: Vec<Tag>,
     #[command(flatten)]

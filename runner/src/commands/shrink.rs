@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use kernproof_cases::Case;
+use kernproof_reference::Operation;
 
 use super::{BackendArgs, Sources, own_command, seconds};
 use crate::cli::Exit;
@@ -33,6 +34,11 @@ pub struct Args {
 
 pub fn execute(args: &Args) -> Result<Exit> {
     let case = &args.sources.one_case(&args.id)?;
+    ensure!(
+        !Operation::named(case.op)?.is_plain(),
+        "{} has no tensors to shrink; `explain` shows the call",
+        case.op
+    );
     let mut trial = Trial::new(args.backend.start()?, args.seed)?;
     let original = trial.run(case)?;
     ensure!(original.status.is_failure(), "nothing to shrink: {}", original.describe());

@@ -5,6 +5,7 @@ mod weaker;
 
 use anyhow::Result;
 use kernproof_reference::{Expected, Precision, Scope};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::verdict::{Evidence, Verdict};
@@ -12,7 +13,7 @@ use crate::verdict::{Evidence, Verdict};
 /// Candidates are tried on so many tokens first; only those that pass are confirmed on all.
 const TRIAL_TOKENS: usize = 12;
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Diagnosis {
     /// Which sequences, heads, rows and channels are off, a line for each axis.
     #[serde(rename = "where", skip_serializing_if = "Vec::is_empty")]
@@ -22,7 +23,7 @@ pub struct Diagnosis {
     pub causes: Vec<Cause>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Cause {
     pub name: String,
     pub explanation: String,

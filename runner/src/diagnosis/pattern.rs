@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kernproof_reference::{Expected, Output, Tensor};
+use kernproof_reference::{Expected, Output, Rule, Tensor};
 
 use crate::verdict::is_outside;
 
@@ -19,7 +19,8 @@ enum Mark {
 
 /// A line for each axis. Empty if no single element is outside its bound.
 pub fn describe(output: &Output, expected: &Expected, got: Tensor) -> Vec<String> {
-    let Some(last) = output.axes.len().checked_sub(1) else { return Vec::new() };
+    let last = output.axes.len().checked_sub(1).filter(|_| expected.rule != Rule::Invariant);
+    let Some(last) = last else { return Vec::new() };
     let mut marks: Vec<Vec<Mark>> =
         output.shape.iter().map(|size| vec![Mark::NotJudged; *size]).collect();
     let raise = |mark: &mut Mark, to: Mark| *mark = if to > *mark { to } else { *mark };

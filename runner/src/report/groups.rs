@@ -61,7 +61,9 @@ fn symptom(record: &Record) -> String {
     let (op, reason) =
         (record.failed_step.as_ref().unwrap_or(&record.op), record.reason.as_deref());
     if let Some(output) = record.verdict.outputs.iter().find(|output| output.fails()) {
-        let how = if output.not_finite > 0 {
+        let how = if output.broken.is_some() {
+            "breaks its rule"
+        } else if output.not_finite > 0 {
             "holds NaN or infinity"
         } else {
             "is off, with no known cause"

@@ -8,7 +8,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use kernproof_cases::Tag;
+use kernproof_reference::call::Call;
 use kernproof_reference::{Expected, Params, Precision, Scope};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::cli::Exit;
@@ -20,7 +22,7 @@ pub use terminal::{printable, say};
 /// Of the lines of `--jsonl`.
 pub const FORMAT_VERSION: u32 = 1;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     #[default]
@@ -31,7 +33,8 @@ pub enum Status {
     Unsupported,
 }
 
-#[derive(Debug, Default, Serialize)]
+/// One line of a report.
+#[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Record {
     pub version: u32,
     pub id: String,
@@ -68,6 +71,9 @@ pub struct Record {
     pub seed: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rerun: Option<String>,
+    /// The operation has no tensors, and kernproof's own planner answered, not a kernel.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub own_planner: bool,
     /// For the whole case, the reference included.
     pub seconds: f64,
     /// The kernel's own time, if it was timed.
@@ -117,6 +123,18 @@ impl Record {
         }
         self.precision = scope.precision.clone();
         self.verdict.outputs.extend(verdict.outputs);
+        Ok(())
+    }
+
+    /// Judges the answer to a call without tensors.
+    pub fn judge_answer(&mut self, call: &Call, answer: Option<&Params>) -> Result<()> {
+        let findings = match answer {
+            Some(answer) => call.operation()?.faults_of_answer(&call.params, answer),
+            None => vec!["the reply has no `result`".to_owned()],
+        };
+        if !findings.is_empty() {
+            (self.status, self.reason) = (Status::Wrong, Some(findings.join("\n")));
+        }
         Ok(())
     }
 

@@ -25,6 +25,7 @@ struct Totals {
     budget_used: f64,
     /// Cases that were judged on chosen tokens.
     sampled: usize,
+    own_planner: usize,
     /// Widened elements, and all elements of the outputs that have any.
     widened: (usize, usize),
 }
@@ -98,6 +99,7 @@ impl Terminal {
                 totals.widened =
                     (totals.widened.0 + output.widened, totals.widened.1 + output.elements);
             }
+            totals.own_planner += usize::from(record.own_planner);
             totals.sampled += usize::from(record.judged_tokens.is_some());
         }
         if record.status == Status::Unsupported {
@@ -138,6 +140,12 @@ impl Terminal {
         if sampled > 0 {
             say(&format!(
                 "{sampled} large cases were judged on chosen tokens; `judgeN` in an id is their number"
+            ));
+        }
+        let planned: usize = self.by_operation.values().map(|totals| totals.own_planner).sum();
+        if planned > 0 {
+            say(&format!(
+                "{planned} cases have no tensors: they held kernproof's own planner to its goldens, and ran no kernel"
             ));
         }
         let all: Vec<Status> =

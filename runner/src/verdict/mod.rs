@@ -1,5 +1,6 @@
 //! Judges what a kernel left behind. `docs/verdict.md` states the rules.
 
+mod invariant;
 mod memory;
 mod values;
 
@@ -7,7 +8,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use kernproof_reference::call::{Call, Views};
-use kernproof_reference::{Buffer, DType, Expected, Memory, Output, Tensor, View};
+use kernproof_reference::{Buffer, DType, Expected, Memory, Output, Returned, Tensor, View};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use values::{Measure, is_outside};
@@ -24,7 +26,7 @@ pub struct Aftermath {
     pub apart: Memory,
 }
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Verdict {
     /// How much of its budget each output used.
     pub outputs: Vec<Measure>,
@@ -74,8 +76,9 @@ impl Evidence<'_> {
 
     /// The part of the verdict that concerns the expected elements.
     pub fn compare(&self, expected: &[Expected]) -> Result<Verdict> {
-        let mut verdict = Verdict::default();
-        for (output, expected) in self.call.describe_outputs(self.before)?.iter().zip(expected) {
+        let (mut verdict, mut returned) = (Verdict::default(), Returned::new());
+        let outputs = self.call.describe_outputs(self.before)?;
+        for output in &outputs {
             let omitted = self.after.omitted.iter().any(|name| name == output.name);
             if omitted || !self.call.outputs.contains_key(output.name) {
                 verdict
@@ -84,13 +87,17 @@ impl Evidence<'_> {
                 continue;
             }
             let got = self.result(output.name)?;
-            if let Some(misfit) = misfit(output, got.view) {
-                verdict.findings.push(misfit);
-                continue;
+            match misfit(output, got.view) {
+                Some(misfit) => verdict.findings.push(misfit),
+                None => drop(returned.insert(output.name, got)),
             }
-            let measure = values::measure(&self.call.op, output, expected, got);
-            verdict.findings.extend(measure.finding());
-            verdict.outputs.push(measure);
+        }
+        for (output, expected) in outputs.iter().zip(expected) {
+            if returned.contains_key(output.name) {
+                let measure = values::measure(&self.call.op, output, expected, &returned);
+                verdict.findings.extend(measure.finding());
+                verdict.outputs.push(measure);
+            }
         }
         Ok(verdict)
     }
@@ -110,8 +117,11 @@ impl Evidence<'_> {
 /// Why a tensor cannot be this output.
 pub fn misfit(output: &Output, view: &View) -> Option<String> {
     let Output { name, shape, dtype, .. } = output;
-    let may_widen = dtype.is_float() && !output.in_place;
-    let at_least_as_fine = |other: DType| other.is_float() && other.roundoff() <= dtype.roundoff();
+    let may_widen = (dtype.is_float() || *dtype == DType::I32) && !output.in_place;
+    let at_least_as_fine = |other: DType| match dtype.is_float() {
+        true => other.is_float() && other.roundoff() <= dtype.roundoff(),
+        false => other == DType::I64,
+    };
     if view.shape != *shape {
         Some(format!("`{name}` has shape {:?}; expected {shape:?}", view.shape))
     } else if view.dtype == *dtype || (may_widen && at_least_as_fine(view.dtype)) {

@@ -1,15 +1,18 @@
 //! The pass rule for the values of one output.
 
-use kernproof_reference::{DType, Element, Expected, Output, Rule, Tensor};
+use kernproof_reference::{DType, Element, Expected, Output, Returned, Rule, Tensor};
 use rayon::prelude::*;
+use schemars::JsonSchema;
 use serde::Serialize;
+
+use super::invariant;
 
 /// The limit on the RMS of error / sigma, where many errors are independent.
 const RMS_LIMIT: f64 = 1.25;
 /// The RMS of n independent normal errors passes 1 + this / sqrt(n) about once in 10^9 times.
 const RMS_SCATTER: f64 = 4.3;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Measure {
     pub op: String,
     pub name: &'static str,
@@ -19,7 +22,10 @@ pub struct Measure {
     /// How many budgets were widened because a decision could go either way.
     pub widened: usize,
     /// The largest error / bound, and the RMS of error / sigma over its limit. Either fails above 1.
+    /// In JSON, a number that is not finite is null.
+    #[schemars(with = "Option<f64>")]
     pub bound_used: f64,
+    #[schemars(with = "Option<f64>")]
     pub rms_used: f64,
     pub worst: Option<Worst>,
     #[serde(skip)]
@@ -28,13 +34,25 @@ pub struct Measure {
     #[serde(skip)]
     pub rms_limit: f64,
     #[serde(skip)]
-    budgeted: bool,
+    pub(super) budgeted: bool,
+    #[serde(skip)]
+    pub broken: Option<Broken>,
 }
 
-#[derive(Debug, Serialize)]
+/// The first row that breaks an invariant.
+#[derive(Debug)]
+pub struct Broken {
+    pub start: usize,
+    pub row: Vec<f64>,
+    pub finding: String,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Worst {
     pub index: Vec<usize>,
+    #[schemars(with = "Option<f64>")]
     pub got: f64,
+    #[schemars(with = "Option<f64>")]
     pub expected: f64,
     pub bound: f32,
 }
@@ -51,7 +69,11 @@ struct Tally {
     worst: Option<(usize, f64, Element)>,
 }
 
-pub fn measure(op: &str, output: &Output, expected: &Expected, got: Tensor) -> Measure {
+pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Returned) -> Measure {
+    let got = returned[output.name];
+    if expected.rule == Rule::Invariant {
+        return Measure { op: op.to_owned(), ..invariant::measure(expected, got, returned) };
+    }
     let width = expected.elements.ncols();
     let runs = expected.starts.par_iter().enumerate().with_min_len(64);
     let tallies = runs.map_init(
@@ -98,6 +120,7 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, got: Tensor) -> M
         not_finite: tally.not_finite,
         rms_limit: rms / rms_used,
         budgeted: matches!(expected.rule, Rule::Budget { .. }),
+        broken: None,
     }
 }
 
@@ -111,6 +134,7 @@ fn error(rule: Rule, dtype: DType, got: f64, expected: &Element) -> f64 {
     let value = expected.value;
     let agrees = match rule {
         Rule::Budget { .. } if (got - value).is_finite() => return (got - value).abs(),
+        Rule::Budget { .. } if value.is_nan() => true,
         // An infinity is right where the value, or a legal neighbour, overflows the output's type.
         Rule::Budget { .. } => {
             got == dtype.round(value + f64::from(expected.bound).copysign(value))
@@ -148,7 +172,7 @@ fn unlucky_rounding(expected: &Expected, dtype: DType) -> f64 {
 
 /// The tokens that the reference did not compute must at least have been written, without NaN.
 pub fn nan_outside_scope(output: &Output, expected: &Expected, got: Tensor) -> Option<String> {
-    if output.in_place || expected.elements.len() == got.view.count() {
+    if output.in_place || output.partly_free || expected.elements.len() == got.view.count() {
         return None;
     }
     let width = got.view.width();
@@ -204,6 +228,9 @@ impl Measure {
     }
 
     pub fn finding(&self) -> Option<String> {
+        if let Some(broken) = &self.broken {
+            return Some(broken.finding.clone());
+        }
         let Self { name, elements, outside, not_finite, rms_used, .. } = *self;
         let Worst { index, got, expected, bound } = self.worst.as_ref()?;
         let what = match outside {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_reference::call::Call;
-use kernproof_reference::{Memory, Precision};
+use kernproof_reference::{Memory, Operation, Params, Precision};
 
 use super::declared::Declarations;
 use super::process::{Lost, Pipes, Process};
@@ -43,10 +43,12 @@ pub enum Outcome {
     Stopped(Status, String),
 }
 
+#[derive(Default)]
 pub struct Done {
     pub after: Aftermath,
     pub precision: Precision,
     pub ms: Option<f64>,
+    pub result: Option<Params>,
 }
 
 impl Worker {
@@ -103,8 +105,18 @@ impl Worker {
         }
     }
 
+    /// The built-in back ends are kernels. Calls without tensors go to the library that they plan with.
+    pub fn leaves_to_planner(&self, call: &Call) -> bool {
+        matches!(self.name, BackendName::Builtin(_))
+            && call.operation().is_ok_and(Operation::is_plain)
+    }
+
     /// An error means that the worker could not be started again.
     pub fn call(&mut self, call: &Call, memory: &Memory, time: bool) -> Result<Outcome> {
+        if self.leaves_to_planner(call) {
+            let result = Some(call.operation()?.answer_or_refusal(&call.params));
+            return Ok(Outcome::Done(Box::new(Done { result, ..Done::default() })));
+        }
         let process = self.process.take().map_or_else(|| self.spawn(), Ok);
         let mut process =
             process.with_context(|| format!("back end {} did not start again", self.name))?;
@@ -181,7 +193,7 @@ fn talk(
         Reply::Unsupported { reason } => (Outcome::Stopped(Status::Unsupported, reason), true),
         Reply::Wrong { reason } => (Outcome::Stopped(Status::Wrong, reason), true),
         Reply::Failed { reason, healthy } => (Outcome::Stopped(Status::Crash, reason), healthy),
-        Reply::Done { buffers, retyped, omitted, precision, ms } => {
+        Reply::Done { buffers, retyped, omitted, precision, ms, result } => {
             let precision = precision.unwrap_or(declared);
             precision.validate()?;
             let mut after = Aftermath { omitted, ..Aftermath::default() };
@@ -199,7 +211,7 @@ fn talk(
                 pipes.output.read_exact(&mut bytes[..view.count() * dtype.size()])?;
                 after.retyped.insert(name, view);
             }
-            (Outcome::Done(Box::new(Done { after, precision, ms })), true)
+            (Outcome::Done(Box::new(Done { after, precision, ms, result })), true)
         }
     })
 }

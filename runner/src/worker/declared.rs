@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use kernproof_cases::Case;
+use kernproof_reference::call::Call;
 use kernproof_reference::{Operation, Params, Precision, typed};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -57,20 +58,31 @@ impl Declarations {
             .collect()
     }
 
+    /// A step of a layer may need another value of a fixed parameter.
+    pub fn conflict(&self, call: &Call) -> Option<String> {
+        let mut fixed = self.of(&call.op)?.fixed.iter();
+        let (key, value) =
+            fixed.find(|(key, value)| !value.is_null() && !is_same(&call.params[*key], value))?;
+        Some(format!(
+            "`{key}` is fixed at {value}, and this {} needs {}",
+            call.op, call.params[key]
+        ))
+    }
+
     /// Why the worker does not serve a case. No input is built for this.
     pub fn refusal(&self, case: &Case) -> Result<Option<String>> {
         for op in case.steps().into_iter().filter(|_| !self.is_absent()) {
             let Some(declared) = self.of(op) else {
                 return Ok(Some(format!("there is no kernel for {op}")));
             };
+            let facts = case.facts(Operation::named(op)?);
             for (key, served) in &declared.supports {
-                let fact = case
-                    .fact(Operation::named(op)?, key)
+                let unknown = || typed::unknown("key", key, facts.keys().map(String::as_str));
+                let fact = facts
+                    .get(key)
+                    .ok_or_else(unknown)
                     .with_context(|| format!("{op}: `supports`"))?;
-                let is_served = |value: &Value| {
-                    *value == fact || value.as_f64().is_some_and(|x| Some(x) == fact.as_f64())
-                };
-                if !served.iter().any(is_served) {
+                if !served.iter().any(|value| is_same(value, fact)) {
                     let words: Vec<String> =
                         served.iter().map(|value| value.to_string().replace('"', "")).collect();
                     let is_derivable = key.ends_with("_size") || key == "dtype";
@@ -88,4 +100,9 @@ impl Declarations {
         }
         Ok(None)
     }
+}
+
+/// 1 and 1.0 are the same.
+fn is_same(a: &Value, b: &Value) -> bool {
+    a == b || a.as_f64().is_some_and(|x| Some(x) == b.as_f64())
 }

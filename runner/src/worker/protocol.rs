@@ -4,7 +4,7 @@ use std::io::{BufRead, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_reference::call::Call;
-use kernproof_reference::{Buffer, DType, Precision, typed};
+use kernproof_reference::{Buffer, DType, Params, Precision, typed};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -50,6 +50,7 @@ pub struct BufferShape {
 pub enum Reply {
     /// Followed by the bytes of every extent of the listed buffers.
     Done {
+        #[serde(default)]
         buffers: Vec<usize>,
         /// Outputs in a type of the kernel's own choice. Their packed bytes come last.
         #[serde(default)]
@@ -60,6 +61,9 @@ pub enum Reply {
         precision: Option<Precision>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         ms: Option<f64>,
+        /// Of an operation without tensors.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        result: Option<Params>,
     },
     Unsupported {
         reason: String,

@@ -44,6 +44,7 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
                     omitted: Vec::new(),
                     precision,
                     ms,
+                    result: None,
                 }
             }
             Err(cause) if cause.is::<Unsupported>() => {

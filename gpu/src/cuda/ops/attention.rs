@@ -6,7 +6,7 @@ use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence};
 use kernproof_reference::{DType, View};
 
 use super::tiling::{HEAD_SIZES, Phase, Tiling};
-use super::{Launch, Planner, amax, int, merge};
+use super::{Launch, Planner, amax, int, merge, require_operands};
 use crate::cuda::args::{Tensor, c_struct};
 use crate::cuda::{Kernel, Target};
 use crate::unsupported;
@@ -152,7 +152,9 @@ fn plan_lossy(
     let (keys, splits) =
         if settings.follows_schedule() { (settings.kv_tile, settings.kv_splits) } else { (32, 1) };
     let Some(tiling) = Tiling::choose(head_sizes, Phase::Lossy(keys), target) else {
-        unsupported!("`kv_tile` {keys}: the kernels have 32, and 128 up to head size 128");
+        unsupported!(
+            "`kv_tile` {keys}: the lossy kernels have 32 up to head size 512, and 128 up to 128"
+        );
     };
     let (group, block_rows) =
         if settings.skips() { (1, settings.q_tile) } else { (problem.group(), tiling.rows()) };
@@ -232,31 +234,16 @@ fn visible_keys(args: &Args, sequence: &Sequence) -> usize {
 /// The compiled head sizes that serve the call, or the reason why none do.
 fn supported_head_sizes(problem: &Problem, out: &View) -> Result<(usize, usize)> {
     let (dtype, dk, dv) = (problem.out_type(), problem.head_size, problem.v_head_size);
-    if !matches!(dtype, DType::BF16 | DType::F16) {
-        unsupported!("`q` is {dtype}; the tensor-core kernels take bf16, f16 and e4m3");
-    }
     let Some(sizes) = HEAD_SIZES.into_iter().find(|sizes| dk <= sizes.0 && dv <= sizes.1) else {
-        unsupported!("head size {} is past the largest, 512", dk.max(dv));
+        unsupported!("head size {} is past the largest: 576 for K and 512 for V", dk.max(dv));
     };
     if dk % 8 != 0 || dv % 8 != 0 {
         unsupported!("head sizes {dk} and {dv} are not both multiples of 8");
     }
-    for (name, view) in
-        [("q", problem.q.view), ("k", problem.k.view), ("v", problem.v.view), ("out", out)]
-    {
-        if view.dtype != dtype && !view.dtype.is_fp8() {
-            unsupported!(
-                "`{name}` is {}; with {} `q` it must be {dtype} or FP8",
-                view.dtype,
-                problem.q.dtype()
-            );
-        }
-        let aligned = view.offset % (8 * view.dtype.size()) == 0;
-        if !matches!(&view.strides[..], [outer @ .., 1] if aligned && outer.iter().all(|s| s % 8 == 0))
-        {
-            unsupported!("the rows of `{name}` are not contiguous and aligned to 8 elements");
-        }
-    }
+    require_operands(
+        dtype,
+        &[("q", problem.q.view), ("k", problem.k.view), ("v", problem.v.view), ("out", out)],
+    )?;
     if problem.rel_logits.is_some_and(|rel| rel.dtype() != dtype || rel.view.strides[2] != 1) {
         unsupported!("`rel_logits` must be {dtype}, with contiguous rows");
     }
@@ -315,11 +302,8 @@ fn redirect_to_scratch(
 ) -> Result<Launch> {
     let tokens = problem.sequences.len() * args.max_queries as usize;
     let shape = [args.splits as usize, tokens, problem.q_heads, problem.v_head_size];
-    let mut scratch = |shape: &[usize]| -> Result<Tensor> {
-        let view = View::packed(0, 0, DType::F32, shape);
-        Ok(Tensor::new((planner.scratch)(4 * view.count())?, view.dtype, &view.strides))
-    };
-    (args.out, args.lse) = (scratch(&shape)?, scratch(&shape[..3])?);
+    (args.out, args.lse) =
+        (planner.temporary(DType::F32, &shape)?, planner.temporary(DType::F32, &shape[..3])?);
     let merge = merge::Args {
         outs: args.out,
         lses: args.lse,

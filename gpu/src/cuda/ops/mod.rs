@@ -5,16 +5,22 @@ mod attention;
 mod cache_qdq;
 mod cache_write;
 mod cast;
+mod indexer;
 mod inkling_prep;
+mod lists;
 mod merge;
+mod mla_cache;
 mod nm_sparsify;
 mod nvfp4_qdq;
+mod pool;
+mod sparse_attention;
 mod tiling;
+mod topk;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
 use kernproof_reference::ops::pages::KvLayout;
-use kernproof_reference::{Inputs, Memory, View};
+use kernproof_reference::{DType, Inputs, Memory, View};
 
 use super::args::{self, Tensor};
 use super::{Kernel, Target};
@@ -49,8 +55,16 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
         cache_qdq::kernel(),
         nvfp4_qdq::kernel(),
         nm_sparsify::kernel(),
+        topk::kernel(),
     ];
-    attention::kernels(target).chain(others).collect()
+    let sparse = [
+        sparse_attention::kernels(target),
+        indexer::kernels(target),
+        mla_cache::kernels(),
+        pool::kernels(),
+        lists::kernels(),
+    ];
+    attention::kernels(target).chain(others).chain(sparse.concat()).collect()
 }
 
 /// The kernels that a call would launch. A refusal is an [`Unsupported`](crate::Unsupported) error.
@@ -83,6 +97,17 @@ pub fn plan(
         "nvfp4_qdq" => nvfp4_qdq::plan(planner)?,
         "nm_sparsify" => nm_sparsify::plan(planner)?,
         "cast" => cast::plan(planner)?,
+        "sparse_attention" => sparse_attention::plan(planner)?,
+        "mla_cache_encode" => mla_cache::encode(planner)?,
+        "mla_cache_decode" => mla_cache::decode(planner)?,
+        "indexer_logits" => indexer::contiguous(planner)?,
+        "indexer_logits_paged" => indexer::paged(planner)?,
+        "topk" => topk::of_logits(planner)?,
+        "indexer_topk" => topk::of_indexer(planner)?,
+        "index_to_slot" => lists::to_slots(planner)?,
+        "softmax_pool" => pool::plan(planner)?,
+        "kpool_expand" => lists::expand(planner)?,
+        "kpool_select" => lists::select(planner)?,
         op => unsupported!("cuda has no kernel for {op}"),
     };
     launches.iter().try_for_each(|launch| int(launch.blocks).map(drop))?;
@@ -101,6 +126,12 @@ impl Planner<'_> {
 
     fn output(&self, name: &str) -> Result<Tensor> {
         Ok(self.tensor(self.call.output(name)?))
+    }
+
+    /// A row-major tensor that lasts as long as the call.
+    fn temporary(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        let view = View::packed(0, 0, dtype, shape);
+        Ok(Tensor::new((self.scratch)(dtype.size() * view.count())?, dtype, &view.strides))
     }
 
     /// A contiguous tensor under another shape.
@@ -137,6 +168,36 @@ impl Launch {
     ) -> Self {
         Self { kernel, blocks, threads, shared_bytes: 0, args: args::bytes(args) }
     }
+}
+
+/// Kernels load rows in pieces of so many elements.
+fn require_aligned(name: &str, view: &View, elements: usize) -> Result<()> {
+    let aligned = view.offset.is_multiple_of(elements * view.dtype.size());
+    if !matches!(&view.strides[..], [outer @ .., 1] if aligned && outer.iter().all(|s| s % elements == 0))
+    {
+        unsupported!("the rows of `{name}` are not contiguous and aligned to {elements} elements");
+    }
+    Ok(())
+}
+
+/// The operands of 16-bit tensor cores have the type `dtype`, or are FP8, which widens exactly.
+fn require_operands(dtype: DType, operands: &[(&str, &View)]) -> Result<()> {
+    if !matches!(dtype, DType::BF16 | DType::F16) {
+        unsupported!(
+            "`{}` is {dtype}; the tensor-core kernels take bf16, f16 and e4m3",
+            operands[0].0
+        );
+    }
+    for (name, view) in operands {
+        if view.dtype != dtype && !view.dtype.is_fp8() {
+            unsupported!(
+                "`{name}` is {}; beside the other operands it must be {dtype} or FP8",
+                view.dtype
+            );
+        }
+        require_aligned(name, view, 8)?;
+    }
+    Ok(())
 }
 
 /// A count that kernels keep in an `int`, with room to add two of them.

@@ -3,8 +3,8 @@
 use crate::cuda::Target;
 
 /// The head sizes (K, V) that are compiled. A call takes the first that holds it.
-pub const HEAD_SIZES: [(usize, usize); 5] =
-    [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)];
+pub const HEAD_SIZES: [(usize, usize); 6] =
+    [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)];
 
 const MAX_SPLITS: usize = 64;
 /// A shorter split costs more to merge than it saves.
@@ -41,7 +41,7 @@ impl Tiling {
             (Phase::Decode, ..=256) => &[((1, 2), 1, 32)],
             (Phase::Decode, _) => &[((1, 4), 1, 32)],
             (Phase::Lossy(32), ..=256) => &[((8, 1), 1, 32), ((4, 1), 1, 32)],
-            (Phase::Lossy(32), _) => &[((4, 2), 1, 32), ((1, 2), 1, 32)],
+            (Phase::Lossy(32), _) if head_sizes.0 <= 512 => &[((4, 2), 1, 32), ((1, 2), 1, 32)],
             (Phase::Lossy(128), ..=128) if head_sizes.0 <= 128 => {
                 &[((8, 1), 1, 128), ((4, 1), 1, 128)]
             }

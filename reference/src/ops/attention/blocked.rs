@@ -1,21 +1,20 @@
 //! Attention through matrix products, on blocks of rows that share a KV head.
 //!
-//! Values are f64. The sums behind the budgets need few digits and are f32. A block holds its
-//! scores against all of its keys, so memory grows linearly with the context.
+//! A block holds its scores against all of its keys, so memory grows linearly with the context.
 
 use std::ops::Range;
 
-use ndarray::linalg::general_mat_mul;
-use ndarray::{Array2, Zip, s};
+use ndarray::Array2;
 use rayon::prelude::*;
 
-use super::budget::{ElementSums, ProductSizes, Roundings};
+use super::budget::Roundings;
 use super::confusions::{EMPTY_LSE_POSITIVE, HEAD_MODULO, SINK_TWICE};
 use super::lossy::Operands;
 use super::score::Row;
-use super::weights::{Softmax, Weights, budget_factor};
+use super::sums::{products, weigh_values};
+use super::weights::Softmax;
 use super::{Problem, Sequence};
-use crate::bind::read_finite;
+use crate::bind::gather;
 use crate::error::require;
 use crate::nvfp4::{BLOCK, Qdq};
 use crate::operation::require_affordable;
@@ -25,7 +24,6 @@ const MAX_BLOCK_ROWS: usize = 192;
 const MAX_BLOCK_SCORES: usize = 1 << 23;
 /// The rows of a query group decide together, so they cannot be cut into smaller blocks.
 const MAX_GROUP_SCORES: usize = 1 << 26;
-const KEY_CHUNK: usize = 128;
 
 /// What all blocks of a call share.
 struct Context<'a> {
@@ -56,7 +54,7 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
     let mut out = Expected::per_head("out", &tokens, heads, width)?;
     let mut lse = Expected::per_head("lse", &tokens, heads, 1)?;
     let (roundings, operands) =
-        (Roundings::new(problem, &scope.precision), Operands::new(problem)?);
+        (Roundings::new(problem.arithmetic(), &scope.precision), Operands::new(problem)?);
     let context = Context { problem, roundings, operands, confusion: scope.confusion };
     let blocks = context.plan(&tokens)?;
 
@@ -146,7 +144,7 @@ impl Context<'_> {
 
 impl Block<'_> {
     fn attend(&self, out: &mut [Element], lse: &mut [Element]) -> Result<Counts> {
-        let Context { problem, roundings, confusion, .. } = self.context;
+        let Context { problem, roundings, operands, confusion } = self.context;
         let rows = self.rows.iter().map(|&(t, h)| Row::new(problem, self.sequence, t, h));
         let mut rows = rows.collect::<Result<Vec<_>>>()?;
         if *confusion == Some(SINK_TWICE) {
@@ -160,17 +158,24 @@ impl Block<'_> {
                 ..keys.end.next_multiple_of(BLOCK).min(self.sequence.keys);
         }
 
-        let (products, sizes) = self.products(&rows, keys.clone())?;
-        let weights = Softmax { problem, sequence: self.sequence, roundings }
+        let mut q = gather("q", problem.q, self.rows.iter().map(|(t, h)| t * problem.q_heads + h))?;
+        operands.queries(&mut q);
+        let q = q * problem.product_scale();
+        let (products, sizes) = products(roundings, &q, &rows, keys.clone(), |chunk| {
+            let mut k = self.gather("k", problem.k, chunk)?;
+            operands.keys(&mut k, problem.k.dtype());
+            Ok(k.into())
+        })?;
+        let weights = Softmax { call: Some((problem, self.sequence)), roundings }
             .weights(&rows, keys, products, &sizes);
-        let widened = self.weigh_values(&weights, out)?;
+        let widened = weigh_values(roundings, &weights, out, |chunk| {
+            let first_raw = problem.first_raw_key(self.sequence).saturating_sub(chunk.start);
+            let mut v = self.gather("v", problem.v, chunk)?;
+            operands.values(&mut v, first_raw, problem.v.dtype());
+            Ok((v * problem.settings.v_scale).into())
+        })?;
         lse.iter_mut().zip(&weights.rows).for_each(|(lse, row)| *lse = roundings.lse(&row.sums));
-        // A row's errors come from its weights, so no more are independent than keys matter.
-        let rows_with_keys =
-            weights.rows.iter().map(|row| &row.sums).filter(|sums| sums.squares > 0.0);
-        let independent = rows_with_keys
-            .map(|sums| sums.squares.recip().min(problem.v_head_size as f64).min(sums.keys));
-        Ok(Counts { independent: independent.sum(), widened })
+        Ok(Counts { independent: weights.independent_errors(problem.v_head_size), widened })
     }
 
     fn gather(&self, name: &str, tensor: Tensor, keys: Range<usize>) -> Result<Array2<f64>> {
@@ -178,113 +183,4 @@ impl Block<'_> {
         let name = if problem.pages.is_some() { &format!("{name}_cache") } else { name };
         gather(name, tensor, keys.map(|key| problem.kv_row(self.sequence, key, self.kv_head)))
     }
-
-    /// The scaled products of every row with every key.
-    fn products(
-        &self,
-        rows: &[Row],
-        keys: Range<usize>,
-    ) -> Result<(Array2<f64>, Vec<ProductSizes>)> {
-        let Context { problem, roundings, operands, .. } = self.context;
-        let mut q = gather("q", problem.q, self.rows.iter().map(|(t, h)| t * problem.q_heads + h))?;
-        operands.queries(&mut q);
-        let q = q * problem.product_scale();
-        let q_abs = q.mapv(|x| x.abs() as f32);
-        let q_squares = roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
-
-        let mut products = Array2::zeros((rows.len(), keys.len()));
-        let mut sizes = vec![ProductSizes::default(); rows.len()];
-        for chunk in chunks(keys.clone()) {
-            let mut k = self.gather("k", problem.k, chunk.clone())?;
-            operands.keys(&mut k, problem.k.dtype());
-            let columns = s![.., chunk.start - keys.start..chunk.end - keys.start];
-            general_mat_mul(1.0, &q, &k.t(), 0.0, &mut products.slice_mut(columns));
-
-            let k_abs = k.mapv(|x| x.abs() as f32);
-            let lin = q_abs.dot(&k_abs.t());
-            let quad = q_squares.as_ref().map(|q| q.dot(&k_abs.mapv(|x| x * x).t()));
-            for (at, (row, sizes)) in rows.iter().zip(&mut sizes).enumerate() {
-                let inside = |key: usize| key.clamp(chunk.start, chunk.end) - chunk.start;
-                let visible = s![at, inside(row.visible.start)..inside(row.visible.end)];
-                let largest =
-                    |of: &Array2<f32>| f64::from(of.slice(visible).fold(0.0, |a, &b| b.max(a)));
-                sizes.lin = sizes.lin.max(largest(&lin));
-                sizes.quad = sizes.quad.max(quad.as_ref().map_or(0.0, largest).sqrt());
-            }
-        }
-        Ok((products, sizes))
-    }
-
-    /// Fills `out`, and returns how many of its elements an open decision has widened.
-    fn weigh_values(&self, weights: &Weights, out: &mut [Element]) -> Result<usize> {
-        let Context { problem, roundings, operands, .. } = self.context;
-        let size = (self.rows.len(), problem.v_head_size);
-        let [mut value, mut low, mut high, mut lin, mut quad, mut error, mut steps] =
-            std::array::from_fn(|_| Array2::<f64>::zeros(size));
-        for chunk in chunks(weights.keys.clone()) {
-            let mut v = self.gather("v", problem.v, chunk.clone())?;
-            operands.values(
-                &mut v,
-                problem.first_raw_key(self.sequence).saturating_sub(chunk.start),
-                problem.v.dtype(),
-            );
-            let v = v * problem.settings.v_scale;
-            let columns = chunk.start - weights.keys.start..chunk.end - weights.keys.start;
-            general_mat_mul(1.0, &weights.p.slice(s![.., columns.clone()]), &v, 1.0, &mut value);
-            Zip::from(&mut low).and(&mut high).and(&value).for_each(|low, high, &value| {
-                (*low, *high) = (value.min(*low), value.max(*high));
-            });
-            for (mut sums, row) in steps.rows_mut().into_iter().zip(&weights.rows) {
-                for (key, step) in row.steps.iter().filter(|(key, _)| chunk.contains(key)) {
-                    sums.zip_mut_with(&v.row(key - chunk.start), |sum, v| *sum += step * v.abs());
-                }
-            }
-
-            let unit = v.fold(f64::MIN_POSITIVE, |largest, x| x.abs().max(largest));
-            let per_unit = unit.recip();
-            let v = v.mapv(|x| budget_factor(x.abs() * per_unit));
-            let (rounded, moved) = weights.budget_factors(columns);
-            let add = |sum: &mut Array2<f64>, part: Array2<f32>, unit: f64| {
-                sum.zip_mut_with(&part, |sum, part| *sum += f64::from(*part) * unit);
-            };
-            add(&mut error, moved.dot(&v), unit);
-            add(&mut lin, rounded.dot(&v), unit);
-            let square = |x: f32| x * x;
-            add(&mut quad, rounded.mapv_into(square).dot(&v.mapv_into(square)), unit * unit);
-        }
-
-        let mut widened = 0;
-        for (row, (out, weights)) in out.chunks_mut(size.1).zip(&weights.rows).enumerate() {
-            for (channel, out) in out.iter_mut().enumerate() {
-                let at = (row, channel);
-                let sums = ElementSums {
-                    value: value[at],
-                    lin: lin[at],
-                    quad: quad[at].sqrt(),
-                    weight_error: error[at],
-                    swing: high[at] - low[at],
-                    steps: steps[at],
-                };
-                *out = roundings.out(&weights.sums, &sums);
-                widened += usize::from(sums.widening(&weights.sums) > 0.0);
-            }
-        }
-        Ok(widened)
-    }
-}
-
-fn chunks(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    keys.clone().step_by(KEY_CHUNK).map(move |start| start..keys.end.min(start + KEY_CHUNK))
-}
-
-fn gather(
-    name: &str,
-    tensor: Tensor,
-    rows: impl ExactSizeIterator<Item = usize>,
-) -> Result<Array2<f64>> {
-    let width = tensor.view.width();
-    let mut matrix = Array2::zeros((rows.len(), width));
-    let into = matrix.as_slice_mut().expect("allocated in row-major order").chunks_mut(width);
-    rows.zip(into).try_for_each(|(row, into)| read_finite(name, tensor, row * width, into))?;
-    Ok(matrix)
 }

@@ -3,12 +3,10 @@
 use super::Problem;
 use super::score::{Row, Score};
 use crate::expected::Budget;
-use crate::format::power_of_two;
-use crate::precision::{ROUNDING_RMS, U32};
-use crate::{DType, Element, Precision};
+use crate::ops::LseBase;
 
-/// Relative error of a sum of 128 products on FP8 tensor cores, which keep about 14 bits.
-const FP8_SUM_ERROR: f64 = power_of_two(-10);
+use crate::precision::{FP8_SUM_ERROR, ROUNDING_RMS, U32, running_sum_error};
+use crate::{DType, Element, Precision};
 
 /// The roundings that a kernel of the declared precision may make on this problem. A roundoff is 0
 /// where that rounding cannot occur.
@@ -84,35 +82,70 @@ impl ElementSums {
     }
 }
 
+/// What decides which roundings can occur in a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Arithmetic {
+    pub q: Operand,
+    pub k: Operand,
+    pub v: Operand,
+    pub out: DType,
+    pub head_size: usize,
+    pub softcap: bool,
+    pub lse_base: LseBase,
+}
+
+/// An operand's stored type, and whether making real values of it keeps its digits.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    pub stored: DType,
+    pub scales_exactly: bool,
+}
+
+impl Operand {
+    pub fn scaled(stored: DType, scale: f64) -> Self {
+        Self { stored, scales_exactly: scale.to_bits() << 12 == 0 }
+    }
+}
+
+impl Problem<'_> {
+    pub(super) fn arithmetic(&self) -> Arithmetic {
+        Arithmetic {
+            q: Operand::scaled(self.q.dtype(), self.settings.q_scale),
+            k: Operand::scaled(self.k.dtype(), self.settings.k_scale),
+            v: Operand::scaled(self.v.dtype(), self.settings.v_scale),
+            out: self.out_type(),
+            head_size: self.head_size,
+            softcap: self.settings.softcap > 0.0,
+            lse_base: self.settings.lse_base,
+        }
+    }
+}
+
 impl Roundings {
-    pub fn new(problem: &Problem, declared: &Precision) -> Self {
-        let (out, settings) = (problem.out_type(), &problem.settings);
-        let depth = problem.head_size as f64;
-        let is_power_of_two = |x: f64| x.to_bits() << 12 == 0;
-        let dequantized = declared.dequantized.unwrap_or(out);
-        let dequantizing = |stored: DType, scale: f64| {
-            let exact = is_power_of_two(scale) && stored.roundoff() >= dequantized.roundoff();
-            if exact { 0.0 } else { dequantized.roundoff() }
+    pub fn new(call: Arithmetic, declared: &Precision) -> Self {
+        let out = call.out;
+        let dequantized = declared.dequantized.unwrap_or(out).roundoff();
+        let dequantizing = |operand: Operand| {
+            let exact = operand.scales_exactly && operand.stored.roundoff() >= dequantized;
+            if exact { 0.0 } else { dequantized }
         };
         let accumulator = declared.accumulator.unwrap_or(DType::F32).roundoff();
         // Kernels often fold log2(e) into the scale, so prescaling rounds whatever the scale is.
         let prescaling = if declared.prescaled_q { out.roundoff() } else { 0.0 };
         Self {
             out,
-            p: declared.p.unwrap_or(problem.q.dtype()),
+            p: declared.p.unwrap_or(call.q.stored),
             exp_error: declared.exp_error(),
-            tanh_error: if settings.softcap > 0.0 { declared.tanh_error() } else { 0.0 },
+            tanh_error: if call.softcap { declared.tanh_error() } else { 0.0 },
             scores: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
-            // Once one large term is in, each of the other additions rounds at the size of the sum:
-            // by chance on f32 units, and toward zero once per 16 terms on tensor cores.
-            dot_product: U32 * (2.0 * depth.sqrt() + depth / 16.0),
-            q: prescaling + dequantizing(problem.q.dtype(), settings.q_scale),
-            k: dequantizing(problem.k.dtype(), settings.k_scale),
-            v: dequantizing(problem.v.dtype(), settings.v_scale),
+            dot_product: running_sum_error(call.head_size),
+            q: prescaling + dequantizing(call.q),
+            k: dequantizing(call.k),
+            v: dequantizing(call.v),
             partials: declared.partials.unwrap_or(out).roundoff(),
             narrow_accumulator: if accumulator > U32 { accumulator } else { 0.0 },
-            fp8_products: if problem.q.dtype().is_fp8() { FP8_SUM_ERROR } else { 0.0 },
-            ln_base: settings.lse_base.ln(),
+            fp8_products: if call.q.stored.is_fp8() { FP8_SUM_ERROR } else { 0.0 },
+            ln_base: call.lse_base.ln(),
         }
     }
 
@@ -199,6 +232,14 @@ impl Roundings {
             budget = budget + random(2.0 * walk, ROUNDING_RMS * walk) + Budget::systematic(stall);
         }
         (budget + widening).finish(value, self.out)
+    }
+
+    /// The largest score of a row that has no biases. Any key's error may decide it.
+    pub fn top(&self, row: &Row, sums: &RowSums) -> Element {
+        let score = Score { value: sums.top, product: sums.top, biases: 0.0 };
+        let rounded_k = self.k * sums.products.lin.min(4.0 * sums.products.quad);
+        let bound = self.row_score_error(row, 0, sums.products) + self.key_score_error(&score);
+        Budget::systematic(bound + rounded_k).finish(sums.top, DType::F32)
     }
 
     pub fn lse(&self, row: &RowSums) -> Element {

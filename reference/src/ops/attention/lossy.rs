@@ -1,6 +1,7 @@
 //! The parameters that make attention quantized or sparse, and the quantizing of its operands.
 
 use ndarray::Array2;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Problem, Sequence, Settings};
@@ -21,7 +22,7 @@ pub(super) const APPROXIMATIONS: &[Approximation] = &[
     Approximation { name: "skip-softmax", off: r#"{"skip_softmax_threshold": 0.0}"# },
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum PQdq {
     None,

@@ -4,23 +4,27 @@ mod blocked;
 mod budget;
 mod confusions;
 mod decisions;
+pub(crate) mod listed;
 mod lossy;
 #[cfg(test)]
 mod plain;
 mod score;
+mod sums;
 #[cfg(test)]
 mod tests;
 mod weights;
 
 use std::ops::Range;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use budget::{Arithmetic, Operand};
 pub use lossy::PQdq;
 
 use super::LseBase;
 use super::pages::{KvLayout, MAX_KEYS, Pages, Table};
-use crate::bind::{Binder, FLOAT, FLOAT_OR_FP8, require_finite};
+use crate::bind::{Binder, FLOAT, FLOAT_OR_E4M3, FLOAT_OR_FP8, require_finite};
 use crate::error::{refuse, require};
 use crate::nvfp4::{Qdq, UNIT_AMAX};
 use crate::operation::{parse_params, to_params};
@@ -44,7 +48,7 @@ const INPUTS: &[&str] = &[
 pub(crate) const OPERATION: Operation = Operation {
     name: "attention",
     inputs: INPUTS,
-    defaults: || to_params(&Settings::default()),
+    outputs: &["out", "lse"],
     signature: |params, inputs| {
         let problem = Problem::bind(params, inputs)?;
         let shape = [problem.tokens, problem.q_heads, problem.v_head_size];
@@ -57,42 +61,71 @@ pub(crate) const OPERATION: Operation = Operation {
     expect: |params, inputs, scope| blocked::expect(&Problem::bind(params, inputs)?, scope),
     confusions: confusions::ALL,
     approximations: lossy::APPROXIMATIONS,
+    ..Operation::with_settings::<Settings>()
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// Multiplies q·k only. Null is 1/sqrt(Dk).
     pub scale: Option<f64>,
+    /// Hides the keys after the query's position.
     pub causal: bool,
+    /// Query i is at i + Lk - Lq, or with `top_left` at i. Windows and biases follow it too.
     pub causal_align: Align,
+    /// Keys visible before the position; -1 is no limit. A model's window of W tokens is W - 1.
     pub window_left: i64,
+    /// Keys visible after the position; -1 is no limit.
     pub window_right: i64,
+    /// c > 0 turns a score x into c·tanh(x/c).
     pub softcap: f64,
+    /// The axes inside a page: token, head, dim or head, token, dim.
     pub kv_layout: KvLayout,
+    /// The real value of Q is the stored one times this.
     pub q_scale: f64,
+    /// The real value of K is the stored one times this.
     pub k_scale: f64,
+    /// The real value of V is the stored one times this.
     pub v_scale: f64,
+    /// The base of the logarithm in `lse`.
     pub lse_base: LseBase,
+    /// Quantizes and dequantizes Q. Not for an operand that is FP8 or has a scale.
     pub q_qdq: Qdq,
+    /// The same for K.
     pub k_qdq: Qdq,
+    /// The same for V.
     pub v_qdq: Qdq,
+    /// The same for the weights.
     pub p_qdq: PQdq,
+    /// The magnitude that sets the global scale of Q. Null is the largest in all of `q`.
     pub q_amax: Option<f64>,
+    /// The same for K.
     pub k_amax: f64,
+    /// The same for V.
     pub v_amax: f64,
+    /// The same for the weights.
     pub p_amax: f64,
+    /// Whole blocks of V were quantized when they were written.
     pub v_cache_quantized: bool,
+    /// Keys in a tile of the schedule. A kernel with another schedule declares it as `fixed`.
     pub kv_tile: usize,
+    /// Runs of tiles, each with its own running maximum.
     pub kv_splits: usize,
+    /// Queries that decide together to skip a tile.
     pub q_tile: usize,
+    /// Keeps n of every m scores; 0 is off.
     pub sparsity_n: usize,
+    /// 4 or 8.
     pub sparsity_m: usize,
+    /// So many first keys are never dropped.
     pub dense_sink_tokens: usize,
+    /// So many most recent keys are never dropped.
     pub dense_recent_tokens: usize,
+    /// λ; 0 is off.
     pub skip_softmax_threshold: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Align {
     BottomRight,
@@ -197,8 +230,8 @@ impl<'a> Problem<'a> {
     pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
         let settings = Settings::parse(params)?;
         let mut binder = Binder::new(inputs, INPUTS)?;
-        let q_types = [FLOAT, &[DType::E4M3]].concat();
-        let q = binder.required("q", &q_types, &["Tq", "Hq", "Dk"])?;
+
+        let q = binder.required("q", FLOAT_OR_E4M3, &["Tq", "Hq", "Dk"])?;
         let queries = binder.sequences("cu_seqlens_q", binder.size("Tq"))?;
 
         let given =

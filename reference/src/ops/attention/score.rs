@@ -51,6 +51,18 @@ impl Problem<'_> {
 }
 
 impl Row {
+    /// It sees every key, without a cap or a bias.
+    pub fn plain(keys: usize, sink: f64) -> Self {
+        Self {
+            position: 0,
+            visible: 0..keys,
+            sink,
+            slope: 0.0,
+            softcap: 0.0,
+            rel_logits: Vec::new(),
+        }
+    }
+
     pub fn new(problem: &Problem, sequence: &Sequence, token: usize, head: usize) -> Result<Self> {
         let row = token * problem.q_heads + head;
         let (position, visible) =

@@ -37,8 +37,8 @@ pub(super) struct RowWeights {
 }
 
 pub(super) struct Softmax<'a> {
-    pub problem: &'a Problem<'a>,
-    pub sequence: &'a Sequence,
+    /// For a call of `attention`, which may quantize, sparsify or skip.
+    pub call: Option<(&'a Problem<'a>, &'a Sequence)>,
     pub roundings: &'a Roundings,
 }
 
@@ -51,7 +51,6 @@ impl Softmax<'_> {
         mut p: Array2<f64>,
         sizes: &[ProductSizes],
     ) -> Weights {
-        let settings = &self.problem.settings;
         let mut errors = Array2::zeros(p.raw_dim());
         let matrix_rows = p.rows_mut().into_iter().zip(errors.rows_mut());
         let scores = rows.iter().zip(sizes).zip(matrix_rows).map(|((row, sizes), (p, errors))| {
@@ -59,13 +58,18 @@ impl Softmax<'_> {
             self.scores(row, *sizes, keys.start, p, errors)
         });
         let mut scores: Vec<Scores> = scores.collect();
-        let schedule = Schedule::new(settings, self.sequence.keys);
-        if settings.skips() {
-            schedule.skip(&mut scores, keys.clone(), settings.skip_softmax_threshold);
+        if let Some((Problem { settings, .. }, sequence)) = self.call
+            && settings.skips()
+        {
+            Schedule::new(settings, sequence.keys).skip(
+                &mut scores,
+                keys.clone(),
+                settings.skip_softmax_threshold,
+            );
         }
         let normalised = scores.into_iter().zip(rows.iter().zip(sizes));
         let rows = normalised
-            .map(|(scores, (row, sizes))| self.normalise(scores, row.sink, *sizes, &schedule))
+            .map(|(scores, (row, sizes))| self.normalise(scores, row.sink, *sizes))
             .collect();
         Weights { keys, p, errors, rows }
     }
@@ -85,7 +89,8 @@ impl Softmax<'_> {
         p[visible.end..].fill(0.0);
         let (values, errors) = (&mut p[visible.clone()], &mut errors[visible]);
 
-        let shared_error = self.roundings.row_score_error(row, self.sequence.keys, sizes);
+        let keys = self.call.map_or(0, |(_, sequence)| sequence.keys);
+        let shared_error = self.roundings.row_score_error(row, keys, sizes);
         for (key, (value, error)) in row.visible.clone().zip(values.iter_mut().zip(&mut *errors)) {
             let score = row.score(key, *value);
             *value = score.value;
@@ -103,20 +108,16 @@ impl Softmax<'_> {
             errors,
             doubtful: Vec::new(),
         };
-        if self.problem.is_sparse(self.sequence) {
-            scores.sparsify(&self.problem.settings);
+        if let Some((problem, sequence)) = self.call
+            && problem.is_sparse(sequence)
+        {
+            scores.sparsify(&problem.settings);
         }
         scores
     }
 
     /// Turns scores into weights, and their errors into relative errors of the weights.
-    fn normalise(
-        &self,
-        mut scores: Scores,
-        sink: f64,
-        products: ProductSizes,
-        schedule: &Schedule,
-    ) -> RowWeights {
+    fn normalise(&self, mut scores: Scores, sink: f64, products: ProductSizes) -> RowWeights {
         let top = scores.values.iter().fold(sink, |top, x| x.max(top));
         let mut sums = RowSums {
             keys: scores.values.len() as f64,
@@ -130,9 +131,17 @@ impl Softmax<'_> {
             return RowWeights { sums, ..RowWeights::default() };
         }
         let (exp_error, mut steps) = (self.roundings.exp_error, Vec::new());
-        let quantizes = self.problem.settings.p_qdq != PQdq::None;
-        let quantized = quantizes
-            .then(|| schedule.quantize(&mut scores, self.problem, top, exp_error, &mut steps));
+        let quantizing = self.call.filter(|(problem, _)| problem.settings.p_qdq != PQdq::None);
+        let quantized = quantizing.map(|(problem, sequence)| {
+            Schedule::new(&problem.settings, sequence.keys).quantize(
+                &mut scores,
+                problem,
+                top,
+                exp_error,
+                &mut steps,
+            )
+        });
+        let quantizes = quantized.is_some();
         for &(key, score) in &scores.doubtful {
             sums.doubt += (score - top).exp();
             steps.push((key, (score - top).exp() * if quantizes { QUANTIZED_GROWTH } else { 1.0 }));
@@ -177,6 +186,13 @@ impl Softmax<'_> {
 }
 
 impl Weights {
+    /// A row's errors come from its weights, so no more are independent than keys matter.
+    pub fn independent_errors(&self, width: usize) -> f64 {
+        let rows_with_keys =
+            self.rows.iter().map(|row| &row.sums).filter(|sums| sums.squares > 0.0);
+        rows_with_keys.map(|sums| sums.squares.recip().min(width as f64).min(sums.keys)).sum()
+    }
+
     /// For each weight: the size that its rounding error is relative to, and its other errors.
     pub fn budget_factors(&self, columns: Range<usize>) -> (Array2<f32>, Array2<f32>) {
         let size = (self.rows.len(), columns.len());

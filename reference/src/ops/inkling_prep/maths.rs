@@ -7,14 +7,12 @@ use rayon::prelude::*;
 
 use super::{Convolved, Problem};
 use crate::bind::{finite_values, read_finite};
-use crate::error::require;
-use crate::expected::Budget;
-use crate::operation::require_affordable;
-use crate::precision::U32;
-use crate::{Expected, Result, Scope};
 
-/// A value, and a kernel's error in it so far.
-type Inexact = (f64, Budget);
+use crate::expected::{Budget, Inexact};
+use crate::operation::require_affordable;
+use crate::ops::norm::rms_norm;
+use crate::precision::U32;
+use crate::{Error, Expected, Result, Scope};
 
 pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
     let tokens = scope.tokens(problem.tokens);
@@ -104,24 +102,11 @@ impl Head<'_> {
         Ok((0..head_size).map(channel).collect())
     }
 
-    fn normalise(&self, name: &str, mut x: Vec<Inexact>, weights: &[f64]) -> Result<Vec<Inexact>> {
-        for (x, budget) in x.iter_mut().filter(|(_, budget)| budget.bound > 0.0) {
-            *budget = *budget + Budget::rounding(self.roundoff, *x);
-        }
-        let count = x.len() as f64;
-        let squares = x.iter().map(|(x, _)| x * x).sum::<f64>() + count * self.problem.settings.eps;
-        let (token, head) = (self.token, self.head);
-        require!(squares > 0.0, "`{name}`[{token}, {head}] is all zero and `eps` is 0");
-        let rms = (squares / count).sqrt();
-        // The relative error of 1 / rms: its own arithmetic, and the errors in x.
-        let own = Budget::systematic(U32 * (12.0 + count.sqrt()));
-        let rms_error = x.iter().fold(own, |sum, (x, budget)| sum + budget.times(x / squares));
-        let scaled = x.into_iter().zip(weights).map(|((x, budget), weight)| {
-            let value = x / rms * weight;
-            let rounding = Budget::rounding(self.roundoff, value);
-            (value, budget.times(weight / rms) + rms_error.times(value) + rounding)
-        });
-        Ok(scaled.collect())
+    fn normalise(&self, name: &str, x: Vec<Inexact>, weights: &[f64]) -> Result<Vec<Inexact>> {
+        let Self { token, head, .. } = self;
+        rms_norm(x, weights, self.problem.settings.eps, self.roundoff).ok_or_else(|| {
+            Error::new(format!("`{name}`[{token}, {head}] is all zero and `eps` is 0"))
+        })
     }
 
     fn project(&self, rel_proj: &[f64]) -> Result<Vec<Inexact>> {

@@ -4,6 +4,7 @@ mod maths;
 
 use std::ops::Range;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bind::{Binder, FLOAT, INT, require_finite};
@@ -31,7 +32,7 @@ const INPUTS: &[&str] = &[
 pub(crate) const OPERATION: Operation = Operation {
     name: "inkling_qkv_prep",
     inputs: INPUTS,
-    defaults: || to_params(&Settings::default()),
+    outputs: &["q", "k", "v", "rel_logits"],
     signature: |params, inputs| {
         let problem = Problem::bind(params, inputs)?;
         Ok((to_params(&problem.settings), problem.outputs()))
@@ -54,14 +55,17 @@ pub(crate) const OPERATION: Operation = Operation {
             misread: |call| call.set("eps", 0.0),
         },
     ],
-    approximations: &[],
+    ..Operation::with_settings::<Settings>()
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// In the RMS norm.
     pub eps: f64,
+    /// N. Null makes τ = 1.
     pub log_scaling_n_floor: Option<f64>,
+    /// α.
     pub log_scaling_alpha: f64,
 }
 

@@ -1,0 +1,25 @@
+// Copies into shared memory, and loads of tensor-core fragments from it.
+#pragma once
+
+__device__ inline unsigned shared_address(const void* pointer) {
+    return unsigned(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of 16 bytes. If they do not exist, nothing is read and zeros arrive.
+__device__ inline void copy_async(unsigned to, const char* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0)
+                 : "memory");
+}
+
+// Waits for every copy of the block. It is also the barrier that frees the other tile.
+__device__ inline void await_tiles() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+}
+
+__device__ inline void load_fragments(unsigned (&f)[4], unsigned address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+                 : "r"(address)
+                 : "memory");
+}

@@ -1,0 +1,111 @@
+//! The boundary to the CUDA driver: memory.
+
+use anyhow::{Result, anyhow, ensure};
+use cudarc::driver::{DriverError, result, sys};
+use kernproof_reference::{Buffer, GUARD_BYTES, POISON};
+
+use crate::unsupported;
+
+/// Results come back in pieces of this size, and only those that changed are kept.
+const DOWNLOAD_BYTES: usize = 4 << 20;
+
+/// Poisoned device memory. Each buffer is its own allocation, so a sanitizer sees its ends.
+pub struct Allocation {
+    address: sys::CUdeviceptr,
+    bytes: usize,
+}
+
+/// Working memory of a call, between guard zones.
+pub struct Scratch(Allocation);
+
+impl Allocation {
+    pub fn new(bytes: usize) -> Result<Self> {
+        // SAFETY: the memory is filled before anything reads it.
+        let allocation = match unsafe { result::malloc_sync(bytes.max(1)) } {
+            Ok(address) => Self { address, bytes },
+            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
+                unsupported!("the GPU has no room for a buffer of {bytes} bytes")
+            }
+            Err(error) => return Err(describe(error)),
+        };
+        allocation.poison()?;
+        Ok(allocation)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn poison(&self) -> Result<()> {
+        // SAFETY: that many bytes were allocated.
+        unsafe { result::memset_d8_sync(self.address, POISON, self.bytes) }.map_err(describe)
+    }
+
+    pub fn upload(&self, buffer: &Buffer) -> Result<()> {
+        ensure!(buffer.bytes().len() == self.bytes, "a buffer has changed its size");
+        for extent in buffer.extents() {
+            let (address, bytes) =
+                (self.address + extent.start as u64, &buffer.bytes()[extent.clone()]);
+            // SAFETY: extents lie inside the buffer, and the allocation is as long.
+            unsafe { result::memcpy_htod_sync(address, bytes) }.map_err(describe)?;
+        }
+        Ok(())
+    }
+
+    /// Inputs come back too, so that a stray write into one is seen.
+    pub fn download(&self, buffer: &mut Buffer) -> Result<()> {
+        let mut staging = vec![0_u8; DOWNLOAD_BYTES.min(buffer.bytes().len())];
+        for extent in buffer.extents().to_vec() {
+            for start in extent.clone().step_by(DOWNLOAD_BYTES) {
+                let piece = start..extent.end.min(start + DOWNLOAD_BYTES);
+                let fresh = &mut staging[..piece.len()];
+                self.read(start, fresh)?;
+                if buffer.bytes()[piece.clone()] != *fresh {
+                    buffer.bytes_mut()[piece].copy_from_slice(fresh);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&self, start: usize, into: &mut [u8]) -> Result<()> {
+        assert!(start + into.len() <= self.bytes);
+        // SAFETY: the range lies inside the allocation.
+        unsafe { result::memcpy_dtoh_sync(into, self.address + start as u64) }.map_err(describe)
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: the address is not used again. After a fault this fails, and the worker exits.
+        let _ = unsafe { result::free_sync(self.address) };
+    }
+}
+
+impl Scratch {
+    pub fn new(bytes: usize) -> Result<Self> {
+        Allocation::new(bytes + 2 * GUARD_BYTES).map(Self)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0.address + GUARD_BYTES as u64
+    }
+
+    pub fn check_guards(&self) -> Result<()> {
+        let bytes = self.0.bytes - 2 * GUARD_BYTES;
+        for (side, start) in [("before", 0), ("past", GUARD_BYTES + bytes)] {
+            let mut guard = [0; GUARD_BYTES];
+            self.0.read(start, &mut guard)?;
+            ensure!(
+                guard == [POISON; GUARD_BYTES],
+                "a kernel wrote {side} its scratch of {bytes} bytes"
+            );
+        }
+        Ok(())
+    }
+}
+
+pub fn describe(error: DriverError) -> anyhow::Error {
+    let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+    anyhow!("{:?}: {text}", error.0)
+}

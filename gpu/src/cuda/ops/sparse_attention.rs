@@ -1,0 +1,207 @@
+//! A batch that fills the GPU runs in one pass. A smaller one splits its lists as `split_plan` does,
+//! into scratch that `scratch_plan` has sized.
+
+use anyhow::Result;
+use kernproof_reference::ops::sparse::attention::{NegativeIndex, Problem};
+use kernproof_reference::ops::sparse::planning::{Scratch, Split};
+use kernproof_reference::{DType, View};
+
+use super::{Launch, Planner, int, require_operands};
+use crate::cuda::args::{Packed, Tensor, c_struct};
+use crate::cuda::{Kernel, Target};
+use crate::unsupported;
+
+const MAX_WIDTH: usize = 576;
+const MAX_V_DIM: usize = 512;
+/// A shorter chunk costs more to merge than it saves.
+const LEAST_CHUNK: usize = 64;
+/// A partial output ends with its largest score, in the room of so many more channels.
+const SCORE_CHANNELS: usize = 2;
+
+c_struct!(Args {
+    q: Tensor,
+    kv: Packed,
+    indices: Tensor,
+    lengths: Tensor,
+    extra_kv: Packed,
+    extra_indices: Tensor,
+    extra_lengths: Tensor,
+    sink: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    max_logits: Tensor,
+    /// By row, split and head.
+    partial_out: Tensor,
+    partial_lse: Tensor,
+    heads: i32,
+    v_dim: i32,
+    entries: i32,
+    extra_entries: i32,
+    splits: i32,
+    /// Of both lists, one after the other.
+    split_entries: i32,
+    stops: i32,
+    lse_includes_sink: i32,
+    scale: f32,
+    lse_from_log2: f32,
+    empty_lse: f32,
+    padding: i32,
+});
+
+#[derive(Clone, Copy)]
+struct Tiling {
+    /// Warps that divide the heads, and warps that divide the dims.
+    warps: (usize, usize),
+    keys: usize,
+}
+
+const NARROW: Tiling = Tiling { warps: (1, 4), keys: 16 };
+const WIDE: [Tiling; 2] = [Tiling { warps: (4, 2), keys: 32 }, Tiling { warps: (2, 2), keys: 16 }];
+
+impl Tiling {
+    fn choose(heads: usize, target: &Target) -> Self {
+        let fits =
+            |tiling: &Self| heads > NARROW.heads() && tiling.shared_bytes() <= target.shared_bytes;
+        WIDE.into_iter().find(fits).unwrap_or(NARROW)
+    }
+
+    fn heads(self) -> usize {
+        16 * self.warps.0
+    }
+
+    /// The size of the kernel's `Shared`, which asserts it.
+    fn shared_bytes(self) -> usize {
+        let (heads, keys) = (self.heads(), self.keys);
+        2 * (heads + 2 * keys) * (MAX_WIDTH + 8)
+            + 4 * self.warps.1 * heads * keys
+            + 48 * keys
+            + 8 * heads
+            + 16
+    }
+
+    fn kernel(self, dtype: DType) -> Kernel {
+        let defines = vec![
+            ("IS_BF16", usize::from(dtype == DType::BF16)),
+            ("LOSSY", 0),
+            ("WARPS_M", self.warps.0),
+            ("WARPS_D", self.warps.1),
+            ("BLOCK_KEYS", self.keys),
+            ("SHARED_BYTES", self.shared_bytes()),
+        ];
+        Kernel { name: "sparse_attention", args: Args::declaration(), defines }
+    }
+}
+
+fn merge_kernel() -> Kernel {
+    Kernel { name: "sparse_merge", args: Args::declaration(), defines: vec![("LOSSY", 0)] }
+}
+
+pub fn kernels(target: &Target) -> Vec<Kernel> {
+    let tilings = [NARROW, Tiling::choose(usize::MAX, target)].into_iter();
+    let attend =
+        tilings.flat_map(|tiling| [DType::BF16, DType::F16].map(|dtype| tiling.kernel(dtype)));
+    attend.chain([merge_kernel()]).collect()
+}
+
+pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = &Problem::bind(&planner.call.params, &planner.inputs)?;
+    let mut args = arguments(planner, problem)?;
+    let tiling = Tiling::choose(problem.heads, planner.target);
+    let blocks = problem.rows * problem.heads.div_ceil(tiling.heads());
+    let resident = planner.target.shared_bytes / tiling.shared_bytes();
+    split(planner, problem, planner.target.multiprocessors * resident / blocks.max(1), &mut args)?;
+
+    let (kernel, threads) =
+        (tiling.kernel(problem.out_type()), 32 * tiling.warps.0 * tiling.warps.1);
+    let attend = Launch::simple(kernel, blocks * args.splits as usize, threads, &args);
+    let merge = (args.splits > 1)
+        .then(|| Launch::simple(merge_kernel(), problem.rows * problem.heads, 128, &args));
+    Ok([Launch { shared_bytes: tiling.shared_bytes(), ..attend }]
+        .into_iter()
+        .chain(merge)
+        .collect())
+}
+
+/// Joins the planner's chunks into at most `room` splits.
+fn split(planner: &mut Planner, problem: &Problem, room: usize, args: &mut Args) -> Result<()> {
+    let (rows, heads, width) = (problem.rows, problem.heads, problem.list_width().max(1));
+    let max_chunks = width.div_ceil(LEAST_CHUNK) as i64;
+    let chunks = Split {
+        rows: Some(rows as i64),
+        width: Some(width as i64),
+        max_chunks,
+        decode_row_capacity: None,
+    }
+    .plan()?;
+    let joined = chunks.num_chunks.div_ceil(room.max(1) as u64);
+    let splits = chunks.num_chunks.div_ceil(joined) as usize;
+    (args.splits, args.split_entries) = (int(splits)?, int((joined * chunks.chunk_size) as usize)?);
+    if splits == 1 || rows == 0 {
+        return Ok(());
+    }
+
+    let channels = problem.settings.v_dim + SCORE_CHANNELS;
+    let scratch = Scratch {
+        heads: Some(heads as u64),
+        rows: Some(rows as u64),
+        width: Some(width as u64),
+        indexed_width: Some(0),
+        chunks_per_row: splits as u64,
+        max_q_chunks: 0,
+        v_dim: channels as u64,
+    };
+    let regions = scratch.plan()?;
+    let start = (planner.scratch)(regions.bytes as usize)?;
+    let region = |number: usize, dtype: DType, shape: &[usize]| {
+        Tensor::new(
+            start + regions.offsets[number],
+            dtype,
+            &View::packed(0, 0, dtype, shape).strides,
+        )
+    };
+    args.partial_out = region(0, problem.out_type(), &[rows, splits, heads, channels]);
+    args.partial_lse = region(1, DType::F32, &[rows, splits, heads]);
+    Ok(())
+}
+
+fn arguments(planner: &Planner, problem: &Problem) -> Result<Args> {
+    let (settings, width, v_dim) = (&problem.settings, problem.width, problem.settings.v_dim);
+    if width > MAX_WIDTH || v_dim > MAX_V_DIM || width % 8 != 0 || v_dim % 8 != 0 {
+        unsupported!(
+            "widths {width} and {v_dim} are not multiples of 8 up to {MAX_WIDTH} and {MAX_V_DIM}"
+        );
+    }
+    let mut operands = vec![("q", problem.q.view), ("out", planner.call.output("out")?)];
+    let mut lists = [(Packed::default(), 0); 2];
+    for ((list, name), (cache, entries)) in
+        problem.lists.iter().zip(["kv", "extra_kv"]).zip(&mut lists)
+    {
+        operands.extend(list.page.is_none().then_some((name, list.cache.view)));
+        (*cache, *entries) =
+            (planner.packed(name, list.cache.view, list.page)?, int(list.indices.view.width())?);
+    }
+    require_operands(problem.out_type(), &operands)?;
+    Ok(Args {
+        q: planner.input("q"),
+        kv: lists[0].0,
+        indices: planner.input("indices"),
+        lengths: planner.input("lengths"),
+        extra_kv: lists[1].0,
+        extra_indices: planner.input("extra_indices"),
+        extra_lengths: planner.input("extra_lengths"),
+        sink: planner.input("sink"),
+        out: planner.output("out")?,
+        lse: planner.output("lse")?,
+        max_logits: planner.output("max_logits")?,
+        heads: int(problem.heads)?,
+        v_dim: int(v_dim)?,
+        entries: lists[0].1,
+        extra_entries: lists[1].1,
+        stops: (settings.negative_index == NegativeIndex::Stop).into(),
+        lse_includes_sink: settings.lse_includes_sink.into(),
+        scale: problem.scale as f32,
+        lse_from_log2: (std::f64::consts::LN_2 / settings.lse_base.ln()) as f32,
+        empty_lse: settings.empty_lse.value() as f32,
+        ..Args::default()
+    })
+}

@@ -1,0 +1,22 @@
+//! Sparse latent attention: an indexer scores the keys, top-k keeps the best, and attention runs over
+//! that list. Some models first pool neighbouring tokens.
+
+pub mod attention;
+pub mod backend;
+pub mod cache;
+mod config;
+mod csa2;
+pub mod indexer;
+pub mod kpool_expand;
+pub mod kpool_select;
+mod logits;
+pub mod lowering;
+pub mod planning;
+pub mod pool;
+mod pooling;
+pub mod schedule;
+pub mod slots;
+pub mod topk;
+
+/// The most entries in one list of keys.
+const MAX_LIST: usize = 1 << 24;

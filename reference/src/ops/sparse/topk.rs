@@ -1,0 +1,221 @@
+//! `topk` and `indexer_topk`: the k best columns of each row.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::MAX_LIST;
+use super::indexer::{self, Indexer, Window};
+use crate::bind::{Binder, FLOAT_OR_E4M3};
+use crate::confusion::Confusion;
+use crate::error::require;
+use crate::expected::{first_error, require_room};
+use crate::operation::{parse_params, required, to_params, within};
+use crate::ranking::Ranking;
+use crate::{
+    DType, Element, Expected, Fault, Inputs, Operation, Output, Params, Result, Rule, Scope, Tensor,
+};
+
+pub(crate) const TOPK: Operation = Operation {
+    name: "topk",
+    inputs: &["logits", "k_start", "k_end"],
+    outputs: &["indices", "values"],
+    signature: |params, inputs| {
+        let problem = Topk::bind(params, inputs)?;
+        let [indices, values] = problem.choice.outputs();
+        Ok((to_params(&problem.settings), vec![indices, Output { exact: true, ..values }]))
+    },
+    expect: |params, inputs, scope| {
+        let problem = Topk::bind(params, inputs)?;
+        problem.choice.expect(scope, |row, scores| problem.score(row, scores))
+    },
+    confusions: &[
+        Confusion::new("k-start-ignored", "ignores k_start", |call| call.ignore("k_start")),
+        Confusion::new("k-end-ignored", "ignores k_end", |call| call.ignore("k_end")),
+    ],
+    ..Operation::with_settings::<Settings>()
+};
+
+pub(crate) const INDEXER_TOPK: Operation = Operation {
+    name: "indexer_topk",
+    inputs: indexer::INPUTS,
+    outputs: &["indices", "values"],
+    signature: |params, inputs| {
+        let problem = IndexerTopk::bind(params, inputs)?;
+        Ok((to_params(&problem.settings), problem.choice.outputs().into()))
+    },
+    expect: |params, inputs, scope| {
+        let IndexerTopk { indexer, choice, .. } = IndexerTopk::bind(params, inputs)?;
+        indexer.queries.require_affordable(scope.tokens(choice.rows).len(), choice.columns)?;
+        choice.expect(scope, |row, scores| indexer.score(row, scope, scores))
+    },
+    confusions: indexer::CONFUSIONS,
+    ..Operation::with_settings::<IndexerSettings>()
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Required. How many columns are kept.
+    pub k: Option<usize>,
+    /// The chosen columns stand before the padding, as a consumer that takes lengths needs.
+    pub live_first: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct IndexerSettings {
+    /// Required. How many columns are kept.
+    pub k: Option<usize>,
+    /// Multiplies every logit. It is positive.
+    pub scale: f64,
+    /// The chosen columns stand before the padding, as a consumer that takes lengths needs.
+    pub live_first: bool,
+}
+
+impl Default for IndexerSettings {
+    fn default() -> Self {
+        Self { k: None, scale: 1.0, live_first: false }
+    }
+}
+
+/// `k` of `columns`, in each of `rows`.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub rows: usize,
+    pub columns: usize,
+    pub k: usize,
+    live_first: bool,
+}
+
+pub struct Topk<'a> {
+    pub settings: Settings,
+    pub logits: Tensor<'a>,
+    pub window: Window<'a>,
+    pub choice: Choice,
+}
+
+pub struct IndexerTopk<'a> {
+    pub settings: IndexerSettings,
+    pub indexer: Indexer<'a>,
+    pub choice: Choice,
+}
+
+impl<'a> Topk<'a> {
+    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
+        let settings: Settings = parse_params(params)?;
+        let mut binder = Binder::new(inputs, TOPK.inputs)?;
+        let logits = binder.required("logits", FLOAT_OR_E4M3, &["R", "N"])?;
+        let window = Window::bind(&mut binder)?;
+        let choice =
+            Choice::new(binder.size("R"), window.columns, settings.k, settings.live_first)?;
+        Ok(Self { settings, logits, window, choice })
+    }
+
+    fn score(&self, row: usize, scores: &mut [Element]) -> Result<()> {
+        let logits = self.logits.row(row);
+        for column in self.window.of(row) {
+            let logit = logits[column];
+            require!(
+                logit < f64::INFINITY,
+                "`logits`[{row}, {column}] is {logit}, which cannot be ranked"
+            );
+            scores[column] = Element::exact(logit);
+        }
+        Ok(())
+    }
+}
+
+impl<'a> IndexerTopk<'a> {
+    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
+        let settings: IndexerSettings = parse_params(params)?;
+        let indexer = Indexer::contiguous(settings.scale, inputs)?;
+        let (rows, columns) = (indexer.queries.rows, indexer.window.columns);
+        Ok(Self {
+            choice: Choice::new(rows, columns, settings.k, settings.live_first)?,
+            settings,
+            indexer,
+        })
+    }
+}
+
+/// The rankings of the listed rows. `score` writes the candidates of one.
+pub(super) fn rank(
+    rows: &[usize],
+    columns: usize,
+    score: impl Fn(usize, &mut [Element]) -> Result<()> + Sync,
+) -> Result<Arc<[Ranking]>> {
+    require_room("logits", rows.len(), columns)?;
+    let rankings = rows.par_iter().map(|row| {
+        let mut scores = vec![Element::exact(f64::NEG_INFINITY); columns];
+        score(*row, &mut scores)?;
+        let usable = scores.iter().all(|score| score.bound.is_finite());
+        require!(usable, "the inputs are so large that the logits overflow f32");
+        Ok(Ranking(scores))
+    });
+    Ok(first_error(rankings)?.into())
+}
+
+impl Choice {
+    fn new(rows: usize, columns: usize, k: Option<usize>, live_first: bool) -> Result<Self> {
+        Ok(Self { rows, columns, k: within("k", required("k", k)?, 1..=MAX_LIST)?, live_first })
+    }
+
+    fn outputs(&self) -> [Output; 2] {
+        let shape = [self.rows, self.k];
+        let values = Output::float("values", DType::F32, &shape).along(&["row", "column"]);
+        [Output::indices("indices", &shape), values.optional()]
+    }
+
+    fn expect(
+        self,
+        scope: &Scope,
+        score: impl Fn(usize, &mut [Element]) -> Result<()> + Sync,
+    ) -> Result<Vec<Expected>> {
+        let (rows, [indices, values]) = (scope.tokens(self.rows), self.outputs());
+        let rankings = rank(&rows, self.columns, score)?;
+        let indices = Expected::by_rows(&indices, Rule::Invariant, &rows, |run, entries| {
+            entries.fill(Element::exact(-1.0));
+            let best = rankings[run].best(self.k);
+            entries.iter_mut().zip(best).for_each(|(entry, column)| entry.value = column as f64);
+            Ok(())
+        })?;
+        let values = Expected::by_rows(&values, Rule::Invariant, &rows, |run, values| {
+            for (value, entry) in values.iter_mut().zip(indices.elements.row(run)) {
+                *value = value_of(&rankings[run], entry.value);
+            }
+            Ok(())
+        })?;
+
+        let ranked = rankings.clone();
+        let indices = indices.judged_by(move |run, got, _| {
+            ranked[run].fault(got, "key").or_else(|| {
+                let column = got
+                    .windows(2)
+                    .position(|pair| self.live_first && pair[0] < 0.0 && pair[1] >= 0.0)?;
+                Some(Fault {
+                    column,
+                    what: "has -1 before a chosen key, although `live_first` is set".into(),
+                })
+            })
+        });
+        let values = values.judged_by(move |run, got, returned| {
+            let entries = returned.get("indices")?.row(rows[run]);
+            entries.into_iter().zip(got).enumerate().find_map(|(column, (entry, got))| {
+                let Element { value, bound, .. } = value_of(&rankings[run], entry);
+                // An entry that names no candidate is a fault of `indices`.
+                let is_moot = entry != -1.0 && value == f64::NEG_INFINITY;
+                let agrees = is_moot || *got == value || (got - value).abs() <= bound.into();
+                let what = || format!("gives index {entry} the value {got:?}; its logit is {value:?} ± {bound:.2e}");
+                (!agrees).then(|| Fault { column, what: what() })
+            })
+        });
+        Ok(vec![indices, values])
+    }
+}
+
+fn value_of(ranking: &Ranking, entry: f64) -> Element {
+    ranking.score(entry).copied().unwrap_or(Element::exact(f64::NEG_INFINITY))
+}
