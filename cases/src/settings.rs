@@ -23,6 +23,7 @@ pub struct Settings {
     /// The steps are those of a whole sparse layer.
     pub whole_layer: bool,
     /// Each step takes the parameters that its operation has.
+    #[schemars(schema_with = "crate::schema::params")]
     pub params: Params,
     /// The parameters are meant to be refused. For an operation without tensors.
     pub refused: bool,

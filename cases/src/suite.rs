@@ -8,15 +8,20 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_reference::typed;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use toml::Spanned;
+
+use crate::settings::Settings;
 
 const FORMAT_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Each tier includes the ones before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Tier {
     #[default]
@@ -27,19 +32,26 @@ pub enum Tier {
 
 pub type Segments = BTreeMap<Spanned<String>, toml::Table>;
 
-#[derive(Default, Deserialize)]
+/// A kernproof suite file.
+#[derive(Default, Deserialize, JsonSchema)]
+#[schemars(extend("required" = ["version"]))]
 #[serde(default, deny_unknown_fields)]
 pub struct Suite {
+    #[schemars(extend("const" = FORMAT_VERSION))]
     version: i64,
+    #[schemars(with = "BTreeMap<String, Settings>")]
     pub geometry: Segments,
+    #[schemars(with = "BTreeMap<String, Settings>")]
     pub shape: Segments,
+    #[schemars(with = "BTreeMap<String, Settings>")]
     pub variant: Segments,
+    #[schemars(with = "BTreeMap<String, Settings>")]
     pub input: Segments,
     pub cases: Vec<Group>,
     pub bench: Vec<Bench>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Group {
     #[serde(default)]
@@ -47,13 +59,15 @@ pub struct Group {
     /// What these cases are designed to catch.
     #[serde(default)]
     pub purpose: String,
+    #[schemars(with = "Vec<String>")]
     pub ids: Vec<Spanned<String>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Bench {
     pub id: String,
+    #[schemars(with = "String")]
     pub case: Spanned<String>,
     pub peer: String,
 }

@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use kernproof_reference::DType;
-use kernproof_tests::{File, Run, kernproof};
+use kernproof_tests::{File, Run, kernproof, read_lines};
 use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
 
@@ -15,25 +15,43 @@ const QWEN35: &[&str] = &[
 ];
 const GLM53: &[&str] = &[
     "34 layers (0, 1, 2, ...): no operation for linear",
-    "11 layers (3, 7, 11, ...): no operation",
+    "11 layers (3, 7, 11, ...): model-glm5_next-kpool: 64 heads on latent rows of 512/512, scale 0.062500, pools of",
 ];
 
 /// Each model config, and a phrase for each kind of layer that it has.
 const CONFIGS: [(&str, &[&str]); 17] = [
-    ("deepseek-v3.2", &["61 layers (0, 1, 2, ...): no operation for sparse latent"]),
+    (
+        "deepseek-v3.2",
+        &[
+            "61 layers (0, 1, 2, ...): model-deepseek_v32-dsa: 128 heads on latent rows of 576/512, scale 0.135234, top 2048",
+        ],
+    ),
     (
         "deepseek-v4-flash",
-        &["64Q/1KV, head size 512, window 128, sinks", "41 layers (2, 3, 4, ...): no operation"],
+        &[
+            "64Q/1KV, head size 512, window 128, sinks",
+            "21 layers (2, 4, 6, ...): model-deepseek_v4-csa",
+            "20 layers (3, 5, 7, ...): model-deepseek_v4-hca",
+        ],
     ),
     (
         "deepseek-v4.1-flash",
-        &["64Q/1KV, head size 512, window 128, sinks", "38 layers (2, 3, 4, ...): no operation"],
+        &[
+            "64Q/1KV, head size 512, window 128, sinks",
+            "18 layers (2, 3, 4, ...): model-deepseek_v41-ratio2",
+            "20 layers (20, 21, 22, ...): model-deepseek_v41-ratio1",
+        ],
     ),
     (
         "gemma-4-26b-a4b",
         &["16Q/8KV, head size 256, scale 1, window 1024\n", "16Q/2KV, head size 512, scale 1\n"],
     ),
-    ("glm-5.2", &["78 layers (0, 1, 2, ...): no operation for sparse latent"]),
+    (
+        "glm-5.2",
+        &[
+            "78 layers (0, 1, 2, ...): model-glm_moe_dsa-dsa: 64 heads on latent rows of 576/512, scale 0.062500",
+        ],
+    ),
     ("glm-5.3-flash", GLM53),
     ("glm-5.3-flash-flattened", GLM53),
     ("glm5-next-default", GLM53),
@@ -68,7 +86,7 @@ fn main() {
     let root =
         workspace.join(std::env::var_os("KERNPROOF_VECTORS").unwrap_or("../shared/vectors".into()));
     let mut trials = Vec::new();
-    for folder in ["attention", "formats"] {
+    for folder in ["attention", "formats", "sparse-mla"] {
         let Ok(entries) = root.join(folder).read_dir() else {
             let name = format!("{folder} (no vectors; set KERNPROOF_VECTORS)");
             trials.push(
@@ -77,13 +95,19 @@ fn main() {
             continue;
         };
         let mut paths: Vec<PathBuf> = entries.map(|entry| entry.unwrap().path()).collect();
-        paths.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
+        paths.retain(|path| {
+            path.extension().is_some_and(|end| end == "safetensors" || end == "jsonl")
+        });
         paths.sort();
         for path in paths {
             let name = format!("{folder}/{}", path.file_stem().unwrap().display());
 
             let trial = Trial::test(name, move || {
-                check(&path);
+                if path.extension().is_some_and(|end| end == "jsonl") {
+                    check_lines(&path)
+                } else {
+                    check(&path)
+                }
                 Ok(())
             });
             trials.push(trial);
@@ -102,6 +126,20 @@ fn main() {
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
+fn check_lines(path: &Path) {
+    let (vectors, printed) =
+        (read_lines(path), kernproof!("eval", path).finish().expect(0, &[]).stdout);
+    assert_eq!(printed.lines().count(), vectors.len());
+    for (vector, line) in vectors.iter().zip(printed.lines()) {
+        let ours: Value = serde_json::from_str(line).unwrap();
+        for (key, want) in vector["expect"].as_object().unwrap() {
+            let agrees =
+                if key == "error" { ours[key].is_string() } else { ours.get(key) == Some(want) };
+            assert!(agrees, "{}: `{key}` should be {want} in {ours}", vector["name"]);
+        }
+    }
+}
+
 fn check(path: &Path) {
     let folder = tempfile::tempdir().unwrap();
     let result = folder.path().join("result.safetensors");
@@ -114,8 +152,14 @@ fn check(path: &Path) {
             (&vector.tensors[&format!("out.{name}")], &ours.tensors[&format!("out.{name}")]);
         assert_eq!(got.shape, want.shape, "{name}");
         assert!(got.dtype == DType::F64 || got.dtype == want.dtype, "{name} is {}", got.dtype);
+        let sorted = |values: &[f64]| {
+            let mut values = values.to_vec();
+            let rows = values.chunks_mut(want.shape[want.shape.len() - 1].max(1));
+            rows.filter(|_| check == "set").for_each(|row| row.sort_by(f64::total_cmp));
+            values
+        };
         let tolerance = |key: &str| check[key].as_f64().unwrap_or(0.0);
-        for (at, (got, want)) in got.values.iter().zip(&want.values).enumerate() {
+        for (at, (got, want)) in sorted(&got.values).iter().zip(&sorted(&want.values)).enumerate() {
             let near = want.is_finite()
                 && (got - want).abs() <= tolerance("atol") + tolerance("rtol") * want.abs();
             assert!(

@@ -1,5 +1,5 @@
 use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
+
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -37,10 +37,7 @@ pub fn update(folder: &Path, check: bool) -> Result<ExitCode> {
     }
     for (op, mut goldens) in files {
         goldens.sort_by(|a, b| a.id.cmp(&b.id));
-        let mut file =
-            tempfile::Builder::new().make_in(folder, |at| std::fs::File::create_new(at))?;
-        file.write_all(render(&goldens)?.as_bytes())?;
-        file.persist(folder.join(format!("{op}.jsonl")))?;
+        crate::write_atomically(&folder.join(format!("{op}.jsonl")), &render(&goldens)?)?;
     }
     println!("{} goldens written, {} changed", cases.len(), drift.len());
     Ok(ExitCode::SUCCESS)

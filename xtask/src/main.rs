@@ -2,8 +2,11 @@
 
 mod golden;
 mod kernels;
+mod reference_page;
+mod schema;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
@@ -21,6 +24,12 @@ enum Task {
     Bench(Forwarded),
     /// Regenerate the golden files
     Golden {
+        /// Change nothing, and fail if they have drifted
+        #[arg(long)]
+        check: bool,
+    },
+    /// Regenerate the JSON Schemas, the manifest of operations and their reference page
+    Schema {
         /// Change nothing, and fail if they have drifted
         #[arg(long)]
         check: bool,
@@ -44,12 +53,22 @@ fn main() -> Result<ExitCode> {
         Task::Conformance(forwarded) => kernproof("run", &forwarded),
         Task::Bench(forwarded) => kernproof("bench", &forwarded),
         Task::Golden { check } => golden::update(&root().join("golden/data"), check),
+        Task::Schema { check } => schema::update(root(), check),
         Task::Kernels { sm } => kernels::compile(sm).map(|()| ExitCode::SUCCESS),
     }
 }
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+fn write_atomically(path: &Path, text: &str) -> Result<()> {
+    let folder = path.parent().context("not a file name")?;
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::Builder::new().make_in(folder, |at| std::fs::File::create_new(at))?;
+    file.write_all(text.as_bytes())?;
+    file.persist(path)?;
+    Ok(())
 }
 
 fn kernproof(command: &str, forwarded: &Forwarded) -> Result<ExitCode> {

@@ -117,7 +117,7 @@ fn plain(op: &str, settings: &Settings) -> Result<Instance> {
 fn live_keys(settings: &Settings, lengths: &[Lengths], round: usize, random: Random) -> Vec<usize> {
     let live = |(sequence, &Lengths { q, k }): (usize, &Lengths)| match round {
         0 if settings.replays > 0 => q.min(k),
-        2.. if settings.replays > 0 && (sequence + round) % 3 == 0 => 0,
+        2.. if settings.replays > 0 && (sequence + round).is_multiple_of(3) => 0,
         2.. if settings.replays > 0 => random.below(sequence, k + 1),
         _ => k,
     };

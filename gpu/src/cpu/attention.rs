@@ -21,7 +21,6 @@ const BLOCK_ROWS: usize = 128;
 const TILE_KEYS: usize = 64;
 const DECODE_ROWS: usize = 32;
 const SPLIT_KEYS: usize = 8 * TILE_KEYS;
-/// About a minute on two cores.
 
 /// Rows of one sequence that share a KV head.
 struct Block<'a> {

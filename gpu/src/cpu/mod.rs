@@ -22,6 +22,7 @@ use ndarray::Array2;
 
 use crate::{Backend, unsupported};
 
+/// About a minute on two cores.
 const MAX_MULTIPLY_ADDS: f64 = 1e12;
 
 pub struct Cpu;

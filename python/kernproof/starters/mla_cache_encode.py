@@ -26,7 +26,8 @@ def encode(params: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str
     scales = largest.clamp(min=1e-4 if rule == "pow2_min_amax" else 0) / rows.new_full([1], 448)
     if rule != "amax":
         scales = scales.clamp(min=1e-4 if rule == "pow2_min_scale" else 2.0**-127)
-        scales = scales.double().log2().ceil().exp2().float()
+        raised = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+        scales = torch.where(scales > 2.0**-127, raised, scales)
     if rule in ("amax", "pow2"):
         scales = scales.masked_fill(largest == 0, 1)
     codes = (groups / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(1)

@@ -9,15 +9,18 @@ use kernproof_gpu::cuda::{Target, check_support, kernels};
 use kernproof_reference::Operation;
 use rstest::rstest;
 
-fn build(id: &str) -> Instance {
-    Catalog::load(&[]).unwrap().select(&[id.into()], Tier::Smoke).unwrap()[0].build(0).unwrap()
-}
+use crate::build;
 
 #[test]
 fn every_operation_has_smoke_cases_and_every_case_a_golden() {
     let (catalog, goldens) = (Catalog::load(&[]).unwrap(), kernproof_golden::embedded().unwrap());
     for op in Operation::all() {
         catalog.select(&[op.name().into()], Tier::Smoke).unwrap();
+        assert!(
+            catalog.select(&[op.name().into()], Tier::Full).unwrap().len() >= 10,
+            "{}",
+            op.name()
+        );
     }
     let ids: HashSet<String> =
         catalog.select(&[], Tier::Stress).unwrap().into_iter().map(|case| case.id).collect();
@@ -52,8 +55,16 @@ fn full_is_supported_on_every_target_and_launches_every_kernel() {
     let mut launched = Target::all().map(|_| HashSet::new());
     for case in catalog.select(&[], Tier::Full).unwrap() {
         let Instance { memory, calls } = case.build(0).unwrap();
+        for call in &calls {
+            let declared = call.operation().unwrap().output_names();
+            assert!(
+                call.outputs.keys().all(|name| declared.contains(&name.as_str())),
+                "{}",
+                case.id
+            );
+        }
         for (target, launched) in Target::all().iter().zip(&mut launched) {
-            for call in &calls {
+            for call in calls.iter().filter(|call| !call.outputs.is_empty()) {
                 match check_support(call, &memory, target) {
                     Ok(kernels) => launched.extend(kernels),
                     // Only the largest query groups of skip-softmax may not fit a small GPU.

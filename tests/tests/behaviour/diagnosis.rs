@@ -63,6 +63,93 @@ const CONFUSED: &[(&str, &str, &str)] = &[
     ("eps-ignored", "eps=0", "inkling_qkv_prep/inkling-local/decode-9/bf16/faint"),
     ("always-saturates", "saturate=true", "cast/e5m2/encode/edges"),
     ("never-saturates", "saturate=false", "cast/e5m2/encode/saturate/edges"),
+    (
+        "negative-index-is-slot-0",
+        "clamp-indices",
+        "sparse_attention/latent-4h/around-100/bf16/normal",
+    ),
+    (
+        "stops-at-negative-index",
+        r#"negative_index="stop""#,
+        "sparse_attention/latent-4h/around-100/bf16/gaps/normal",
+    ),
+    (
+        "reads-past-negative-index",
+        r#"negative_index="skip""#,
+        "sparse_attention/latent-4h/around-100/bf16/gaps/stop/normal",
+    ),
+    ("lengths-ignored", "-lengths", "sparse_attention/latent-4h/around-100/bf16/counted/normal"),
+    (
+        "extra-list-ignored",
+        "-extra_kv,-extra_indices",
+        "sparse_attention/deepseek-v4-flash-csa/decode-300/bf16/normal",
+    ),
+    ("sink-ignored", "-sink", "sparse_attention/latent-4h/around-100/bf16/sinks/normal"),
+    (
+        "sink-in-lse",
+        "lse_includes_sink=true",
+        "sparse_attention/latent-4h/around-100/bf16/sinks/normal",
+    ),
+    (
+        "sink-not-in-lse",
+        "lse_includes_sink=false",
+        "sparse_attention/latent-4h/around-100/bf16/sinks/b12x/normal",
+    ),
+    (
+        "empty-lse-negative",
+        r#"empty_lse="-inf""#,
+        "sparse_attention/latent-4h/empty-rows/bf16/flashmla/normal",
+    ),
+    ("scale-rule-amax", r#"scale_rule="amax""#, "mla_cache_encode/v32-fp8/prefill-9/pow2/normal"),
+    ("scale-rule-pow2", r#"scale_rule="pow2""#, "mla_cache_encode/v32-fp8/prefill-9/normal"),
+    (
+        "scale-rule-pow2-min-scale",
+        r#"scale_rule="pow2_min_scale""#,
+        "mla_cache_encode/v4-fp8/prefill-9/normal",
+    ),
+    (
+        "scale-rule-pow2-min-amax",
+        r#"scale_rule="pow2_min_amax""#,
+        "mla_cache_encode/v4-fp8/prefill-9/normal",
+    ),
+    ("relu-missing", "no-relu", "indexer_logits/latent-4h/around-100/normal"),
+    ("relu-after-weight", "late-relu", "indexer_logits/latent-4h/around-100/normal"),
+    ("logits-not-cleaned", "unclean", "indexer_logits/latent-4h/around-100/normal"),
+    ("k-scale-ignored", "-k_scale", "indexer_topk/latent-4h/around-100/normal"),
+    ("k-start-ignored", "-k_start", "indexer_logits/latent-4h/around-100/normal"),
+    ("k-end-ignored", "-k_end", "topk/latent-4h/around-100/normal"),
+    (
+        "page-stride-ignored",
+        "page_stride=16",
+        "index_to_slot/latent-4h/around-100/paged16/stride48/normal",
+    ),
+    ("base-ignored", "base=0", "kpool_expand/glm-53-flash/around-100/paged16/base32/normal"),
+    (
+        "num-pages-ignored",
+        "num_pages=null",
+        "index_to_slot/latent-4h/around-100/paged16/pages9/normal",
+    ),
+    ("bias-ignored", "-bias", "softmax_pool/deepseek-v4-flash-csa/prefill-9/normal"),
+    ("norm-ignored", "-norm_weight", "softmax_pool/deepseek-v4-flash-csa/prefill-9/normal"),
+    ("rope-ignored", "-rope_cos,-rope_sin", "softmax_pool/deepseek-v4-flash-csa/prefill-9/normal"),
+    (
+        "overlap-halves-swapped",
+        "swap-halves",
+        "softmax_pool/deepseek-v4-flash-csa/prefill-9/normal",
+    ),
+    (
+        "terms-not-rounded",
+        r#"rounding="bf16_pooled""#,
+        "softmax_pool/glm-53-flash/prefill-9/normal",
+    ),
+    (
+        "terms-rounded",
+        r#"rounding="bf16_terms""#,
+        "softmax_pool/glm-53-flash/prefill-9/bf16-pooled/normal",
+    ),
+    ("tail-fixed", r#"tail="fixed""#, "kpool_expand/glm-53-flash/around-100/compact/normal"),
+    ("tail-compact", r#"tail="compact""#, "kpool_select/glm-53-flash/around-100/normal"),
+    ("tail-dropped", r#"tail="none""#, "kpool_expand/glm-53-flash/around-100/normal"),
 ];
 
 #[test]

@@ -53,7 +53,7 @@ fn each_case_fails_a_kernel_that_ignores_its_feature(#[values(0, 1, 2, 3, 4, 5)]
         .select(&["attention".into(), "kv_cache_write".into()], Tier::Full)
         .unwrap();
     let uses = |case: &&kernproof_cases::Case| {
-        let differs = |(key, off): (&String, &Value)| case.fact(op, key).unwrap() != *off;
+        let differs = |(key, off): (&String, &Value)| case.facts(op)[key] != *off;
         let is_decode = case.id.contains("/decode-") && off.contains_key("sparsity_n");
         off.iter().any(differs) && !is_decode && (case.op == "attention" || case.id.contains("fp4"))
     };

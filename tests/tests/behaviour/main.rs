@@ -7,12 +7,15 @@ mod coverage;
 mod deriving;
 mod diagnosis;
 mod lossy;
+mod public_paths;
+mod sparse;
 mod verdict;
 mod workers;
 
 use std::path::PathBuf;
 use std::process::Command;
 
+use kernproof_cases::{Catalog, Instance, Tier};
 use kernproof_tests::{Finished, Run, kernproof};
 
 /// A folder that lasts as long as the value.
@@ -47,4 +50,14 @@ fn model(quirks: &str, precision: &str) -> String {
 
 fn run_model(id: &str, quirks: &str, precision: &str) -> Finished {
     run(&[id], &model(quirks, precision)).report()
+}
+
+/// A back end in the shell that gives this result for every call without tensors.
+fn planner(result: &str) -> String {
+    let script = r#"echo '{"protocol": 1}'; while read -r call; do echo "{\"status\": \"done\", \"result\": $0}"; done"#;
+    format!("exec:{}", shell_words::join(["sh", "-c", script, result]))
+}
+
+fn build(id: &str) -> Instance {
+    Catalog::load(&[]).unwrap().select(&[id.into()], Tier::Smoke).unwrap()[0].build(0).unwrap()
 }

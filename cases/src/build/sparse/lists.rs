@@ -65,7 +65,7 @@ pub(super) fn arrange(
         (Lists::Counted, _) => Entry::Unused,
         (Lists::Wild, 0) => Entry::Negative([-2, i32::MIN][at % 2]),
         (Lists::Wild, 1) => Entry::Past([0, 5, 1 << 31][at % 3]),
-        (Lists::Wild, 2) if live > 0 && at % 16 == 0 => Entry::Key(keys[at % live]),
+        (Lists::Wild, 2) if live > 0 && at.is_multiple_of(16) => Entry::Key(keys[at % live]),
         _ => Entry::Negative(-1),
     };
     let mut entries: Vec<Entry> = (0..width).map(filler).collect();

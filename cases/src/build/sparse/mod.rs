@@ -36,7 +36,7 @@ struct Row {
 impl Settings {
     /// The parameters of `op`, typed.
     fn of<T: DeserializeOwned>(&self, op: &str) -> Result<T> {
-        typed::decode(&self.params_of(Operation::named(op)?)).context("parameters")
+        typed::decode(self.params_of(Operation::named(op)?)).context("parameters")
     }
 
     fn required(&self, name: &str) -> Result<usize> {

@@ -47,7 +47,8 @@ impl Scorer {
             q_squares: q.mapv(|x| (x * x) as f32),
             q,
             weights,
-            of_dot: running_sum_error(width) + fp8,
+            // Terms of one sign are all truncated the same way.
+            of_dot: running_sum_error(width) + 2.0 * fp8,
             // Σ |q k| is at most sqrt(D) times the root of the squares.
             of_quad: 8.0 * U32 * (width as f64).sqrt()
                 + SCATTER * (fp8 + roundoff(declared.dequantized)),

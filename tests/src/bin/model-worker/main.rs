@@ -7,9 +7,10 @@
 
 mod attention;
 mod lossy;
+mod sparse;
 
 use anyhow::{Result, bail};
-use kernproof_gpu::cpu::Cpu;
+
 use kernproof_gpu::{Backend, Unsupported};
 use kernproof_reference::call::Call;
 use kernproof_reference::{DType, Memory, Precision, View};
@@ -107,7 +108,7 @@ impl Backend for Model {
         match call.op.as_str() {
             _ if self.has("write-nothing") => {}
             "attention" if !self.has("cpu") => attention::run(self, call, memory)?,
-            _ => Cpu.run(call, memory)?,
+            _ => sparse::run(self, call, memory)?,
         }
         self.misbehave_after(call, memory);
         Ok(())
