@@ -50,12 +50,7 @@ impl Case {
     /// The same case with these parameters replaced.
     pub fn with_params(&self, params: &Params) -> Self {
         let mut settings = self.settings.clone();
-        for (key, value) in params {
-            match (key.as_str(), value.as_u64()) {
-                ("page_size", Some(size)) => settings.page_size = Some(size as usize),
-                _ => drop(settings.params.insert(key.clone(), value.clone())),
-            }
-        }
+        params.iter().for_each(|(name, value)| settings.set(name, value));
         settings
             .steps
             .iter_mut()

@@ -69,6 +69,9 @@ impl Override {
             "kv_dtype" | "shared_prefix" | "pool_elements_log2" => takes("k_cache"),
             // A packed format fixes the width of its rows.
             "head_size" | "v_head_size" if takes("kv") => false,
+            "head_size" if op.defaults().contains_key("preset") => {
+                self.value.as_u64().is_some_and(|size| size >= 8 && size.is_power_of_two())
+            }
             _ => !takes("codes"),
         }
     }

@@ -2,12 +2,16 @@
 
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use kernproof_reference::ops::kv_plan::layer::State;
 use kernproof_reference::{DType, Operation, Params, typed};
 use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+/// These parameters come from the settings `page_size`, `head_size` and `kv_heads`.
+const SETTINGS_AS_PARAMS: [&str; 3] = ["page_size", "head_size", "num_kv_heads"];
 const MAX_WIDTH: usize = 1 << 16;
 const MAX_SEQUENCES: usize = 1 << 16;
 const MAX_TOKENS: usize = 1 << 24;
@@ -22,6 +26,8 @@ pub struct Settings {
     pub replays: usize,
     /// The steps are those of a whole sparse layer.
     pub whole_layer: bool,
+    /// The steps write and read two attention layers in a pool that they share with `states`.
+    pub hybrid: bool,
     /// Each step takes the parameters that its operation has.
     #[schemars(schema_with = "crate::schema::params")]
     pub params: Params,
@@ -43,6 +49,7 @@ pub struct Settings {
     pub pool_bias: bool,
     pub pool_norm: bool,
     pub rope_pairs: usize,
+    pub states: Vec<State>,
 
     pub batch: Vec<Sequences>,
     pub parts: usize,
@@ -56,6 +63,7 @@ pub struct Settings {
     pub index_dtype: DType,
     pub strides: Strides,
     pub page_size: Option<usize>,
+    pub page_padding: usize,
     pub shared_prefix: usize,
     pub pool_elements_log2: Option<u32>,
     pub unused: Unused,
@@ -155,6 +163,9 @@ impl Default for Settings {
             decode_steps: 0,
             replays: 0,
             whole_layer: false,
+            hybrid: false,
+            states: Vec::new(),
+            page_padding: 0,
             refused: false,
             params: Params::new(),
             q_heads: 1,
@@ -225,6 +236,7 @@ impl Settings {
             ("index_head_size", settings.index_head_size, 1, MAX_WIDTH),
             ("rope_pairs", settings.rope_pairs, 0, MAX_WIDTH),
             ("stream", settings.stream.unwrap_or(1), 1, MAX_TOKENS),
+            ("page_padding", settings.page_padding, 0, 1 << 30),
             ("replays", settings.replays, 0, 16),
             ("steps", settings.steps.len(), 0, 64),
             ("decode_steps", settings.decode_steps, 0, 256),
@@ -276,10 +288,10 @@ impl Settings {
             self.decode_steps == 0 || self.replays == 0,
             "`decode_steps` and `replays` exclude each other"
         );
-        ensure!(
-            self.steps.is_empty() || !self.whole_layer,
-            "`steps` and `whole_layer` exclude each other"
-        );
+        let ways = [!self.steps.is_empty(), self.whole_layer, self.hybrid]
+            .into_iter()
+            .filter(|is_set| *is_set);
+        ensure!(ways.count() <= 1, "`steps`, `whole_layer` and `hybrid` exclude each other");
         ensure!(self.step_names(op).contains(&op), "`steps` does not include {op}");
         Ok(())
     }
@@ -298,6 +310,8 @@ impl Settings {
     pub fn step_names<'a>(&'a self, op: &'a str) -> Vec<&'a str> {
         if self.whole_layer {
             crate::build::layer_steps(self)
+        } else if self.hybrid {
+            crate::build::HYBRID_STEPS.into()
         } else if self.steps.is_empty() {
             vec![op]
         } else {
@@ -331,10 +345,34 @@ impl Settings {
         }
     }
 
-    /// The setting `page_size` is also the parameter of that name.
+    /// Replaces a parameter, or the setting that stands for it.
+    pub fn set(&mut self, name: &str, value: &Value) {
+        match (name, value.as_u64().map(|size| size as usize)) {
+            ("page_size", size @ Some(_)) => self.page_size = size,
+            ("head_size", Some(size)) => self.head_size = size,
+            ("num_kv_heads", Some(heads)) => self.kv_heads = heads,
+            _ => drop(self.params.insert(name.to_owned(), value.clone())),
+        }
+    }
+
+    /// The parameters of `op`, typed.
+    pub fn of<T: DeserializeOwned>(&self, op: &str) -> Result<T> {
+        typed::decode(self.params_of(Operation::named(op)?)).context("parameters")
+    }
+
+    pub fn required(&self, name: &str) -> Result<usize> {
+        self.count(name)?.with_context(|| format!("parameter `{name}` is missing"))
+    }
+
     pub fn params_of(&self, op: &Operation) -> Params {
         let (mut params, known) = (self.params.clone(), op.defaults());
-        params.extend(self.page_size.map(|size| ("page_size".to_owned(), size.into())));
+        let settings = [self.page_size, Some(self.head_size), Some(self.kv_heads)];
+        params.extend(
+            SETTINGS_AS_PARAMS
+                .into_iter()
+                .zip(settings)
+                .filter_map(|(name, size)| Some((name.to_owned(), size?.into()))),
+        );
         params.retain(|key, _| known.contains_key(key));
         params
     }
@@ -346,13 +384,13 @@ impl From<Lengths> for Sequences {
     }
 }
 
-/// The parameters of every operation, with their defaults. `page_size` counts as a setting.
+/// The parameters of every operation, with their defaults.
 pub fn all_params() -> &'static Params {
     static ALL: LazyLock<Params> = LazyLock::new(|| {
         Operation::all()
             .iter()
             .flat_map(Operation::defaults)
-            .filter(|(key, _)| key != "page_size")
+            .filter(|(key, _)| !SETTINGS_AS_PARAMS.contains(&key.as_str()))
             .collect()
     });
     &ALL

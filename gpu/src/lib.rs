@@ -54,6 +54,9 @@ fn strict_precision(call: &Call) -> Precision {
     match call.op.as_str() {
         // Packed rows are widened for the tensor cores, and the planner's scratch has 16-bit partials.
         "sparse_attention" => (precision.dequantized, precision.partials) = (None, None),
+        "turboquant_attention" => {
+            (precision.p, precision.dequantized) = (Some(DType::F16), Some(DType::F16))
+        }
         // The pooled keys are stored in their own type.
         "kpool_select" => precision.intermediates = None,
         _ => {}

@@ -41,6 +41,8 @@ pub mod nvfp4;
 #[doc(hidden)]
 pub mod ops;
 #[doc(hidden)]
+pub mod turboquant;
+#[doc(hidden)]
 pub mod typed;
 
 pub use bind::Inputs;
@@ -60,5 +62,6 @@ pub use {
     format::{Layout, Specials},
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
     operation::Approximation,
+    plain::FollowUp,
     tensor::{Tensor, element_count},
 };

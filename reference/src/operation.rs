@@ -39,6 +39,12 @@ static ALL: &[Operation] = &[
     Operation::plain::<ops::sparse::planning::Envelope>("scratch_envelope"),
     Operation::plain::<ops::sparse::schedule::Schedule>("indexer_schedule"),
     Operation::plain::<ops::sparse::cache::PageBytes>("mla_page_bytes"),
+    ops::turboquant::encode::OPERATION,
+    ops::turboquant::decode::OPERATION,
+    ops::turboquant::attention::OPERATION,
+    Operation::plain::<ops::kv_plan::unify::Unify>("unify_page_sizes"),
+    Operation::plain::<ops::kv_plan::align::Align>("align_hybrid_block_size"),
+    Operation::plain::<ops::kv_plan::plan::Request>("plan_kv_cache"),
 ];
 
 /// Parameters by name. One that is left out has its default.

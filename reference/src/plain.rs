@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::bind::Binder;
 use crate::error::refuse;
 use crate::operation::{Describe, parse_params, to_params};
-use crate::{Operation, Params, Result};
+use crate::{Operation, Params, Result, typed};
 
 /// The parameters of such an operation.
 pub(crate) trait Question: Default + Serialize + DeserializeOwned + JsonSchema {
@@ -21,12 +21,57 @@ pub(crate) trait Question: Default + Serialize + DeserializeOwned + JsonSchema {
     fn faults(&self, theirs: &Params) -> Vec<String> {
         differences(self.answer().map(|ours| to_params(&ours)), theirs)
     }
+
+    /// For an operation with several right answers. Any that `audit` accepts is right, even where we
+    /// have none, as long as the question is valid.
+    fn faults_by_rules(
+        &self,
+        is_valid: bool,
+        theirs: &Params,
+        audit: impl Fn(&Self::Answer) -> Result<()>,
+    ) -> Vec<String>
+    where
+        Self::Answer: DeserializeOwned,
+    {
+        if !is_valid || theirs.contains_key("error") {
+            return differences(self.answer().map(|ours| to_params(&ours)), theirs);
+        }
+        Vec::from_iter(
+            typed::decode(theirs)
+                .and_then(|answer| audit(&answer))
+                .err()
+                .map(|fault| fault.to_string()),
+        )
+    }
+
+    /// Further questions, whose answers follow from one that was right.
+    fn follow_ups(&self, _theirs: &Params) -> Vec<FollowUp> {
+        Vec::new()
+    }
+}
+
+#[derive(Debug)]
+pub struct FollowUp {
+    pub(crate) rule: &'static str,
+    pub params: Params,
+    pub(crate) answer: Params,
+    pub(crate) may_refuse: bool,
+}
+
+impl FollowUp {
+    pub fn faults(&self, theirs: &Params) -> Vec<String> {
+        let is_excused = self.may_refuse && theirs.contains_key("error");
+        let first =
+            differences(Ok(self.answer.clone()), theirs).into_iter().next().filter(|_| !is_excused);
+        Vec::from_iter(first.map(|fault| format!("it breaks the rule that {}: {fault}", self.rule)))
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Plain {
     answer: fn(&Params) -> Result<Params>,
     faults: fn(&Params, &Params) -> Result<Vec<String>>,
+    follow_ups: fn(&Params, &Params) -> Result<Vec<FollowUp>>,
     schema: Describe,
 }
 
@@ -44,6 +89,7 @@ impl Operation {
             plain: Some(Plain {
                 answer: |params| Ok(to_params(&parse_params::<T>(params)?.answer()?)),
                 faults: |params, theirs| Ok(parse_params::<T>(params)?.faults(theirs)),
+                follow_ups: |params, theirs| Ok(parse_params::<T>(params)?.follow_ups(theirs)),
                 schema: T::Answer::json_schema,
             }),
             ..Self::with_settings::<T>()
@@ -75,6 +121,14 @@ impl Operation {
     pub fn faults_of_answer(&self, params: &Params, theirs: &Params) -> Vec<String> {
         let judged = self.plain.as_ref().and_then(|plain| (plain.faults)(params, theirs).ok());
         judged.unwrap_or_else(|| differences(self.answer(params), theirs))
+    }
+
+    #[doc(hidden)]
+    pub fn follow_ups(&self, params: &Params, theirs: &Params) -> Vec<FollowUp> {
+        self.plain
+            .as_ref()
+            .and_then(|plain| (plain.follow_ups)(params, theirs).ok())
+            .unwrap_or_default()
     }
 
     #[doc(hidden)]

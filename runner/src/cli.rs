@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, eval, explain, export, feed, init, list, run, shrink, verify};
+use crate::commands::{bench, eval, explain, export, feed, init, list, pages, run, shrink, verify};
 use crate::worker::{self, Builtin};
 
 /// Tells whether an LLM inference kernel is right, and if not, what is wrong with it.
@@ -32,6 +32,8 @@ enum Command {
     Export(export::Args),
     /// Show what a case is, what it catches, and what its approximations cost
     Explain(explain::Args),
+    /// Plan a model's KV cache under each policy of page-size unification
+    Pages(pages::Args),
     /// Write a starter adapter for an operation
     Init(init::Args),
     /// Find the smallest case that fails like this one, and write a script that shows it
@@ -61,6 +63,7 @@ pub fn main() -> ExitCode {
         Command::Verify(args) => verify::execute(&args),
         Command::Export(args) => export::execute(&args),
         Command::Explain(args) => explain::execute(&args),
+        Command::Pages(args) => pages::execute(&args),
         Command::Init(args) => init::execute(&args),
         Command::Shrink(args) => shrink::execute(&args),
         Command::Feed(args) => feed::execute(&args),

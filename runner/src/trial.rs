@@ -6,7 +6,8 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use kernproof_cases::{Case, Instance};
 use kernproof_golden::Golden;
-use kernproof_reference::Scope;
+use kernproof_reference::call::Call;
+use kernproof_reference::{Memory, Params, Scope};
 
 use crate::diagnosis::Cause;
 use crate::report::{Record, Status};
@@ -100,7 +101,10 @@ impl Trial {
                         .transpose()
                         .with_context(distrust)?;
                     record.own_planner = self.worker.leaves_to_planner(call);
-                    record.judge_answer(call, done.result.as_ref())?;
+                    let findings = faults_of_answer(&mut self.worker, call, done.result)?;
+                    if !findings.is_empty() {
+                        (record.status, record.reason) = (Status::Wrong, Some(findings.join("\n")));
+                    }
                 }
                 Outcome::Done(done) => {
                     let Done { after, precision, ms, .. } = *done;
@@ -145,4 +149,34 @@ impl Trial {
         }
         Ok(None)
     }
+}
+
+/// Judges the result of a call without tensors, and asks the questions that follow from it.
+fn faults_of_answer(
+    worker: &mut Worker,
+    call: &Call,
+    answer: Option<Params>,
+) -> Result<Vec<String>> {
+    let Some(answer) = answer else { return Ok(vec!["the reply has no `result`".to_owned()]) };
+    let (op, memory) = (call.operation()?, Memory::default());
+    let mut findings = op.faults_of_answer(&call.params, &answer);
+    if !findings.is_empty() {
+        return Ok(findings);
+    }
+    for follow_up in op.follow_ups(&call.params, &answer) {
+        let call = Call { params: follow_up.params.clone(), ..call.clone() };
+        if worker.declarations.conflict(&call).is_some() {
+            continue;
+        }
+        match worker.call(&call, &memory, false)? {
+            Outcome::Done(done) => {
+                findings.extend(follow_up.faults(&done.result.unwrap_or_default()))
+            }
+            Outcome::Stopped(Status::Unsupported, _) => {}
+            Outcome::Stopped(status, reason) => {
+                findings.push(format!("a follow-up question ended in {status}: {reason}"))
+            }
+        }
+    }
+    Ok(findings)
 }

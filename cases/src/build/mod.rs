@@ -7,16 +7,21 @@ mod attention;
 mod cache;
 mod cache_write;
 mod cast;
+mod hybrid;
 mod inkling_prep;
 mod merge;
 mod quantize;
+mod rows;
 mod sparse;
+mod turboquant;
 
 use anyhow::{Result, bail, ensure};
 use kernproof_reference::call::{Call, Graph, Views};
 use kernproof_reference::{DType, Memory, Operation, Params, View, ops};
 
+pub use hybrid::STEPS as HYBRID_STEPS;
 pub use sparse::layer_steps;
+pub(crate) use turboquant::key_and_value;
 
 use crate::GENERATOR_VERSION;
 use crate::design::{Designer, Place, STALE_SPREAD};
@@ -46,6 +51,9 @@ fn builder(op: &str) -> Result<(Builder, &'static [Design])> {
         }
         "indexer_logits_paged" => (sparse::indexer::paged, &[Normal, Flat, Tied, Close, Negative]),
         "topk" => (sparse::topk::inputs, &[Normal, Ladder, Edges, Tied, Close, Negative]),
+        "turboquant_encode" => (turboquant::encode, &[Normal, Sunk, Ladder, Flat, Edges]),
+        "turboquant_decode" => (turboquant::decode, &[Normal, Edges]),
+        "turboquant_attention" => (turboquant::attention, &[Normal, Sunk, Ladder, Flat]),
         "index_to_slot" => (sparse::lists::positions, &[Normal]),
         "softmax_pool" => (sparse::pool::inputs, &[Normal, Sunk]),
         "kpool_expand" => (sparse::lists::pools, &[Normal]),
@@ -169,6 +177,9 @@ impl Scene<'_> {
         let settings = self.settings;
         if settings.whole_layer {
             return sparse::layer(self);
+        }
+        if settings.hybrid {
+            return hybrid::calls(self);
         }
         if let ("softmax_pool", Some(longest)) = (op, settings.stream) {
             return sparse::pool::streamed(self, longest);

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kernproof_reference::Params;
+use kernproof_reference::{Params, typed};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::suite::read_text;
@@ -47,8 +48,13 @@ impl Config {
         })
     }
 
+    /// A dot reaches into an object.
+    fn value(&self, key: &str) -> &Value {
+        key.split('.').fold(&self.keys, |object, part| &object[part])
+    }
+
     pub fn has(&self, key: &str) -> bool {
-        !self.keys[key].is_null()
+        !self.value(key).is_null()
     }
 
     /// The first of these keys that is present, converted.
@@ -59,8 +65,8 @@ impl Config {
         convert: impl Fn(&Value) -> Option<T>,
     ) -> Result<Option<T>> {
         let Some(key) = keys.iter().find(|key| self.has(key)) else { return Ok(None) };
-        let found: String = self.keys[key].to_string().chars().take(40).collect();
-        convert(&self.keys[key])
+        let found: String = self.value(key).to_string().chars().take(40).collect();
+        convert(self.value(key))
             .map(Some)
             .with_context(|| format!("`{}{key}` is {found}; expected {wanted}", self.prefix))
     }
@@ -97,6 +103,11 @@ impl Config {
 
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.get(&[key], "true or false", Value::as_bool)
+    }
+
+    pub fn typed<T: DeserializeOwned>(&self, keys: &[&str]) -> Result<Option<T>> {
+        let Some(key) = keys.iter().find(|key| self.has(key)) else { return Ok(None) };
+        typed::decode(self.value(key)).with_context(|| format!("`{}{key}`", self.prefix))
     }
 
     pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {

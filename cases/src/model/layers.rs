@@ -1,6 +1,6 @@
 //! What each layer of a model computes.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::config::Config;
@@ -44,8 +44,7 @@ pub struct Params {
 pub fn layers(config: &Config) -> Result<Vec<Layer>> {
     let count = config.required(&["num_hidden_layers", "n_layer", "num_layers", "n_layers"])?;
     ensure!(count <= MAX_LAYERS, "`num_hidden_layers` is {count}, past the limit of {MAX_LAYERS}");
-    let (types, sparse) =
-        (config.words(&["layer_types", "layers_block_type"])?, latent::lower(config)?);
+    let (types, sparse) = (listed_types(config)?, latent::lower(config)?);
     let listed = types.as_ref().map_or(count, Vec::len);
     ensure!(listed >= count, "`layer_types` has {listed} entries for {count} layers");
     let is_latent = sparse.is_some() || config.has("kv_lora_rank");
@@ -67,9 +66,29 @@ pub fn layers(config: &Config) -> Result<Vec<Layer>> {
     (0..count).map(layer).collect()
 }
 
+fn listed_types(config: &Config) -> Result<Option<Vec<String>>> {
+    let Some(pattern) = config.typed::<String>(&["hybrid_override_pattern"])? else {
+        return config.words(&["layer_types", "layers_block_type"]);
+    };
+    let kind = |letter| match letter {
+        'M' => Ok("mamba".to_owned()),
+        '*' => Ok("attention".to_owned()),
+        '-' => Ok("mlp".to_owned()),
+        'E' => Ok("moe".to_owned()),
+        _ => bail!("`hybrid_override_pattern` holds {letter:?}; expected M, *, - or E"),
+    };
+    pattern.chars().map(kind).collect::<Result<_>>().map(Some)
+}
+
 /// For configs without `layer_types`.
 fn implied_type(config: &Config, layer: usize) -> Result<&'static str> {
     let is_last_of = |period: usize| (layer + 1).is_multiple_of(period);
+    let unplaced = ["linear_attn_config", "mamba_d_state", "ssm_state_size"]
+        .into_iter()
+        .find(|key| config.has(key));
+    if let Some(key) = unplaced {
+        bail!("`{key}` speaks of recurrent layers, but `layer_types` is missing");
+    }
     if let Some(period) = config.size(&["full_attention_interval"])? {
         return Ok(if is_last_of(period) { "full_attention" } else { "linear_attention" });
     }

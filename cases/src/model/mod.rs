@@ -1,15 +1,17 @@
 //! Derives a suite from a Hugging Face config: cases for each kind of layer.
 
+mod caches;
 mod config;
 mod latent;
 mod layers;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::segment::is_plain;
 use crate::suite::Source;
+pub use caches::Caches;
 use config::Config;
 use layers::{Geometry, Layer};
 
@@ -23,7 +25,7 @@ pub struct Model {
 impl Model {
     /// `path` is a config, or the folder that holds `config.json`. `ranks` is the tensor parallelism.
     pub fn read(path: &Path, ranks: usize) -> Result<Self> {
-        let path = if path.is_dir() { &path.join("config.json") } else { path };
+        let path = &config_path(path);
         let file = path.display().to_string();
         let read = || -> Result<_> {
             let config = Config::read(path)?;
@@ -100,6 +102,10 @@ impl Model {
         }
         Ok(Source { name: format!("the cases derived from {}", self.file), text })
     }
+}
+
+fn config_path(path: &Path) -> PathBuf {
+    if path.is_dir() { path.join("config.json") } else { path.into() }
 }
 
 /// KV heads are replicated once there are more ranks than heads.

@@ -14,6 +14,7 @@ mod pool;
 mod softmax;
 mod sparse_attention;
 mod topk;
+mod turboquant;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
@@ -39,6 +40,8 @@ enum Values {
     Floats(Vec<f32>),
     Indices(Vec<i32>),
     Bytes(Vec<u8>),
+    /// Bytes that start at these elements.
+    Runs(Vec<(usize, Vec<u8>)>),
 }
 
 impl Written {
@@ -52,6 +55,10 @@ impl Written {
 
     fn indices(name: &'static str, indices: Vec<i32>) -> Self {
         Self { name, rows: None, values: Values::Indices(indices) }
+    }
+
+    fn runs(name: &'static str, runs: Vec<(usize, Vec<u8>)>) -> Self {
+        Self { name, rows: None, values: Values::Runs(runs) }
     }
 
     fn bytes(name: &'static str, bytes: Vec<u8>) -> Self {
@@ -88,6 +95,9 @@ impl Backend for Cpu {
             "softmax_pool" => pool::run,
             "kpool_expand" => lists::expand,
             "kpool_select" => lists::select,
+            "turboquant_encode" => turboquant::encode,
+            "turboquant_decode" => turboquant::decode,
+            "turboquant_attention" => turboquant::attend,
             op => unsupported!("cpu has no kernel for {op}"),
         };
         for Written { name, rows, values } in kernel(&call.params, &call.inputs(memory)?)? {
@@ -96,6 +106,10 @@ impl Backend for Cpu {
                 Values::Floats(values) => store(memory, view, rows, &values),
                 Values::Indices(values) => store(memory, view, rows, &values),
                 Values::Bytes(values) => store(memory, view, rows, &values),
+                Values::Runs(runs) => {
+                    let buffer = memory.buffers_mut()[view.buffer].bytes_mut();
+                    runs.iter().for_each(|(start, bytes)| view.put(buffer, *start, bytes));
+                }
             }
         }
         Ok(())
@@ -132,6 +146,10 @@ fn matrix(tensor: Tensor, rows: impl ExactSizeIterator<Item = usize>) -> Array2<
         tensor.read_f32(row * width, into.into_slice().expect("rows are contiguous"));
     }
     matrix
+}
+
+fn flat(matrix: &mut Array2<f32>) -> &mut [f32] {
+    matrix.as_slice_mut().expect("allocated in row-major order")
 }
 
 fn values(tensor: Tensor) -> Vec<f32> {

@@ -10,7 +10,7 @@ use ndarray::{Array2, s};
 use rayon::prelude::*;
 
 use super::softmax::{Softmax, largest, round};
-use super::{Written, matrix, merge, mla_cache, require_affordable};
+use super::{Written, flat, matrix, merge, mla_cache, require_affordable};
 
 const TILE: usize = 64;
 /// Batches up to this size are split, into so many entries.
@@ -119,8 +119,4 @@ fn part(problem: &Problem, q: &Array2<f32>, entries: &[(&List, usize)]) -> Part 
     }
     out.rows_mut().into_iter().zip(&states).for_each(|(mut out, state)| out /= state.sum);
     Part { out, log2_sums: states.iter().map(|state| state.top + state.sum.log2()).collect(), tops }
-}
-
-fn flat(matrix: &mut Array2<f32>) -> &mut [f32] {
-    matrix.as_slice_mut().expect("allocated in row-major order")
 }

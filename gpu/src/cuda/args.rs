@@ -21,7 +21,8 @@ macro_rules! c_types {
 c_types!(
     i32 => "int", u32 => "unsigned", f32 => "float", i64 => "long long", u64 => "char*",
     [i64; 4] => "long long" "[4]", Tensor => "Tensor", Format => "Format",
- Packed => "Packed", PageMap => "PageMap", Window => "Window"
+ Packed => "Packed", PageMap => "PageMap", Window => "Window",
+    [f32; 16] => "float" "[16]", TurboSlot => "TurboSlot"
 );
 
 /// Declares a struct, and a `declaration()` of it in CUDA. `NoUninit` rejects implicit padding.
@@ -107,6 +108,22 @@ c_struct! {
     }
 }
 
+c_struct! {
+    /// How TurboQuant stores one head of one token.
+    TurboSlot {
+        centroids: [f32; 16],
+        width: i32,
+        key_bits: i32,
+        value_bits: i32,
+        is_e4b15: i32,
+        /// Where these fields start. The minimum follows the scale.
+        norm: i32,
+        values: i32,
+        scale: i32,
+        bytes: i32,
+    }
+}
+
 impl Tensor {
     /// The same tensor from this entry of its first axis on.
     pub fn skip(self, rows: usize) -> Self {
@@ -152,6 +169,7 @@ pub fn prelude() -> String {
         Packed::declaration,
         PageMap::declaration,
         Window::declaration,
+        TurboSlot::declaration,
     ];
     let mut text = structs.map(|declaration| declaration()).concat();
     let types = [F32, F16, BF16, E4M3, E5M2, I64, I32, U16, U8];

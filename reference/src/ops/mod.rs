@@ -5,12 +5,14 @@ pub mod attention;
 pub mod cache_write;
 pub mod cast;
 pub mod inkling_prep;
+pub mod kv_plan;
 pub mod merge;
 pub mod nm_sparsify;
 mod norm;
 pub mod nvfp4_qdq;
 pub mod pages;
 pub mod sparse;
+pub mod turboquant;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -61,6 +61,10 @@ pub fn execute(args: &Args) -> Result<Exit> {
         }
     }
     accuracy(case, args.seed)?;
+    let costs = case.preset_costs(args.seed)?;
+    if !costs.is_empty() {
+        say(&format!("\n{}", costs.join("\n")));
+    }
     Ok(Exit::Success)
 }
 

@@ -7,6 +7,7 @@ pub mod export;
 pub mod feed;
 pub mod init;
 pub mod list;
+pub mod pages;
 pub mod run;
 pub mod shrink;
 pub mod verify;

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use kernproof_cases::Tag;
-use kernproof_reference::call::Call;
+
 use kernproof_reference::{Expected, Params, Precision, Scope};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -123,18 +123,6 @@ impl Record {
         }
         self.precision = scope.precision.clone();
         self.verdict.outputs.extend(verdict.outputs);
-        Ok(())
-    }
-
-    /// Judges the answer to a call without tensors.
-    pub fn judge_answer(&mut self, call: &Call, answer: Option<&Params>) -> Result<()> {
-        let findings = match answer {
-            Some(answer) => call.operation()?.faults_of_answer(&call.params, answer),
-            None => vec!["the reply has no `result`".to_owned()],
-        };
-        if !findings.is_empty() {
-            (self.status, self.reason) = (Status::Wrong, Some(findings.join("\n")));
-        }
         Ok(())
     }
 

@@ -145,7 +145,7 @@ impl Terminal {
         let planned: usize = self.by_operation.values().map(|totals| totals.own_planner).sum();
         if planned > 0 {
             say(&format!(
-                "{planned} cases have no tensors: they held kernproof's own planner to its goldens, and ran no kernel"
+                "{planned} cases have no tensors: they held kernproof's own planner to its goldens and rules, and ran no kernel"
             ));
         }
         let all: Vec<Status> =

@@ -18,7 +18,8 @@ pub fn stray_writes(evidence: &Evidence, expected: &[Expected]) -> Result<Vec<St
             let Some(view) = view.filter(|view| view.buffer == index && view.count() > 0) else {
                 continue;
             };
-            let (width, ranges) = (view.width(), |start| view.byte_ranges(start, view.width()));
+            let width = if output.in_place { expected.elements.ncols() } else { view.width() };
+            let ranges = |start| view.byte_ranges(start, width);
             match output.in_place {
                 true => writable.extend(expected.starts.iter().copied().flat_map(ranges)),
                 false => writable.extend((0..view.count()).step_by(width).flat_map(ranges)),
@@ -69,6 +70,9 @@ fn describe(evidence: &Evidence, buffer: usize, byte: usize, len: usize) -> Stri
     } else if byte >= len - GUARD_BYTES {
         format!("in the guard zone, {} bytes past the end of `{name}`", byte - (len - GUARD_BYTES))
     } else {
-        format!("in the padding between the rows of `{name}`")
+        format!(
+            "at byte {} of the buffer of `{name}`, in padding or another tensor",
+            byte - GUARD_BYTES
+        )
     }
 }

@@ -149,6 +149,22 @@ const CONFUSED: &[(&str, &str, &str)] = &[
     ),
     ("tail-fixed", r#"tail="fixed""#, "kpool_expand/glm-53-flash/around-100/compact/normal"),
     ("tail-compact", r#"tail="compact""#, "kpool_select/glm-53-flash/around-100/normal"),
+    (
+        "page-stride-from-content",
+        "content-stride",
+        "turboquant_encode/2q2kv-d64/mixed-short/4bit/block16/padding64/normal",
+    ),
+    (
+        "keys-as-e4m3",
+        r#"key_fp8_format="e4m3""#,
+        "turboquant_attention/2q2kv-d64/decode-40/k8v4-ampere/normal",
+    ),
+    (
+        "keys-as-e4b15",
+        r#"key_fp8_format="e4b15""#,
+        "turboquant_encode/2q2kv-d64/prefill-9/k8v4/normal",
+    ),
+    ("norm-not-corrected", "uncorrected", "turboquant_decode/2q2kv-d64/prefill-9/4bit/normal"),
     ("tail-dropped", r#"tail="none""#, "kpool_expand/glm-53-flash/around-100/normal"),
 ];
 

@@ -7,6 +7,7 @@ mod coverage;
 mod deriving;
 mod diagnosis;
 mod lossy;
+mod pages;
 mod public_paths;
 mod sparse;
 mod verdict;

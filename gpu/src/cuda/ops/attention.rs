@@ -307,6 +307,7 @@ fn redirect_to_scratch(
     let merge = merge::Args {
         outs: args.out,
         lses: args.lse,
+        out: planner.output("out")?,
         cu_seqlens_q: args.cu_seqlens_q,
         q_tokens: args.q_tokens,
         max_queries: args.max_queries,

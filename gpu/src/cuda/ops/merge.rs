@@ -28,14 +28,18 @@ pub fn kernel() -> Kernel {
 pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
     let Problem { settings, parts, tokens, heads, head_size, .. } =
         Problem::bind(&planner.call.params, &planner.inputs)?;
-    let args = Args { outs: planner.input("outs"), lses: planner.input("lses"), ..Args::default() };
+    let args = Args {
+        outs: planner.input("outs"),
+        lses: planner.input("lses"),
+        out: planner.output("out")?,
+        ..Args::default()
+    };
     Ok(vec![launch(planner, args, [parts, tokens, heads, head_size], settings.lse_base)?])
 }
 
-/// Merges parts of this shape into the call's `out` and `lse`.
+/// Merges parts of this shape into their `out` and the call's `lse`.
 pub fn launch(planner: &Planner, parts: Args, shape: [usize; 4], base: LseBase) -> Result<Launch> {
     let args = Args {
-        out: planner.output("out")?,
         lse: planner.output("lse")?,
         parts: int(shape[0])?,
         heads: int(shape[2])?,

@@ -16,6 +16,7 @@ mod pool;
 mod sparse_attention;
 mod tiling;
 mod topk;
+mod turboquant;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
@@ -57,14 +58,15 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
         nm_sparsify::kernel(),
         topk::kernel(),
     ];
-    let sparse = [
+    let families = [
+        turboquant::kernels(),
         sparse_attention::kernels(target),
         indexer::kernels(target),
         mla_cache::kernels(),
         pool::kernels(),
         lists::kernels(),
     ];
-    attention::kernels(target).chain(others).chain(sparse.concat()).collect()
+    attention::kernels(target).chain(others).chain(families.concat()).collect()
 }
 
 /// The kernels that a call would launch. A refusal is an [`Unsupported`](crate::Unsupported) error.
@@ -108,6 +110,9 @@ pub fn plan(
         "softmax_pool" => pool::plan(planner)?,
         "kpool_expand" => lists::expand(planner)?,
         "kpool_select" => lists::select(planner)?,
+        "turboquant_encode" => turboquant::encode(planner)?,
+        "turboquant_decode" => turboquant::decode(planner)?,
+        "turboquant_attention" => turboquant::attend(planner)?,
         op => unsupported!("cuda has no kernel for {op}"),
     };
     launches.iter().try_for_each(|launch| int(launch.blocks).map(drop))?;

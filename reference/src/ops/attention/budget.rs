@@ -90,6 +90,8 @@ pub(crate) struct Arithmetic {
     pub v: Operand,
     pub out: DType,
     pub head_size: usize,
+    /// Each score is the mean of so many forms of it, and a kernel rounds the products of only one.
+    pub bases: f64,
     pub softcap: bool,
     pub lse_base: LseBase,
 }
@@ -115,6 +117,7 @@ impl Problem<'_> {
             v: Operand::scaled(self.v.dtype(), self.settings.v_scale),
             out: self.out_type(),
             head_size: self.head_size,
+            bases: 1.0,
             softcap: self.settings.softcap > 0.0,
             lse_base: self.settings.lse_base,
         }
@@ -139,8 +142,8 @@ impl Roundings {
             tanh_error: if call.softcap { declared.tanh_error() } else { 0.0 },
             scores: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
             dot_product: running_sum_error(call.head_size),
-            q: prescaling + dequantizing(call.q),
-            k: dequantizing(call.k),
+            q: call.bases * (prescaling + dequantizing(call.q)),
+            k: call.bases * dequantizing(call.k),
             v: dequantizing(call.v),
             partials: declared.partials.unwrap_or(out).roundoff(),
             narrow_accumulator: if accumulator > U32 { accumulator } else { 0.0 },

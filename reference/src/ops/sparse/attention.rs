@@ -314,7 +314,16 @@ impl<'a> Problem<'a> {
             scales_exactly: self.lists.iter().all(|list| list.page.is_none_or(is_exact)),
         };
         let (q, lse_base) = (Operand::scaled(self.q.dtype(), 1.0), self.settings.lse_base);
-        Arithmetic { q, k: kv, v: kv, out, head_size: self.width, softcap: false, lse_base }
+        Arithmetic {
+            q,
+            k: kv,
+            v: kv,
+            out,
+            head_size: self.width,
+            bases: 1.0,
+            softcap: false,
+            lse_base,
+        }
     }
 
     /// The decoded rows that the live entries of both lists name.

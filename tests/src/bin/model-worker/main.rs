@@ -8,6 +8,7 @@
 mod attention;
 mod lossy;
 mod sparse;
+mod turboquant;
 
 use anyhow::{Result, bail};
 
@@ -108,6 +109,7 @@ impl Backend for Model {
         match call.op.as_str() {
             _ if self.has("write-nothing") => {}
             "attention" if !self.has("cpu") => attention::run(self, call, memory)?,
+            op if op.starts_with("turboquant") => turboquant::run(self, call, memory)?,
             _ => sparse::run(self, call, memory)?,
         }
         self.misbehave_after(call, memory);

@@ -37,7 +37,7 @@ pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
     }
 }
 
-fn rewrite(
+pub fn rewrite(
     view: &View,
     memory: &mut Memory,
     change: impl Fn(usize, &mut [f64]) + Sync,

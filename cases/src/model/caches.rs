@@ -1,0 +1,135 @@
+//! What each layer of a model keeps for a request, as the page planner takes it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use kernproof_reference::ops::kv_plan::layer::{CacheType, Kind, Layer as Cache, State, StateType};
+
+use super::config::Config;
+use super::layers::{Layer, layers};
+use super::{config_path, shard};
+
+pub struct Caches {
+    pub model_type: String,
+    /// On one rank, without the layers that keep nothing.
+    pub layers: Vec<Cache>,
+    /// `max_position_embeddings`
+    pub longest: Option<usize>,
+    /// The model has an indexer, whose keys are not among the layers.
+    pub has_indexer: bool,
+}
+
+impl Caches {
+    pub fn read(
+        path: &Path,
+        ranks: usize,
+        cache_dtype: CacheType,
+        block_size: u64,
+    ) -> Result<Self> {
+        let path = config_path(path);
+        let read = || -> Result<Self> {
+            ensure!(ranks > 0, "--tp is 0; there is at least one rank");
+            let config = Config::read(&path)?;
+            let attention = Cache { cache_dtype, block_size, ..Cache::new(Kind::Full) };
+            let layers =
+                layers(&config)?.into_iter().map(|layer| cache(&config, layer, ranks, &attention));
+            Ok(Self {
+                layers: layers.filter_map(Result::transpose).collect::<Result<_>>()?,
+                longest: config.size(&["max_position_embeddings"])?,
+                has_indexer: config.has("index_topk"),
+                model_type: config.model_type,
+            })
+        };
+        read().with_context(|| path.display().to_string())
+    }
+}
+
+fn cache(config: &Config, layer: Layer, ranks: usize, attention: &Cache) -> Result<Option<Cache>> {
+    Ok(Some(match layer {
+        Layer::Attention(geometry) => {
+            let geometry = shard(geometry, ranks)?;
+            let sliding_window = geometry.params.window_left.map(|left| left as u64 + 1);
+            Cache {
+                kind: if sliding_window.is_some() { Kind::SlidingWindow } else { Kind::Full },
+                num_kv_heads: geometry.kv_heads as u64,
+                head_size: Some(geometry.head_size as u64),
+                head_size_v: Some(geometry.v_head_size as u64),
+                sliding_window,
+                ..attention.clone()
+            }
+        }
+        Layer::Latent(latent) => {
+            ensure!(
+                config.has("kv_lora_rank"),
+                "the pages of compressed attention ({}) are not planned",
+                latent.kind
+            );
+            Cache {
+                kind: Kind::Mla,
+                head_size: latent.shard(ranks)?.settings["head_size"].as_u64(),
+                ..attention.clone()
+            }
+        }
+        Layer::Other(kind) if ["mlp", "moe"].contains(&kind.as_str()) => return Ok(None),
+        Layer::Other(kind) if kind.contains("linear") || kind.contains("mamba") => {
+            Cache { states: Some(states(config, ranks)?), ..Cache::new(Kind::Mamba) }
+        }
+        Layer::Other(kind) => bail!("the cache of a layer of the kind `{kind}` is not known"),
+    }))
+}
+
+/// The convolution state and the recurrent one.
+fn states(config: &Config, ranks: usize) -> Result<Vec<State>> {
+    let size = |keys: &[&str]| config.required(keys);
+    let (taps, channels, [heads, rows, columns]) = if config.has("linear_num_value_heads") {
+        let (heads, key, value) = (
+            size(&["linear_num_value_heads"])?,
+            size(&["linear_key_head_dim"])?,
+            size(&["linear_value_head_dim"])?,
+        );
+        (
+            size(&["linear_conv_kernel_dim"])?,
+            2 * size(&["linear_num_key_heads"])? * key + heads * value,
+            [heads, value, key],
+        )
+    } else if config.has("linear_attn_config.num_heads") || config.has("linear_num_heads") {
+        let heads = size(&["linear_attn_config.num_heads", "linear_num_heads"])?;
+        let width = size(&["linear_attn_config.head_dim", "linear_head_dim"])?;
+        (
+            size(&["linear_attn_config.short_conv_kernel_size", "linear_conv_kernel_dim"])?,
+            3 * heads * width,
+            [heads, width, width],
+        )
+    } else {
+        let (heads, width) = (
+            size(&["mamba_num_heads", "mamba_n_heads"])?,
+            size(&["mamba_head_dim", "mamba_d_head"])?,
+        );
+        let (groups, state) =
+            (size(&["n_groups", "mamba_n_groups"])?, size(&["ssm_state_size", "mamba_d_state"])?);
+        ensure!(
+            groups.is_multiple_of(ranks),
+            "--tp {ranks} does not divide the {groups} groups of the state"
+        );
+        (
+            size(&["conv_kernel", "mamba_d_conv"])?,
+            heads * width + 2 * groups * state,
+            [heads, width, state],
+        )
+    };
+    let divides = heads.is_multiple_of(ranks) && channels.is_multiple_of(ranks);
+    ensure!(
+        divides,
+        "--tp {ranks} does not divide the state's {heads} heads and {channels} channels"
+    );
+    let state = |shape: &[usize], dtype| State {
+        shape: shape.iter().map(|size| *size as u64).collect(),
+        dtype,
+    };
+    let recurrent =
+        config.typed(&["mamba_ssm_dtype", "mamba_ssm_cache_dtype"])?.unwrap_or(StateType::Float32);
+    Ok(vec![
+        state(&[taps - 1, channels / ranks], StateType::Bfloat16),
+        state(&[heads / ranks, rows, columns], recurrent),
+    ])
+}

@@ -1,0 +1,160 @@
+use anyhow::Result;
+use kernproof_reference::DType;
+use kernproof_reference::ops::LseBase;
+use kernproof_reference::ops::turboquant::{attention, decode, encode};
+use kernproof_reference::turboquant::{KeyFormat, Slot};
+
+use super::{Launch, Planner, int, merge};
+use crate::cuda::Kernel;
+use crate::cuda::args::{Tensor, TurboSlot, c_struct};
+use crate::unsupported;
+
+/// The head sizes that attention is compiled for. A call takes the first that holds it.
+const WIDTHS: [usize; 3] = [128, 256, 512];
+const BLOCK_HEADS: usize = 16;
+const MAX_SPLITS: usize = 64;
+const LEAST_SPLIT_KEYS: usize = 128;
+
+c_struct!(Args {
+    slot: TurboSlot,
+    cache: Tensor,
+    key: Tensor,
+    value: Tensor,
+    slots: Tensor,
+    slot_mapping: Tensor,
+    centroids: Tensor,
+    key_rotated: Tensor,
+    query: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    /// By split, request and head.
+    outs: Tensor,
+    lses: Tensor,
+    tokens: i32,
+    heads: i32,
+    group: i32,
+    block_size: i32,
+    splits: i32,
+    scale: f32,
+});
+
+fn codec_kernel(name: &'static str) -> Kernel {
+    Kernel { name, args: Args::declaration(), defines: vec![("MAX_WIDTH", WIDTHS[2])] }
+}
+
+fn shared_bytes(width: usize) -> usize {
+    2 * (BLOCK_HEADS + 2 * 32) * (width + 8) + 8192 + 256
+}
+
+fn attention_kernel(width: usize) -> Kernel {
+    let defines = vec![
+        ("IS_BF16", 0),
+        ("LOSSY", 0),
+        ("WARPS_D", 4),
+        ("MAX_WIDTH", width),
+        ("SHARED_BYTES", shared_bytes(width)),
+    ];
+    Kernel { name: "turboquant_attention", args: Args::declaration(), defines }
+}
+
+pub fn kernels() -> Vec<Kernel> {
+    ["turboquant_encode", "turboquant_decode"]
+        .map(codec_kernel)
+        .into_iter()
+        .chain(WIDTHS.map(attention_kernel))
+        .collect()
+}
+
+fn describe(slot: &Slot) -> Result<TurboSlot> {
+    if slot.width > WIDTHS[2] {
+        unsupported!("head size {} is past the largest, {}", slot.width, WIDTHS[2]);
+    }
+    let (at, (key_bits, value_bits)) = (slot.offsets(), slot.preset.bits());
+    Ok(TurboSlot {
+        centroids: std::array::from_fn(|code| slot.centroids.get(code).copied().unwrap_or(0.0)),
+        width: int(slot.width)?,
+        key_bits: int(key_bits)?,
+        value_bits: int(value_bits)?,
+        is_e4b15: (slot.key_format == KeyFormat::E4b15).into(),
+        norm: int(at.norm)?,
+        values: int(at.values)?,
+        scale: int(at.scale)?,
+        bytes: int(slot.bytes())?,
+    })
+}
+
+pub fn encode(planner: &Planner) -> Result<Vec<Launch>> {
+    let problem = encode::Problem::bind(&planner.call.params, &planner.inputs)?;
+    let args = Args {
+        slot: describe(&problem.slot)?,
+        cache: planner.input("cache"),
+        key: planner.input("key"),
+        value: planner.input("value"),
+        slots: planner.output("slots")?,
+        slot_mapping: planner.input("slot_mapping"),
+        centroids: planner.output("centroids").unwrap_or_default(),
+        tokens: int(problem.tokens)?,
+        heads: int(problem.heads)?,
+        block_size: int(problem.settings.block_size)?,
+        ..Args::default()
+    };
+    Ok(vec![Launch::simple(
+        codec_kernel("turboquant_encode"),
+        (problem.tokens * problem.heads).max(1),
+        32,
+        &args,
+    )])
+}
+
+pub fn decode(planner: &Planner) -> Result<Vec<Launch>> {
+    let decode::Problem { slot, slots, .. } =
+        decode::Problem::bind(&planner.call.params, &planner.inputs)?;
+    super::require_aligned("slots", slots.view, 1)?;
+    let args = Args {
+        slot: describe(&slot)?,
+        slots: planner.input("slots"),
+        key: planner.output("key")?,
+        value: planner.output("value")?,
+        key_rotated: planner.output("key_rotated").unwrap_or_default(),
+        heads: int(slots.shape()[1])?,
+        ..Args::default()
+    };
+    Ok(vec![Launch::simple(codec_kernel("turboquant_decode"), slots.view.rows(), 32, &args)])
+}
+
+pub fn attend(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = attention::Problem::bind(&planner.call.params, &planner.inputs)?;
+    let (slot, cache) = (describe(&problem.slot)?, problem.cache);
+    let width = WIDTHS.into_iter().find(|width| problem.slot.width <= *width).unwrap_or(WIDTHS[2]);
+    let blocks = problem.requests * cache.heads * problem.group.div_ceil(BLOCK_HEADS);
+    let room = planner.target.multiprocessors
+        * (planner.target.shared_bytes / (shared_bytes(width) + 1024));
+    let most_keys = problem.block_table.view.width() * cache.block_size;
+    let splits = (room / blocks.max(1)).min(most_keys / LEAST_SPLIT_KEYS).clamp(1, MAX_SPLITS);
+
+    let shape = [splits, problem.requests, cache.heads * problem.group, problem.slot.width];
+    let (outs, lses) =
+        (planner.temporary(DType::F32, &shape)?, planner.temporary(DType::F32, &shape[..3])?);
+    let args = Args {
+        slot,
+        cache: planner.input("cache"),
+        query: planner.input("query"),
+        block_table: planner.input("block_table"),
+        seq_lens: planner.input("seq_lens"),
+        outs,
+        lses,
+        heads: int(cache.heads)?,
+        group: int(problem.group)?,
+        block_size: int(cache.block_size)?,
+        splits: int(splits)?,
+        scale: problem.scale as f32,
+        ..Args::default()
+    };
+    let attend = Launch::simple(attention_kernel(width), blocks * splits, 128, &args);
+    let parts =
+        merge::Args { outs, lses, out: planner.output("output")?, ..merge::Args::default() };
+    Ok(vec![
+        Launch { shared_bytes: shared_bytes(width), ..attend },
+        merge::launch(planner, parts, shape, LseBase::E)?,
+    ])
+}
