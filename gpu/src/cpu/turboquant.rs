@@ -102,6 +102,7 @@ pub fn attend(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let keys: usize = (0..problem.requests).map(|request| problem.slots(request).len()).sum();
     require_affordable(keys as f64 * (2 * cache.heads * group * slot.width) as f64)?;
     let queries = rotated(slot, matrix(problem.query, 0..problem.query.view.rows()))?;
+    let operands = if problem.query.dtype() == DType::F32 { DType::F32 } else { DType::F16 };
     let one = |at: usize| {
         let q = queries.slice(ndarray::s![at * group..(at + 1) * group, ..]);
         let (mut out, mut states) =
@@ -113,7 +114,7 @@ pub fn attend(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
                     cache.pages.bytes(cache.start(*number, at % cache.heads), slot.bytes())
                 }),
             );
-            round(DType::F16, flat(&mut v));
+            round(operands, flat(&mut v));
             let mut scores = Array2::zeros((group, tile.len()));
             general_mat_mul(problem.scale as f32 * LOG2_E, &q, &k.t(), 0.0, &mut scores);
             for ((state, scores), out) in states
@@ -122,7 +123,7 @@ pub fn attend(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
                 .zip(flat(&mut out).chunks_mut(slot.width))
             {
                 state.absorb(scores, out);
-                round(DType::F16, scores);
+                round(operands, scores);
             }
             general_mat_mul(1.0, &scores, &v, 1.0, &mut out);
         }

@@ -81,7 +81,7 @@ fn an_outside_planner_is_asked_again() {
 #[case(HYBRID, "content-stride", &["in the step turboquant_encode", "page-stride-from-content", "stray write"])]
 #[case(HYBRID, "write-page-end", &["stray write: 1 bytes changed", "which the call does not address"])]
 #[case(HYBRID, "write-other-layer", &["stray write: 1 bytes changed"])]
-#[case("turboquant_attention/qwen36-35b-a3b/decode-3from511/bf16/k8v4/padding8960/ladder", "content-stride", &["page-stride-from-content"])]
+#[case("turboquant_attention/qwen36-35b-a3b/decode-3from511/bf16/k8v4/padding8960/ladder", "content-stride", &["outside their budget"])]
 fn a_kernel_that_leaves_its_pages_fails(
     #[case] id: &str,
     #[case] quirk: &str,

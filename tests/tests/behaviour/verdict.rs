@@ -52,7 +52,7 @@ const BF16_CASE: &str = "attention/4q2kv-d128/chunk-24of300/bf16/normal";
 #[case::padding(
     "attention/4q2kv-d64/prefill-9/bf16/padded/normal",
     "write-padding",
-    "padding between the rows of `out`"
+    "of the buffer of `out`, in padding"
 )]
 #[case::input(BF16_CASE, "write-input", "in the input `q`, at [0, 0, 1]")]
 #[case::other_slot(

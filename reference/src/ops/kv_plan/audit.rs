@@ -124,14 +124,12 @@ pub(super) fn pool(call: &Request, plan: &Plan) -> Result<()> {
             .iter()
             .map(|at| in_group(*at, &layers[*at], block, plan))
             .collect::<Result<Vec<_>>>()?;
-        needs.extend(
-            members
-                .iter()
-                .map(|layer| call.blocks(layer))
-                .collect::<Result<Vec<_>>>()?
-                .into_iter()
-                .max(),
-        );
+        // A window may also keep all its tokens, like a full layer.
+        let least = |layer: &Layer| match layer.kind {
+            Kind::SlidingWindow => Ok(call.blocks(layer)?.min(call.longest()?.div_ceil(block))),
+            _ => call.blocks(layer),
+        };
+        needs.extend(members.iter().map(least).collect::<Result<Vec<_>>>()?.into_iter().max());
     }
     regions(plan, bytes)?;
     let needed = sum("a request's blocks", needs)?;

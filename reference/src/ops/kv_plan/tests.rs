@@ -145,7 +145,7 @@ fn hybrid() -> Value {
 
 #[rstest]
 #[case("unify_page_sizes", json!({"page_bytes": 256, "block_sizes": [64, 16], "padding_bytes": [0, 56]}), "")]
-#[case("unify_page_sizes", json!({"page_bytes": 192, "block_sizes": [48, 16]}), "below layer 1's own of 200")]
+#[case("unify_page_sizes", json!({"page_bytes": 192, "block_sizes": [48, 16], "padding_bytes": [0, 0]}), "below layer 1's own of 200")]
 #[case("unify_page_sizes", json!({"block_sizes": [50, 16], "padding_bytes": [0, 0]}), "no multiple of its old one")]
 #[case("unify_page_sizes", json!({"block_sizes": [64, 16]}), "256 bytes of content")]
 #[case("unify_page_sizes", json!({"block_sizes": [16]}), "has 1 entries; expected 2")]
