@@ -60,7 +60,12 @@ impl<'a> Designer<'a> {
         random.fill(self.settings.spread / (self.scale * (row.len() as f64).sqrt()), row);
         let steer = |score: f64| score / (STEER * self.scale);
         match self.settings.design {
-            Design::Normal | Design::Edges | Design::Tied | Design::Close | Design::Negative => {}
+            Design::Normal
+            | Design::Edges
+            | Design::Tied
+            | Design::Close
+            | Design::Negative
+            | Design::Spikes => {}
             Design::Flat => row.fill(0.0),
             Design::Sunk => row[0] = steer(-self.settings.depth),
             Design::Terraced => row[0] = steer(-TERRACE_STEP * STEER),

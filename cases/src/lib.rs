@@ -20,6 +20,7 @@ mod settings;
 mod shrink;
 mod suite;
 mod tags;
+mod tuned;
 
 pub use build::Instance;
 pub use case::Case;
@@ -29,6 +30,7 @@ pub use schema::suite_schema;
 pub use segment::Override;
 pub use suite::Tier;
 pub use tags::Tag;
+pub use tuned::ExpertLayer;
 
 /// With the id and the seed, this fixes a case's inputs bit for bit. Raise it when they change.
 pub const GENERATOR_VERSION: u32 = 1;

@@ -50,6 +50,13 @@ pub struct Settings {
     pub pool_norm: bool,
     pub rope_pairs: usize,
     pub states: Vec<State>,
+    /// The columns and rows of a layer's weights. For experts: the hidden size, and an expert's width.
+    pub in_features: usize,
+    pub out_features: usize,
+    pub bias: bool,
+    pub static_scale: bool,
+    pub routing: Routing,
+    pub expert_map: bool,
 
     pub batch: Vec<Sequences>,
     pub parts: usize,
@@ -140,6 +147,18 @@ pub enum Design {
     Tied,
     Close,
     Negative,
+    Spikes,
+}
+
+/// Which experts the tokens choose.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Routing {
+    Random,
+    /// Every token takes the last ones.
+    Same,
+    /// Some ids are -1, and all of some tokens'.
+    Dropped,
 }
 
 /// How the live entries of a list of keys are told from the others.
@@ -165,6 +184,12 @@ impl Default for Settings {
             whole_layer: false,
             hybrid: false,
             states: Vec::new(),
+            in_features: 128,
+            out_features: 128,
+            bias: false,
+            static_scale: false,
+            routing: Routing::Random,
+            expert_map: false,
             page_padding: 0,
             refused: false,
             params: Params::new(),
@@ -229,6 +254,8 @@ impl Settings {
             ("rel_rank", settings.rel_rank, 1, MAX_WIDTH),
             ("conv_width", settings.conv_width, 1, MAX_WIDTH),
             ("parts", settings.parts, 1, MAX_WIDTH),
+            ("in_features", settings.in_features, 1, MAX_WIDTH),
+            ("out_features", settings.out_features, 1, MAX_WIDTH),
             ("page_size", settings.page_size.unwrap_or(1), 1, MAX_WIDTH),
             ("judged_tokens", settings.judged_tokens.unwrap_or(1), 1, MAX_TOKENS),
             ("pool_elements_log2", settings.pool_elements_log2.unwrap_or(0) as usize, 0, 33),
@@ -373,6 +400,9 @@ impl Settings {
                 .zip(settings)
                 .filter_map(|(name, size)| Some((name.to_owned(), size?.into()))),
         );
+        if op.name() == "fp8_block_gemm" {
+            params.entry("out_dtype").or_insert(self.dtype.to_string().into());
+        }
         params.retain(|key, _| known.contains_key(key));
         params
     }

@@ -15,6 +15,11 @@ pub trait Backend {
     /// What the kernels run on.
     fn device(&self) -> String;
 
+    /// The compute capability that kernels are chosen for, as 10 * major + minor.
+    fn capability(&self) -> Option<u32> {
+        None
+    }
+
     /// Writes the call's outputs. A refusal is an [`Unsupported`] error.
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()>;
 
@@ -59,6 +64,13 @@ fn strict_precision(call: &Call) -> Precision {
         }
         // The pooled keys are stored in their own type.
         "kpool_select" => precision.intermediates = None,
+        // 16-bit tensor cores round an activation that the definition leaves in f32.
+        "fused_moe"
+            if call.params.get("round_activation").is_some_and(|rounds| rounds == false)
+                && call.params.get("quant").is_none_or(|quant| quant != "fp8_w8a8") =>
+        {
+            precision.intermediates = None
+        }
         _ => {}
     }
     precision.exp_error = Some(2_f64.powi(-21));

@@ -1,6 +1,7 @@
 """Runs one failing call. It needs PyTorch and whatever the kernel needs, and exits 1 if wrong."""
 
 import base64
+import importlib.util
 import json
 import sys
 import types
@@ -21,9 +22,11 @@ def _kernel(op: str, device: str | None = None, **declared: Any) -> Any:
     return lambda function: _KERNELS.setdefault((op, function.__name__), (function, device))[0]
 
 
-# The adapter below imports this stand-in.
+# The adapter below imports this stand-in, and through it any ready adapter that is installed.
+_installed = importlib.util.find_spec("kernproof")
 _stand_in = sys.modules["kernproof"] = types.ModuleType("kernproof")
 vars(_stand_in).update(kernel=_kernel, Unsupported=Unsupported)
+_stand_in.__path__ = list(_installed.submodule_search_locations or []) if _installed else []
 
 # ADAPTER
 

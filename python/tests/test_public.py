@@ -14,6 +14,7 @@ ADAPTERS = {
     "flex": ["flex"],
     "jax_attention": ["dot_product_attention"],
     "sdpa": ["math", "flash", "efficient", "cudnn"],
+    "torch_scaled_mm": ["promoted", "fast", "scaled_mm"],
     "torch_topk": ["topk"],
     "transformers_inkling": ["eager"],
 }

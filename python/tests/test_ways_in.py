@@ -127,7 +127,10 @@ def test_a_kernel_is_judged_on_real_activations(command, repository):
 def test_cargo_install_gives_a_binary_that_needs_no_checkout(command, adapter, repository):
     if subprocess.run(["git", "-C", repository, "rev-parse"], capture_output=True).returncode:
         pytest.skip("this is no git checkout")
-    options = ["--locked", "--root", "installed", "--target-dir", repository / "target"]
+    options = ["--locked", "--root", "installed", "--target-dir", repository / "target/install"]
+    # An unoptimised build embeds the same files, minutes sooner.
+    options += ["--debug", "--config", "profile.dev.opt-level=0"]
+
     command("cargo", "install", "--git", repository.as_uri(), *options, "kernproof").expect(0)
     for backend in "cpu", adapter(""):
         run = command("installed/bin/kernproof", "run", "*/varlen/f16/*", "--backend", backend)

@@ -30,6 +30,7 @@ mod operation;
 mod plain;
 mod precision;
 mod ranking;
+mod selection;
 mod tensor;
 
 #[doc(hidden)]
@@ -63,5 +64,6 @@ pub use {
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
     operation::Approximation,
     plain::FollowUp,
+    selection::Selection,
     tensor::{Tensor, element_count},
 };

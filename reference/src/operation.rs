@@ -45,6 +45,13 @@ static ALL: &[Operation] = &[
     Operation::plain::<ops::kv_plan::unify::Unify>("unify_page_sizes"),
     Operation::plain::<ops::kv_plan::align::Align>("align_hybrid_block_size"),
     Operation::plain::<ops::kv_plan::plan::Request>("plan_kv_cache"),
+    ops::fp8::quantize::OPERATION,
+    ops::fp8::gemm::OPERATION,
+    Operation::plain::<ops::select_kernel::Choice>("select_kernel"),
+    ops::moe::route::OPERATION,
+    ops::moe::align::OPERATION,
+    ops::moe::fused::OPERATION,
+    Operation::plain::<ops::moe::config::Request>("moe_config"),
 ];
 
 /// Parameters by name. One that is left out has its default.

@@ -46,6 +46,9 @@ pub struct Precision {
     /// Q is multiplied by the scale and rounded again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub prescaled_q: bool,
+    /// FP8 products with weights are summed on the tensor cores to the end, not promoted to f32.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fast_accumulation: bool,
     /// Relative error of exp. Default: 2^-13.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exp_error: Option<f64>,

@@ -3,8 +3,11 @@
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use kernproof_gpu::cuda::Capability;
 
-use crate::commands::{bench, eval, explain, export, feed, init, list, pages, run, shrink, verify};
+use crate::commands::{
+    bench, devices, eval, explain, export, feed, init, list, pages, run, shrink, tune, verify,
+};
 use crate::worker::{self, Builtin};
 
 /// Tells whether an LLM inference kernel is right, and if not, what is wrong with it.
@@ -40,11 +43,16 @@ enum Command {
     Shrink(shrink::Args),
     /// Check, then time, each workload beside its peer
     Bench(bench::Args),
+    /// List the GPUs, the kernels chosen for each operation, and why others were refused
+    Devices(devices::Args),
+    /// Search a kernel's tile sizes on this GPU
+    #[command(subcommand)]
+    Tune(tune::Subject),
     #[command(hide = true)]
     Feed(feed::Args),
     /// Serve a built-in back end over the worker protocol
     #[command(hide = true)]
-    Worker { backend: Builtin },
+    Worker { backend: Builtin, capability: Option<Capability> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +76,11 @@ pub fn main() -> ExitCode {
         Command::Shrink(args) => shrink::execute(&args),
         Command::Feed(args) => feed::execute(&args),
         Command::Bench(args) => bench::execute(&args),
-        Command::Worker { backend } => worker::serve(backend.open()).map(|()| Exit::Success),
+        Command::Devices(args) => devices::execute(&args),
+        Command::Tune(subject) => tune::execute(&subject),
+        Command::Worker { backend, capability } => {
+            worker::serve(backend.open(capability)).map(|()| Exit::Success)
+        }
     };
     ExitCode::from(outcome.unwrap_or_else(|error| report_error(&error)) as u8)
 }

@@ -22,6 +22,8 @@ pub const READY: &[(&str, &str)] = &[
     ("vllm-triton", "kernproof.adapters.vllm_triton"),
     ("modelopt", "kernproof.adapters.modelopt_triton"),
     ("torch-topk", "kernproof.adapters.torch_topk"),
+    ("torch-scaled-mm", "kernproof.adapters.torch_scaled_mm:promoted"),
+    ("torch-scaled-mm-fast", "kernproof.adapters.torch_scaled_mm:fast"),
     ("triton-example", "kernproof.adapters.triton_example"),
 ];
 

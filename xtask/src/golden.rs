@@ -8,7 +8,8 @@ use kernproof_cases::{Catalog, Tier};
 use kernproof_golden::{Golden, parse, render};
 
 /// Recomputes every golden. One that still holds keeps its text, so another CPU makes no diff.
-pub fn update(folder: &Path, check: bool) -> Result<ExitCode> {
+/// A check may stop at a tier.
+pub fn update(folder: &Path, check: bool, tier: Tier) -> Result<ExitCode> {
     let mut pinned = HashMap::new();
     for entry in folder.read_dir()? {
         let path = entry?.path();
@@ -18,7 +19,10 @@ pub fn update(folder: &Path, check: bool) -> Result<ExitCode> {
     }
 
     let catalog = Catalog::load(&[])?;
-    let (cases, mut drift) = (catalog.select(&[], Tier::Stress)?, Vec::new());
+    let (cases, higher): (Vec<_>, Vec<_>) =
+        catalog.select(&[], Tier::Stress)?.into_iter().partition(|case| case.tier <= tier);
+    higher.iter().for_each(|case| drop(pinned.remove(&case.id)));
+    let mut drift = Vec::new();
     let mut files: BTreeMap<&str, Vec<Golden>> = BTreeMap::new();
     for case in &cases {
         let (fresh, old) = (Golden::compute(case)?, pinned.remove(&case.id));

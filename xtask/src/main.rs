@@ -12,6 +12,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use kernproof_cases::Tier;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -27,6 +28,9 @@ enum Task {
         /// Change nothing, and fail if they have drifted
         #[arg(long)]
         check: bool,
+        /// Check only the cases up to this tier
+        #[arg(long, requires = "check")]
+        tier: Option<Tier>,
     },
     /// Regenerate the JSON Schemas, the manifest of operations and their reference page
     Schema {
@@ -52,7 +56,9 @@ fn main() -> Result<ExitCode> {
     match Task::parse() {
         Task::Conformance(forwarded) => kernproof("run", &forwarded),
         Task::Bench(forwarded) => kernproof("bench", &forwarded),
-        Task::Golden { check } => golden::update(&root().join("golden/data"), check),
+        Task::Golden { check, tier } => {
+            golden::update(&root().join("golden/data"), check, tier.unwrap_or(Tier::Stress))
+        }
         Task::Schema { check } => schema::update(root(), check),
         Task::Kernels { sm } => kernels::compile(sm).map(|()| ExitCode::SUCCESS),
     }

@@ -9,7 +9,9 @@ mod cache_write;
 mod cast;
 mod hybrid;
 mod inkling_prep;
+mod linear;
 mod merge;
+mod moe;
 mod quantize;
 mod rows;
 mod sparse;
@@ -58,6 +60,11 @@ fn builder(op: &str) -> Result<(Builder, &'static [Design])> {
         "softmax_pool" => (sparse::pool::inputs, &[Normal, Sunk]),
         "kpool_expand" => (sparse::lists::pools, &[Normal]),
         "kpool_select" => (sparse::indexer::pooled, &[Normal, Tied, Negative]),
+        "fp8_quantize" => (linear::quantize, &[Normal, Edges]),
+        "fp8_block_gemm" => (linear::gemm, &[Normal, Flat]),
+        "moe_route" => (moe::route, &[Normal, Tied, Edges]),
+        "moe_align" => (moe::align, &[Normal]),
+        "fused_moe" => (moe::fused, &[Normal, Spikes]),
         _ => bail!("no inputs can be generated for {op}"),
     })
 }

@@ -5,9 +5,11 @@ mod cache_write;
 mod cast;
 mod indexer;
 mod inkling_prep;
+mod linear;
 mod lists;
 mod merge;
 mod mla_cache;
+mod moe;
 mod nm_sparsify;
 mod nvfp4;
 mod pool;
@@ -98,6 +100,11 @@ impl Backend for Cpu {
             "turboquant_encode" => turboquant::encode,
             "turboquant_decode" => turboquant::decode,
             "turboquant_attention" => turboquant::attend,
+            "fp8_quantize" => linear::quantize,
+            "fp8_block_gemm" => linear::gemm,
+            "moe_route" => moe::route,
+            "moe_align" => moe::align,
+            "fused_moe" => moe::fused,
             op => unsupported!("cpu has no kernel for {op}"),
         };
         for Written { name, rows, values } in kernel(&call.params, &call.inputs(memory)?)? {

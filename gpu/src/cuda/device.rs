@@ -1,6 +1,7 @@
 //! The boundary to the CUDA driver: launches, graphs and timing.
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -8,21 +9,24 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaStream, result};
 use cudarc::nvrtc::Ptx;
 use kernproof_reference::call::{Call, Graph};
-use kernproof_reference::{Memory, Precision};
+use kernproof_reference::{Memory, Params, Precision};
+use rayon::prelude::*;
 
 use super::allocation::{Allocation, Scratch, describe};
 use super::ops::{self, Launch};
-use super::{Compiler, Kernel, Target};
+use super::{Capability, Compiler, Kernel, Target};
 use crate::Backend;
 
 /// Several times any L2 cache.
 const FLUSH_BYTES: usize = 512 << 20;
-const WARM_UP_RUNS: usize = 5;
-const TIMED_RUNS: usize = 25;
+/// Runs to warm up, and runs to time.
+const RUNS: (usize, usize) = (5, 25);
+const QUICK_RUNS: (usize, usize) = (1, 5);
 
 pub struct Cuda {
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
+    real: Target,
     target: Target,
     compiler: Compiler,
     functions: HashMap<Kernel, CudaFunction>,
@@ -36,26 +40,42 @@ struct Resident {
     launches: Vec<Launch>,
 }
 
+pub fn gpus() -> Result<Vec<Target>> {
+    let (_context, first) = open_gpu(0)?;
+    let others = (1..CudaContext::device_count()? as usize).map(|number| Ok(open_gpu(number)?.1));
+    std::iter::once(Ok(first)).chain(others).collect()
+}
+
+fn open_gpu(number: usize) -> Result<(Arc<CudaContext>, Target)> {
+    // SAFETY: this only tries to open the library.
+    ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver (libcuda) was found");
+    let context = CudaContext::new(number).map_err(describe).context("no usable CUDA device")?;
+    let (major, minor) = context.compute_capability()?;
+    let attribute = |attribute| context.attribute(attribute).map(|value| value as usize);
+    let target = Target {
+        device: context.name()?.leak(),
+        capability: (10 * major + minor) as u32,
+        multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+    };
+    Ok((context, target))
+}
+
 impl Cuda {
-    /// Opens the first visible GPU, or says why there is none to use.
-    pub fn open() -> Result<Self> {
-        // SAFETY: this only tries to open the library.
-        ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver (libcuda) was found");
-        let context = CudaContext::new(0).map_err(describe).context("no usable CUDA device")?;
-        let (major, minor) = context.compute_capability()?;
-        let attribute = |attribute| context.attribute(attribute).map(|value| value as usize);
-        let target = Target {
-            capability: (10 * major + minor) as u32,
-            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: attribute(
-                Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-            )?,
-        };
+    /// Opens the first visible GPU, or says why there is none to use. With a capability, kernels
+    /// are chosen and compiled as for that one.
+    pub fn open(capability: Option<Capability>) -> Result<Self> {
+        let (context, real) = open_gpu(0)?;
+        let target = capability.map_or(Ok(real), |capability| real.emulating(capability))?;
         ops::require_baseline(&target)?;
-        let (stream, compiler) = (context.default_stream(), Compiler::new()?);
+        let (stream, compiler) = (
+            context.default_stream(),
+            Compiler::new()?.portable(target.capability != real.capability),
+        );
         Ok(Self {
             context,
             stream,
+            real,
             target,
             compiler,
             functions: HashMap::new(),
@@ -63,19 +83,70 @@ impl Cuda {
         })
     }
 
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    /// A quick time of the call under each change of its parameters, on one upload.
+    pub fn time_variants(
+        &mut self,
+        call: &Call,
+        memory: &mut Memory,
+        changes: &[Params],
+        mut on_each: impl FnMut() -> Result<()>,
+    ) -> Result<Vec<f64>> {
+        let changed = |change: &Params| Call {
+            params: call.params.clone().into_iter().chain(change.clone()).collect(),
+            ..call.clone()
+        };
+        let calls = Vec::from_iter(changes.iter().map(changed));
+        let kernels = calls
+            .iter()
+            .map(|call| ops::check_support(call, memory, &self.target))
+            .collect::<Result<Vec<_>>>()?;
+        let (kernels, compiler, capability): (HashSet<Kernel>, _, _) =
+            (kernels.into_iter().flatten().collect(), &self.compiler, self.target.capability);
+        // This fills the cache on all cores.
+        kernels.par_iter().try_for_each(|kernel| compiler.cubin(kernel, capability).map(drop))?;
+
+        let (mut resident, flush) = (self.prepare(call, memory)?, Allocation::new(FLUSH_BYTES)?);
+        self.execute(&resident, memory, || Ok(()))?;
+        let mut time = |call: &Call| {
+            self.replan(&mut resident, call, memory)?;
+            let ms = self.median_ms(&resident.launches, &flush, QUICK_RUNS)?;
+            on_each().map(|()| ms)
+        };
+        calls.iter().map(&mut time).collect()
+    }
+
     /// Plans the call and uploads its buffers.
     fn prepare(&mut self, call: &Call, memory: &Memory) -> Result<Resident> {
         ops::check_support(call, memory, &self.target)?;
         let buffers = memory.buffers().iter().map(|buffer| Allocation::new(buffer.bytes().len()));
-        let buffers = buffers.collect::<Result<Vec<_>>>()?;
+        let mut resident = Resident {
+            buffers: buffers.collect::<Result<_>>()?,
+            scratch: Vec::new(),
+            launches: Vec::new(),
+        };
+        self.replan(&mut resident, call, memory).map(|()| resident)
+    }
+
+    fn replan(&mut self, resident: &mut Resident, call: &Call, memory: &Memory) -> Result<()> {
+        let Resident { buffers, scratch, launches } = resident;
         let addresses: Vec<u64> = buffers.iter().map(Allocation::address).collect();
-        let mut scratch = Vec::new();
-        let launches = ops::plan(call, memory, &self.target, &addresses, &mut |bytes| {
-            scratch.push(Scratch::new(bytes)?);
-            Ok(scratch[scratch.len() - 1].address())
-        })?;
-        launches.iter().try_for_each(|launch| self.load(launch))?;
-        Ok(Resident { buffers, scratch, launches })
+        scratch.clear();
+        *launches = ops::plan(
+            call,
+            memory,
+            &self.target,
+            &addresses,
+            &mut |bytes| {
+                scratch.push(Scratch::new(bytes)?);
+                Ok(scratch[scratch.len() - 1].address())
+            },
+            &RefCell::default(),
+        )?;
+        launches.iter().try_for_each(|launch| self.load(launch))
     }
 
     /// Uploads the buffers, lets `act` start the kernels, and downloads what changed.
@@ -119,7 +190,10 @@ impl Cuda {
             let module = self.context.load_module(Ptx::from_binary(cubin)).map_err(describe)?;
             let function = module.load_function(launch.kernel.name)?;
             let shared = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            function.set_attribute(shared, launch.shared_bytes as i32)?;
+            function.set_attribute(
+                shared,
+                self.target.shared_bytes as i32 - function.shared_size_bytes()?,
+            )?;
             self.functions.insert(launch.kernel.clone(), function);
         }
         Ok(())
@@ -144,28 +218,37 @@ impl Cuda {
         Ok(())
     }
 
-    fn median_ms(&self, launches: &[Launch]) -> Result<f64> {
-        let flush = Allocation::new(FLUSH_BYTES)?;
+    fn median_ms(
+        &self,
+        launches: &[Launch],
+        flush: &Allocation,
+        (warm_up, timed): (usize, usize),
+    ) -> Result<f64> {
         let mark = || self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
         let mut intervals = Vec::new();
-        for _ in 0..WARM_UP_RUNS + TIMED_RUNS {
+        for _ in 0..warm_up + timed {
             // This empties the cache, and keeps the GPU busy while the launches are queued.
             flush.poison()?;
             let start = mark()?;
             self.launch(&self.stream, launches)?;
             intervals.push((start, mark()?));
         }
-        let times = intervals[WARM_UP_RUNS..].iter().map(|(start, end)| start.elapsed_ms(end));
+        let times = intervals[warm_up..].iter().map(|(start, end)| start.elapsed_ms(end));
         let mut times = times.collect::<Result<Vec<f32>, _>>().map_err(describe)?;
         times.sort_by(f32::total_cmp);
-        Ok(times[TIMED_RUNS / 2].into())
+        Ok(times[timed / 2].into())
     }
 }
 
 impl Backend for Cuda {
     fn device(&self) -> String {
-        let name = self.context.name().unwrap_or_else(|_| "unnamed GPU".to_owned());
-        format!("{name}, {}, NVRTC {}", self.target.name(), self.compiler.version())
+        let (real, target) = (self.real.name(), self.target.name());
+        let emulated = if real == target { String::new() } else { format!(" emulating {target}") };
+        format!("{}, {real}{emulated}, NVRTC {}", self.real.device, self.compiler.version())
+    }
+
+    fn capability(&self) -> Option<u32> {
+        Some(self.target.capability)
     }
 
     fn precision(&self, call: &Call) -> Precision {
@@ -198,6 +281,8 @@ impl Backend for Cuda {
 
     fn time(&mut self, call: &Call, memory: &mut Memory) -> Result<f64> {
         let resident = self.prepare(call, memory)?;
-        self.execute(&resident, memory, || self.median_ms(&resident.launches))
+        self.execute(&resident, memory, || {
+            self.median_ms(&resident.launches, &Allocation::new(FLUSH_BYTES)?, RUNS)
+        })
     }
 }

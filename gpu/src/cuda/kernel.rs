@@ -33,6 +33,10 @@ impl Kernel {
         Self { name, args, defines: Vec::new() }
     }
 
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
     /// The whole source, with the headers that it uses pasted in.
     fn source(&self) -> Result<String> {
         let defines = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
@@ -65,6 +69,7 @@ pub struct Compiler {
     nvrtc: Nvrtc,
     cache: Option<PathBuf>,
     hasty: bool,
+    portable: bool,
 }
 
 impl Compiler {
@@ -76,12 +81,18 @@ impl Compiler {
             nvrtc: Nvrtc::load()?,
             cache: cache.map(|folder| folder.join("cuda")),
             hasty: false,
+            portable: false,
         })
     }
 
     /// Optimises less, where NVRTC can, for code that will not be run.
     pub fn hasty(self) -> Self {
         Self { hasty: !self.nvrtc.version.starts_with("12."), ..self }
+    }
+
+    /// Yields PTX, which the driver turns into the machine code of a newer GPU.
+    pub(super) fn portable(self, portable: bool) -> Self {
+        Self { portable, ..self }
     }
 
     pub fn version(&self) -> &str {
@@ -93,8 +104,11 @@ impl Compiler {
         let source = kernel.source()?;
         // `wgmma` is in the instruction set of 9.0 alone.
         let suffix = if capability == 90 { "a" } else { "" };
-        let mut options =
-            vec![format!("--gpu-architecture=sm_{capability}{suffix}"), "--std=c++17".to_owned()];
+        let family = if self.portable { "compute" } else { "sm" };
+        let mut options = vec![
+            format!("--gpu-architecture={family}_{capability}{suffix}"),
+            "--std=c++17".to_owned(),
+        ];
         options.extend(self.hasty.then(|| "--Ofast-compile=min".to_owned()));
         let key = xxh3_128(format!("{} {options:?}\n{source}", self.nvrtc.version).as_bytes());
         let name = format!("{}-sm{capability}-{key:032x}.cubin", kernel.name);

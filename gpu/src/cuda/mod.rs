@@ -11,7 +11,7 @@ mod nvrtc;
 mod ops;
 mod target;
 
-pub use device::Cuda;
+pub use device::{Cuda, gpus};
 pub use kernel::{Compiler, Kernel};
-pub use ops::{check_support, kernels};
-pub use target::Target;
+pub use ops::{check_support, choose, kernels};
+pub use target::{Capability, Target};

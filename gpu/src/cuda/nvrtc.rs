@@ -1,5 +1,5 @@
-//! The boundary to NVRTC. It yields machine code rather than PTX, so that the driver need not be
-//! as new as the compiler.
+//! The boundary to NVRTC. It yields machine code where it can, so that the driver need not be as
+//! new as the compiler, and PTX for a virtual architecture.
 
 use std::ffi::CString;
 
@@ -38,6 +38,13 @@ impl Nvrtc {
             }
             let mut size = 0;
             sys::nvrtcGetCUBINSize(program.0, &mut size).result()?;
+            if size == 0 {
+                return Ok(result::get_ptx(program.0)?
+                    .iter()
+                    .map(|c| *c as u8)
+                    .chain([0])
+                    .collect());
+            }
             let mut cubin = vec![0_u8; size];
             sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result()?;
             Ok(cubin)

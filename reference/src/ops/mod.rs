@@ -4,13 +4,16 @@
 pub mod attention;
 pub mod cache_write;
 pub mod cast;
+pub mod fp8;
 pub mod inkling_prep;
 pub mod kv_plan;
 pub mod merge;
+pub mod moe;
 pub mod nm_sparsify;
 mod norm;
 pub mod nvfp4_qdq;
 pub mod pages;
+pub(crate) mod select_kernel;
 pub mod sparse;
 pub mod turboquant;
 

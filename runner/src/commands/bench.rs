@@ -52,12 +52,15 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let catalog = Catalog::load(&[])?;
     let workloads = catalog.workloads(&args.filters)?;
     let mut jsonl = JsonLines::create(args.jsonl.as_deref())?;
-    let backend = args.backend.backend.clone().unwrap_or(BackendName::Builtin(Builtin::Cuda));
+    let backend = args.backend.name()?.unwrap_or(BackendName::Builtin(Builtin::Cuda));
     ensure!(
         backend != BackendName::Builtin(Builtin::Cpu),
         "bench times kernels on a GPU, not with cpu"
     );
-    let mut trial = Trial::new(BackendArgs { backend: Some(backend), ..args.backend }.start()?, 0)?;
+    let mut trial = Trial::new(
+        BackendArgs { backend: Some(backend), capability: None, ..args.backend }.start()?,
+        0,
+    )?;
 
     let (mut timed, mut descriptions, mut exit) = (Vec::new(), Vec::new(), Exit::Success);
     for workload in workloads {

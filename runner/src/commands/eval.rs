@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_reference::call::{Call, Views};
@@ -41,7 +41,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let file = AtomicFile::create(args.output.as_ref().context("a tensor file needs -o FILE")?)?;
     let mut entries = tensor_file::entries("in", &call.inputs, &memory)?;
 
-    if args.backend.backend.is_none() {
+    if args.backend.name()?.is_none() {
         with_reference(&mut call, &mut memory).with_context(named)?;
     } else {
         call.allocate_outputs(&mut memory).with_context(named)?;
@@ -77,15 +77,15 @@ fn with_reference(call: &mut Call, memory: &mut Memory) -> Result<()> {
 
 /// A refused call is a result. A line that is no call at all also makes the exit code 2.
 fn eval_lines(args: &Args) -> Result<Exit> {
-    let (path, BackendArgs { backend, timeout }) = (&args.input, &args.backend);
+    let (path, backend) = (&args.input, args.backend.name()?);
     let mut worker =
-        backend.as_ref().map(|name| Worker::start(Some(name), *timeout)).transpose()?;
+        backend.as_ref().map(|name| Worker::start(Some(name), args.backend.timeout)).transpose()?;
     let text =
         String::from_utf8(files::read(path, MAX_JSONL_MIB)?).ok().context("not UTF-8 text")?;
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
     let mut exit = None;
     for (number, line) in lines.filter(|(_, line)| !line.trim().is_empty()) {
-        let call = question(line).with_context(|| format!("{}:{number}", path.display()));
+        let call = question(line, path).with_context(|| format!("{}:{number}", path.display()));
         exit = call.as_ref().err().map(report_error).or(exit).or(Some(Exit::Success));
         let result = call.and_then(|(op, params)| answer(&op, &params, worker.as_mut()));
         say(&result.unwrap_or_else(|cause| json!({"error": format!("{cause:#}")})).to_string());
@@ -94,11 +94,16 @@ fn eval_lines(args: &Args) -> Result<Exit> {
 }
 
 /// A line's operation and parameters. Other keys are ignored.
-fn question(line: &str) -> Result<(String, Params)> {
+fn question(line: &str, file: &Path) -> Result<(String, Params)> {
     let call: Value = serde_json::from_str(line).context("not JSON")?;
     let op = call["op"].as_str().context("`op` is missing or not a string")?;
     let params: Option<Params> = typed::decode(&call["params"]).context("`params`")?;
-    Ok((op.to_owned(), params.unwrap_or_default()))
+    let mut params = params.unwrap_or_default();
+    if let Some(Value::String(folder)) = params.get_mut("config_dir") {
+        *folder =
+            std::path::absolute(file.parent().unwrap_or(file).join(&folder))?.display().to_string();
+    }
+    Ok((op.to_owned(), params))
 }
 
 fn answer(op: &str, params: &Params, worker: Option<&mut Worker>) -> Result<Value> {

@@ -33,7 +33,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
         let case = cases.get(id.as_str()).with_context(|| format!("no case {id}"))?;
         let start = || {
             Trial::new(
-                Worker::start(args.backend.backend.as_ref(), args.backend.timeout)?,
+                Worker::start(args.backend.name()?.as_ref(), args.backend.timeout)?,
                 args.seed,
             )
         };

@@ -1,26 +1,30 @@
 //! One module per subcommand, and the arguments that they share.
 
 pub mod bench;
+pub mod devices;
 pub mod eval;
 pub mod explain;
 pub mod export;
 pub mod feed;
 pub mod init;
 pub mod list;
+mod moe_config;
 pub mod pages;
 pub mod run;
 pub mod shrink;
+pub mod tune;
 pub mod verify;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use kernproof_cases::{Case, Catalog, Model, Override, Tag, Tier};
+use kernproof_gpu::cuda::Capability;
 
 use crate::report::{printable, say};
 use crate::trial::Trial;
-use crate::worker::{BackendName, Worker};
+use crate::worker::{BackendName, Builtin, Worker};
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -60,6 +64,9 @@ pub struct BackendArgs {
     /// cpu, cuda, python:FILE_OR_MODULE, exec:COMMAND, or a ready adapter such as sdpa-flash
     #[arg(long, value_name = "NAME")]
     backend: Option<BackendName>,
+    /// Make cuda choose and compile its kernels as an older GPU would, such as 8.6
+    #[arg(long, value_name = "MAJOR.MINOR")]
+    capability: Option<Capability>,
     /// How long one call of a kernel may take; the first, which may compile, gets five times that
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     timeout: Duration,
@@ -107,9 +114,20 @@ impl Sources {
 }
 
 impl BackendArgs {
+    /// The back end that was asked for, if any.
+    fn name(&self) -> Result<Option<BackendName>> {
+        match (&self.backend, self.capability) {
+            (name, None) => Ok(name.clone()),
+            (None | Some(BackendName::Builtin(Builtin::Cuda)), Some(capability)) => {
+                Ok(Some(BackendName::Emulated(capability)))
+            }
+            (Some(name), Some(_)) => bail!("--capability is for the back end cuda, not {name}"),
+        }
+    }
+
     /// Starts the back end and says which it is.
     fn start(&self) -> Result<Worker> {
-        let worker = Worker::start(self.backend.as_ref(), self.timeout)?;
+        let worker = Worker::start(self.name()?.as_ref(), self.timeout)?;
         say(&format!("back end: {} ({}), {}", worker.name, worker.device, worker.reason));
         for op in kernproof_reference::Operation::all().iter().map(|op| op.name()) {
             if let Some(declared) =

@@ -3,9 +3,10 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use kernproof_cases::Case;
 
+use super::moe_config::Entries;
 use super::{BackendArgs, Selection};
 use crate::cli::Exit;
-use crate::report::{JsonLines, Report, Status};
+use crate::report::{JsonLines, Record, Report, Status};
 use crate::trial::Trial;
 use crate::worker::interrupted;
 
@@ -15,6 +16,9 @@ pub struct Args {
     selection: Selection,
     #[command(flatten)]
     backend: BackendArgs,
+    /// Check each entry of a tuned MoE config for legality and right results, in place of the suites
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["filters", "tier", "overrides", "suites", "model"])]
+    moe_config: Option<PathBuf>,
     /// Write one line of JSON per case
     #[arg(long, value_name = "FILE")]
     jsonl: Option<PathBuf>,
@@ -33,14 +37,19 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let cases = args.selection.cases()?;
+    let entries = args.moe_config.as_deref().map(Entries::read).transpose()?;
+    let cases = entries
+        .as_ref()
+        .map_or_else(|| args.selection.cases(), |entries| Ok(entries.cases.clone()))?;
     ensure!(!cases.is_empty(), "no case is left to judge");
     let jsonl = JsonLines::create(args.jsonl.as_deref())?;
     let mut trial = Trial::new(args.backend.start()?, args.seed)?;
+    let illegal =
+        entries.map(|entries| entries.illegalities(trial.worker.capability)).unwrap_or_default();
     let mut report = Report::new(cases.len(), jsonl, args.verbose);
 
     // Whatever stops the run, the results so far are kept.
-    let outcome = run_all(args, &cases, &mut trial, &mut report);
+    let outcome = run_all(args, &cases, &illegal, &mut trial, &mut report);
     let exit = report.finish(args.deny_unsupported)?;
     if interrupted() {
         eprintln!("interrupted");
@@ -49,17 +58,33 @@ pub fn execute(args: &Args) -> Result<Exit> {
     outcome.map(|()| exit)
 }
 
-fn run_all(args: &Args, cases: &[Case], trial: &mut Trial, report: &mut Report) -> Result<()> {
-    for case in cases {
+/// A case with a reason in `illegal` fails without being run.
+fn run_all(
+    args: &Args,
+    cases: &[Case],
+    illegal: &[Option<String>],
+    trial: &mut Trial,
+    report: &mut Report,
+) -> Result<()> {
+    for (at, case) in cases.iter().enumerate() {
         report.begin(&case.id);
-        let mut record = trial.run(case)?;
+        let reason = illegal.get(at).cloned().flatten();
+        let mut record = match reason {
+            Some(_) => Record {
+                status: Status::Wrong,
+                reason: reason.clone(),
+                ..Record::new(&case.id, case.op)
+            },
+            None => trial.run(case)?,
+        };
         // The interrupt killed the worker, so this case's status would be a false accusation.
         if interrupted() {
             break;
         }
         let failed = record.status.is_failure()
             || (args.deny_unsupported && record.status == Status::Unsupported);
-        record.rerun = failed.then(|| args.selection.sources.rerun(case, trial));
+        record.rerun =
+            (failed && reason.is_none()).then(|| args.selection.sources.rerun(case, trial));
         report.add(&record)?;
         if failed && args.fail_fast {
             break;

@@ -12,7 +12,7 @@ const MOST_CAUSES: usize = 3;
 type Weakening = (&'static str, fn(&mut Precision, DType));
 
 /// Mildest first, which settles ties.
-const WEAKENINGS: [Weakening; 10] = [
+const WEAKENINGS: [Weakening; 11] = [
     ("rounded-partials", |precision, _| precision.partials = None),
     ("rounded-dequantized", |precision, _| precision.dequantized = None),
     ("rounded-intermediates", |precision, _| precision.intermediates = None),
@@ -23,6 +23,7 @@ const WEAKENINGS: [Weakening; 10] = [
         precision.tanh_error = at_least_default(precision, Precision::tanh_error)
     }),
     ("prescaled-q", |precision, _| precision.prescaled_q = true),
+    ("fp8-not-promoted", |precision, _| precision.fast_accumulation = true),
     ("scores-in-16-bits", |precision, narrow| precision.scores = Some(narrow)),
     ("coarse-exp", |precision, _| {
         precision.exp_error = Some(precision.exp_error().max(1.0 / 1024.0))

@@ -17,7 +17,7 @@ use crate::cli::Exit;
 use crate::diagnosis::{Diagnosis, diagnose};
 use crate::files::AtomicFile;
 use crate::verdict::{Evidence, Verdict};
-pub use terminal::{printable, say};
+pub use terminal::{printable, progress_bar, say};
 
 /// Of the lines of `--jsonl`.
 pub const FORMAT_VERSION: u32 = 1;

@@ -70,13 +70,15 @@ pub fn describe(record: &Record) -> String {
     )
 }
 
+pub fn progress_bar(steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}");
+    ProgressBar::new(steps as u64).with_style(style.unwrap_or(ProgressStyle::default_bar()))
+}
+
 impl Terminal {
     pub fn new(cases: usize, verbose: bool) -> Self {
-        let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}");
-        let bar = ProgressBar::new(cases as u64)
-            .with_style(style.unwrap_or(ProgressStyle::default_bar()));
         Self {
-            bar,
+            bar: progress_bar(cases),
             verbose,
             failures: Groups::default(),
             by_operation: BTreeMap::new(),

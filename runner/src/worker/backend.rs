@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_gpu::cpu::Cpu;
-use kernproof_gpu::cuda::Cuda;
+use kernproof_gpu::cuda::{Capability, Cuda};
 use kernproof_reference::typed;
 
 use crate::python::{Package, READY};
@@ -20,6 +20,8 @@ pub enum Builtin {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BackendName {
     Builtin(Builtin),
+    /// `cuda`, choosing and compiling as an older GPU would.
+    Emulated(Capability),
     /// A file, a module or a ready adapter.
     Python(String),
     /// A program and its arguments, which speaks the worker protocol.
@@ -27,10 +29,10 @@ pub enum BackendName {
 }
 
 impl Builtin {
-    pub fn open(self) -> Result<Box<dyn kernproof_gpu::Backend>> {
+    pub fn open(self, capability: Option<Capability>) -> Result<Box<dyn kernproof_gpu::Backend>> {
         Ok(match self {
             Self::Cpu => Box::new(Cpu),
-            Self::Cuda => Box::new(Cuda::open()?),
+            Self::Cuda => Box::new(Cuda::open(capability)?),
         })
     }
 }
@@ -42,6 +44,10 @@ impl BackendName {
             Self::Builtin(_) => {
                 (Command::new(std::env::current_exe()?), vec!["worker".into(), self.to_string()])
             }
+            Self::Emulated(capability) => (
+                Command::new(std::env::current_exe()?),
+                vec!["worker".into(), "cuda".into(), capability.to_string()],
+            ),
             Self::Exec(words) => (Command::new(&words[0]), words[1..].to_vec()),
             Self::Python(name) => {
                 let target = READY
@@ -65,6 +71,7 @@ impl FromStr for BackendName {
         Ok(match (name, name.split_once(':')) {
             ("cpu", _) => Self::Builtin(Builtin::Cpu),
             ("cuda", _) => Self::Builtin(Builtin::Cuda),
+            (_, Some(("cuda", capability))) => Self::Emulated(capability.parse()?),
             (_, Some(("python", target))) => {
                 ensure!(!target.is_empty(), "`python:` needs a file or a module");
                 Self::Python(target.into())
@@ -89,6 +96,7 @@ impl fmt::Display for BackendName {
         match self {
             Self::Builtin(Builtin::Cpu) => f.write_str("cpu"),
             Self::Builtin(Builtin::Cuda) => f.write_str("cuda"),
+            Self::Emulated(capability) => write!(f, "cuda:{capability}"),
             Self::Python(target) => write!(f, "python:{target}"),
             Self::Exec(words) => write!(f, "exec:{}", shell_words::join(words)),
         }

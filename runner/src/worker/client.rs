@@ -25,6 +25,7 @@ const FIRST_CALL_FACTOR: u32 = 5;
 pub struct Worker {
     pub name: BackendName,
     pub device: String,
+    pub capability: Option<u32>,
     /// Why this back end was taken.
     pub reason: String,
     pub declarations: Declarations,
@@ -58,6 +59,7 @@ impl Worker {
             let mut worker = Self {
                 name,
                 device: String::new(),
+                capability: None,
                 reason,
                 declarations: Declarations::default(),
                 timeout,
@@ -95,9 +97,10 @@ impl Worker {
         });
         match greeting {
             Ok(Hello { unavailable: Some(cause), .. }) => bail!(cause),
-            Ok(Hello { device, operations, .. }) => {
+            Ok(Hello { device, capability, operations, .. }) => {
                 operations.validate()?;
-                (self.device, self.declarations) = (device, operations);
+                (self.device, self.capability, self.declarations) =
+                    (device, capability, operations);
                 self.compiled.clear();
                 Ok(process)
             }
@@ -107,7 +110,7 @@ impl Worker {
 
     /// The built-in back ends are kernels. Calls without tensors go to the library that they plan with.
     pub fn leaves_to_planner(&self, call: &Call) -> bool {
-        matches!(self.name, BackendName::Builtin(_))
+        matches!(self.name, BackendName::Builtin(_) | BackendName::Emulated(_))
             && call.operation().is_ok_and(Operation::is_plain)
     }
 

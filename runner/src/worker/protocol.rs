@@ -21,6 +21,9 @@ pub struct Hello {
     pub protocol: u32,
     #[serde(default)]
     pub device: String,
+    /// The compute capability, as 10 * major + minor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capability: Option<u32>,
     /// Why the worker cannot serve on this machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unavailable: Option<String>,

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use kernproof_cases::{Catalog, Instance, Tier};
 use kernproof_golden::Golden;
 use kernproof_gpu::Unsupported;
-use kernproof_gpu::cuda::{Target, check_support, kernels};
+use kernproof_gpu::cuda::{Kernel, Target, check_support, kernels};
 use kernproof_reference::Operation;
 use rstest::rstest;
 
@@ -49,6 +49,15 @@ fn a_golden_notices_drift(#[case] field: usize, #[case] drift: fn(f64) -> f64) {
     assert!(serde_json::from_value::<Golden>(json).unwrap().check(&fresh).is_err());
 }
 
+/// The tiles of products with weights are free, so only one size of them is listed.
+fn without_tiles(kernel: &Kernel) -> String {
+    let mut name = kernel.to_string();
+    name.truncate(
+        name.find(" TILE_M").filter(|_| kernel.name() == "tiled_gemm").unwrap_or(name.len()),
+    );
+    name
+}
+
 #[test]
 fn full_is_supported_on_every_target_and_launches_every_kernel() {
     let catalog = Catalog::load(&[]).unwrap();
@@ -66,19 +75,24 @@ fn full_is_supported_on_every_target_and_launches_every_kernel() {
         for (target, launched) in Target::all().iter().zip(&mut launched) {
             for call in calls.iter().filter(|call| !call.outputs.is_empty()) {
                 match check_support(call, &memory, target) {
-                    Ok(kernels) => launched.extend(kernels),
-                    // Only the largest query groups of skip-softmax may not fit a small GPU.
-                    Err(why) => assert!(
-                        target.shared_bytes < 100 << 10 && why.to_string().contains("`q_tile`"),
-                        "{}: {why}",
-                        case.id
-                    ),
+                    Ok(kernels) => launched.extend(kernels.iter().map(without_tiles)),
+                    Err(why) => {
+                        // Only the largest query groups and tiles may not fit a small GPU.
+                        let says = |phrase: &str| why.to_string().contains(phrase);
+                        let is_too_large = target.shared_bytes < 100 << 10
+                            && (says("`q_tile`") || says("tiles of 16 x 256 x 256"));
+                        assert!(
+                            is_too_large || (!target.has_fp8() && says("FP8 tensor cores")),
+                            "{}: {why}",
+                            case.id
+                        );
+                    }
                 }
             }
         }
     }
     for (target, launched) in Target::all().iter().zip(launched) {
-        let compiled: HashSet<_> = kernels(target).into_iter().collect();
+        let compiled: HashSet<_> = kernels(target).iter().map(without_tiles).collect();
         let odd: Vec<String> =
             compiled.symmetric_difference(&launched).map(ToString::to_string).collect();
         assert!(odd.is_empty(), "{}: {odd:#?}", target.name());

@@ -166,6 +166,16 @@ const CONFUSED: &[(&str, &str, &str)] = &[
     ),
     ("norm-not-corrected", "uncorrected", "turboquant_decode/2q2kv-d64/prefill-9/4bit/normal"),
     ("tail-dropped", r#"tail="none""#, "kpool_expand/glm-53-flash/around-100/normal"),
+    ("pow2-ignored", "pow2_scale=false", "fp8_quantize/k256/tokens-4/per-token/ue8m0/normal"),
+    ("static-scale-ignored", "-scale", "fp8_quantize/k256/tokens-4/per-token/static/normal"),
+    ("fp8-max-ignored", "fp8_max=null", "fp8_quantize/k256/tokens-4/per-token/as-e4m3fnuz/normal"),
+    ("bias-ignored", "-bias", "fp8_block_gemm/n64-k256/tokens-4/bias/normal"),
+    ("renormalize-ignored", "renormalize=false", "moe_route/e16-top2/tokens-9/renormalize/normal"),
+    ("routed-scale-ignored", "routed_scale=1", "moe_route/e16-top2/tokens-9/scaled/normal"),
+    ("expert-bias-ignored", "-bias", "moe_route/e16-top2/tokens-9/bias/normal"),
+    ("expert-map-ignored", "-expert_map", "moe_align/e8-top2/tokens-9/block4/mapped/normal"),
+    ("gate-and-up-swapped", "up-first", "fused_moe/e4-top2-h64-n32/tokens-9/normal"),
+    ("routing-weights-ignored", "unweighted", "fused_moe/e4-top2-h64-n32/tokens-9/normal"),
 ];
 
 #[test]

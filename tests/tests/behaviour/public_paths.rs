@@ -32,12 +32,16 @@ fn a_program_written_against_the_documented_items_still_works() -> Result<()> {
         scores,
         intermediates,
         prescaled_q,
+        fast_accumulation,
         exp_error,
         tanh_error,
         ..
     } = scope.precision;
     assert_eq!([p, accumulator, partials, dequantized, scores, intermediates], [None::<DType>; 6]);
-    assert_eq!((prescaled_q, exp_error, tanh_error), (false, None::<f64>, None::<f64>));
+    assert_eq!(
+        (prescaled_q, fast_accumulation, exp_error, tanh_error),
+        (false, false, None::<f64>, None::<f64>)
+    );
 
     let Expected { name, rule, starts, elements, widened, .. } =
         op.expect(&params, &inputs, &scope)?.remove(0);

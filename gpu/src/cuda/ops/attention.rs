@@ -115,13 +115,7 @@ pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         let Some(max_queries) = served().map(|sequence| sequence.queries.len()).max() else {
             continue;
         };
-        let Some(tiling) = Tiling::choose(head_sizes, phase, target) else {
-            unsupported!(
-                "head size {} needs more shared memory than {} has",
-                head_sizes.0,
-                target.name()
-            );
-        };
+        let tiling = Tiling::select(head_sizes, phase, planner)?;
         let row_blocks = (int(max_queries * group)? as usize).div_ceil(tiling.rows());
         let per_sequence = row_blocks * problem.kv_heads;
         let keys = served().map(|sequence| visible_keys(&common, sequence)).max().unwrap_or(0);

@@ -5,23 +5,29 @@ mod attention;
 mod cache_qdq;
 mod cache_write;
 mod cast;
+mod fp8_quantize;
 mod indexer;
 mod inkling_prep;
+mod linear;
 mod lists;
 mod merge;
 mod mla_cache;
+mod moe;
 mod nm_sparsify;
 mod nvfp4_qdq;
 mod pool;
+mod routing;
 mod sparse_attention;
 mod tiling;
 mod topk;
 mod turboquant;
 
+use std::cell::RefCell;
+
 use anyhow::Result;
 use kernproof_reference::call::Call;
 use kernproof_reference::ops::pages::KvLayout;
-use kernproof_reference::{DType, Inputs, Memory, View};
+use kernproof_reference::{DType, Inputs, Memory, Selection, View};
 
 use super::args::{self, Tensor};
 use super::{Kernel, Target};
@@ -43,9 +49,10 @@ struct Planner<'a> {
     addresses: &'a [u64],
     /// Allocates so many bytes for the length of the call.
     scratch: &'a mut dyn FnMut(usize) -> Result<u64>,
+    selections: &'a RefCell<Vec<Selection>>,
 }
 
-/// Every kernel that can be launched on a target.
+/// Every kernel that can be launched on a target; of those with free tiles, one size.
 pub fn kernels(target: &Target) -> Vec<Kernel> {
     let others = [
         merge::kernel(),
@@ -57,6 +64,7 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
         nvfp4_qdq::kernel(),
         nm_sparsify::kernel(),
         topk::kernel(),
+        fp8_quantize::kernel(),
     ];
     let families = [
         turboquant::kernels(),
@@ -65,14 +73,30 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
         mla_cache::kernels(),
         pool::kernels(),
         lists::kernels(),
+        linear::kernels(target),
+        routing::kernels(),
+        moe::kernels(),
     ];
     attention::kernels(target).chain(others).chain(families.concat()).collect()
 }
 
 /// The kernels that a call would launch. A refusal is an [`Unsupported`](crate::Unsupported) error.
 pub fn check_support(call: &Call, memory: &Memory, target: &Target) -> Result<Vec<Kernel>> {
-    let launches = plan(call, memory, target, &vec![0; memory.buffers().len()], &mut |_| Ok(8))?;
-    Ok(launches.into_iter().map(|launch| launch.kernel).collect())
+    choose(call, memory, target).0
+}
+
+/// Like [`check_support`], with each selection that was made on the way.
+pub fn choose(
+    call: &Call,
+    memory: &Memory,
+    target: &Target,
+) -> (Result<Vec<Kernel>>, Vec<Selection>) {
+    let (addresses, selections) = (vec![0; memory.buffers().len()], RefCell::default());
+    let launches = plan(call, memory, target, &addresses, &mut |_| Ok(8), &selections);
+    (
+        launches.map(|launches| launches.into_iter().map(|launch| launch.kernel).collect()),
+        selections.take(),
+    )
 }
 
 pub fn require_baseline(target: &Target) -> Result<()> {
@@ -88,9 +112,11 @@ pub fn plan(
     target: &Target,
     addresses: &[u64],
     scratch: &mut dyn FnMut(usize) -> Result<u64>,
+    selections: &RefCell<Vec<Selection>>,
 ) -> Result<Vec<Launch>> {
     require_baseline(target)?;
-    let planner = &mut Planner { call, inputs: call.inputs(memory)?, target, addresses, scratch };
+    let planner =
+        &mut Planner { call, inputs: call.inputs(memory)?, target, addresses, scratch, selections };
     let launches = match call.op.as_str() {
         "attention" => attention::plan(planner)?,
         "merge_attention_states" => merge::plan(planner)?,
@@ -113,6 +139,11 @@ pub fn plan(
         "turboquant_encode" => turboquant::encode(planner)?,
         "turboquant_decode" => turboquant::decode(planner)?,
         "turboquant_attention" => turboquant::attend(planner)?,
+        "fp8_quantize" => fp8_quantize::plan(planner)?,
+        "fp8_block_gemm" => linear::plan(planner)?,
+        "moe_route" => routing::route(planner)?,
+        "moe_align" => routing::align(planner)?,
+        "fused_moe" => moe::plan(planner)?,
         op => unsupported!("cuda has no kernel for {op}"),
     };
     launches.iter().try_for_each(|launch| int(launch.blocks).map(drop))?;
@@ -120,6 +151,15 @@ pub fn plan(
 }
 
 impl Planner<'_> {
+    /// The name of the first kernel that accepts.
+    fn select(&self, selection: Selection) -> Result<String> {
+        self.selections.borrow_mut().push(selection.clone());
+        Ok(selection
+            .selected()
+            .map_err(|reasons| crate::Unsupported(reasons.to_string()))?
+            .to_owned())
+    }
+
     fn tensor(&self, view: &View) -> Tensor {
         Tensor::new(self.addresses[view.buffer] + view.offset as u64, view.dtype, &view.strides)
     }

@@ -1,5 +1,9 @@
 //! Tile sizes of the attention kernel.
 
+use anyhow::{Context, Result};
+use kernproof_reference::Selection;
+
+use super::Planner;
 use crate::cuda::Target;
 
 /// The head sizes (K, V) that are compiled. A call takes the first that holds it.
@@ -32,6 +36,35 @@ pub struct Tiling {
 impl Tiling {
     /// The fastest tiling that fits the target's shared memory.
     pub fn choose(head_sizes: (usize, usize), phase: Phase, target: &Target) -> Option<Self> {
+        Self::candidates(head_sizes, phase).into_iter().find(|tiling| tiling.fits(target))
+    }
+
+    /// Like [`Self::choose`], and keeps why larger tiles were refused.
+    pub(super) fn select(
+        head_sizes: (usize, usize),
+        phase: Phase,
+        planner: &Planner,
+    ) -> Result<Self> {
+        let candidates = Self::candidates(head_sizes, phase);
+        let name = |tiling: &Self| {
+            format!("head size {} in tiles of {} x {}", head_sizes.0, tiling.rows(), tiling.keys)
+        };
+        let selected =
+            planner.select(candidates.iter().fold(Selection::default(), |selection, tiling| {
+                let room = format!("{} KiB of shared memory", tiling.shared_bytes().div_ceil(1024));
+                selection.consider(&name(tiling), &[(tiling.fits(planner.target), &room)])
+            }))?;
+        candidates
+            .into_iter()
+            .find(|tiling| name(tiling) == selected)
+            .context("one of the candidates was selected")
+    }
+
+    fn fits(&self, target: &Target) -> bool {
+        self.shared_bytes() <= target.shared_bytes
+    }
+
+    fn candidates(head_sizes: (usize, usize), phase: Phase) -> Vec<Self> {
         // A warp's accumulator has at most 128 registers a lane: m_tiles * dims / 2.
         let candidates: &[((usize, usize), usize, usize)] = match (phase, head_sizes.1) {
             (Phase::Prefill, ..=128) => &[((4, 1), 2, 64), ((4, 1), 2, 32)],
@@ -54,7 +87,7 @@ impl Tiling {
             keys,
             lossy: matches!(phase, Phase::Lossy(_)),
         };
-        candidates.iter().map(tiling).find(|tiling| tiling.shared_bytes() <= target.shared_bytes)
+        candidates.iter().map(tiling).collect()
     }
 
     pub fn rows(&self) -> usize {

@@ -6,6 +6,7 @@
 //! can see the run go on.
 
 mod attention;
+mod linear;
 mod lossy;
 mod sparse;
 mod turboquant;
@@ -110,6 +111,7 @@ impl Backend for Model {
             _ if self.has("write-nothing") => {}
             "attention" if !self.has("cpu") => attention::run(self, call, memory)?,
             op if op.starts_with("turboquant") => turboquant::run(self, call, memory)?,
+            op if op.starts_with("fp8_") || op.contains("moe") => linear::run(self, call, memory)?,
             _ => sparse::run(self, call, memory)?,
         }
         self.misbehave_after(call, memory);

@@ -1,0 +1,135 @@
+//! FP8 quantizing and products with weights, in f32.
+
+use anyhow::Result;
+use kernproof_reference::ops::fp8::gemm;
+use kernproof_reference::ops::fp8::product::{Arithmetic, Weights};
+use kernproof_reference::ops::fp8::quantize::{self, Apply};
+use kernproof_reference::{Inputs, Params};
+use ndarray::{Array1, Array2, Axis, concatenate, s};
+use rayon::prelude::*;
+
+use super::softmax::round;
+use super::{Written, flat, matrix, require_affordable, values};
+
+const TILE_ROWS: usize = 64;
+
+/// Values or codes, with a scale for each group of a row if they are codes.
+pub struct Operand {
+    pub values: Array2<f32>,
+    pub scales: Option<Array2<f32>>,
+}
+
+pub fn quantize(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let quantize::Problem { settings, x, scale, cell, scale_shape } =
+        quantize::Problem::bind(params, inputs)?;
+    let mut q = matrix(x, 0..x.view.rows());
+    let mut scales = quantize_cells(&mut q, &settings, cell, scale.map(values).as_deref());
+    // A tensor without rows still has its one scale.
+    let empty = scale.map_or_else(
+        || scale_of(&settings, 0.0),
+        |scale| scale.to_vec().iter().sum::<f64>() as f32,
+    );
+    scales.resize(scale_shape.iter().product(), empty);
+    Ok(vec![Written::whole("q", q.into_iter().collect()), Written::whole("scale", scales)])
+}
+
+fn scale_of(settings: &quantize::Settings, amax: f32) -> f32 {
+    let amax = settings.amax_limit.map_or(amax, |limit| amax.min(limit as f32));
+    let scale = (amax.max(settings.eps as f32) / settings.largest()).max(settings.min_scale as f32);
+    if settings.pow2_scale { f64::from(scale).log2().ceil().exp2() as f32 } else { scale }
+}
+
+/// Replaces the values by those of their codes, and returns the scales.
+pub fn quantize_cells(
+    x: &mut Array2<f32>,
+    settings: &quantize::Settings,
+    [rows, columns]: [usize; 2],
+    given: Option<&[f32]>,
+) -> Vec<f32> {
+    let (mut scales, format, largest) = (Vec::new(), settings.format, settings.largest());
+    for mut band in x.axis_chunks_iter_mut(Axis(0), rows) {
+        for mut cell in band.axis_chunks_iter_mut(Axis(1), columns) {
+            let scale = given.map_or_else(
+                || scale_of(settings, cell.fold(0.0, |amax, x| x.abs().max(amax))),
+                |given| given[scales.len()],
+            );
+            cell.mapv_inplace(|x| {
+                let scaled = match settings.apply {
+                    _ if scale == 0.0 => 0.0,
+                    Apply::Divide => x / scale,
+                    Apply::Reciprocal => x * (1.0 / scale),
+                };
+                format
+                    .encode(scaled.clamp(-largest, largest).into())
+                    .map_or(f32::NAN, |code| format.decode(code) as f32)
+            });
+            scales.push(scale);
+        }
+    }
+    scales
+}
+
+pub fn gemm(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let gemm::Problem { settings, a, a_scale, weights, bias, tokens } =
+        gemm::Problem::bind(params, inputs)?;
+    require_affordable(tokens as f64 * weights.w.view.count() as f64)?;
+    let a = Operand {
+        values: matrix(a, 0..tokens),
+        scales: a_scale.map(|scale| matrix(scale, 0..tokens)),
+    };
+    let mut y = multiply(&a, &weights, 0, usize::MAX)?;
+    if let Some(bias) = bias {
+        round(settings.out_dtype, flat(&mut y));
+        y += &Array1::from(values(bias));
+    }
+    Ok(vec![Written::whole("y", y.into_iter().collect())])
+}
+
+/// Sums at most `tile_depth` terms at a time.
+pub fn multiply(
+    a: &Operand,
+    weights: &Weights,
+    expert: usize,
+    tile_depth: usize,
+) -> Result<Array2<f32>> {
+    let pieces = |stretch: std::ops::Range<usize>| {
+        stretch
+            .clone()
+            .step_by(tile_depth)
+            .map(move |start| start..stretch.end.min(start.saturating_add(tile_depth)))
+    };
+    let pieces = Vec::from_iter(weights.stretches().into_iter().flat_map(pieces));
+    let tile = |first: usize| {
+        let rows = first..weights.rows().min(first + TILE_ROWS);
+        let w = matrix(weights.w, rows.clone().map(|row| expert * weights.rows() + row));
+        let scales = weights
+            .scale
+            .map(|scale| matrix(scale, rows.clone().map(|row| weights.scale_row(expert, row))));
+        let mut sums = Array2::zeros((a.values.nrows(), rows.len()));
+        for piece in &pieces {
+            let (columns, block) = (s![.., piece.clone()], piece.start / weights.block[1]);
+            let (tokens, w) = (a.values.slice(columns), w.slice(columns));
+            sums += &match (weights.arithmetic, &scales, &a.scales) {
+                (Arithmetic::W8a16(dtype), Some(scales), _) => {
+                    let scales =
+                        scales.column(block).mapv(|scale| dtype.round(scale.into()) as f32);
+                    let mut widened = Array2::from_shape_fn(w.dim(), |at| w[at] * scales[at.0]);
+                    round(dtype, flat(&mut widened));
+                    tokens.dot(&widened.t())
+                }
+                (_, Some(scales), Some(own)) => {
+                    tokens.dot(&w.t())
+                        * own.column(block).insert_axis(Axis(1))
+                        * scales.column(block)
+                }
+                _ => tokens.dot(&w.t()),
+            };
+        }
+        sums
+    };
+    let tiles: Vec<Array2<f32>> =
+        (0..weights.rows()).into_par_iter().step_by(TILE_ROWS).map(tile).collect();
+    Ok(concatenate(Axis(1), &Vec::from_iter(tiles.iter().map(|tile| tile.view())))?
+        .as_standard_layout()
+        .into_owned())
+}

@@ -1,0 +1,121 @@
+//! Routing, sorting and the fused layer, in f32.
+
+use anyhow::Result;
+use kernproof_reference::ops::moe::route::Scoring;
+use kernproof_reference::ops::moe::{align, fused, route};
+use kernproof_reference::{Inputs, Params};
+use ndarray::{Array2, s};
+
+use super::linear::{Operand, multiply, quantize_cells};
+use super::softmax::round;
+use super::{Written, flat, matrix, require_affordable, values};
+
+pub fn route(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let route::Problem { settings, logits, bias, tokens, experts, top_k } =
+        route::Problem::bind(params, inputs)?;
+    let (bias, mut ids, mut weights) =
+        (bias.map_or(vec![0.0; experts], values), Vec::new(), Vec::new());
+    for logits in matrix(logits, 0..tokens).rows() {
+        let top = logits.fold(f32::NEG_INFINITY, |top, x| top.max(*x));
+        let sum = logits.mapv(|x| (x - top).exp()).sum();
+        let scores = logits.mapv(|x| match settings.scoring {
+            Scoring::Softmax => (x - top).exp() / sum,
+            Scoring::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        });
+        let scores = scores.mapv(|score| if score.is_nan() { 0.0 } else { score });
+        let mut order = Vec::from_iter(0..experts);
+        order.sort_by(|a, b| (scores[*b] + bias[*b]).total_cmp(&(scores[*a] + bias[*a])));
+        let total: f32 = order[..top_k].iter().map(|expert| scores[*expert]).sum();
+        let divisor = if settings.renormalize && total != 0.0 { total } else { 1.0 };
+        ids.extend(order[..top_k].iter().map(|expert| *expert as i32));
+        weights.extend(
+            order[..top_k]
+                .iter()
+                .map(|expert| scores[*expert] / divisor * settings.routed_scale as f32),
+        );
+    }
+    Ok(vec![Written::indices("topk_ids", ids), Written::whole("topk_weights", weights)])
+}
+
+/// A counting sort.
+pub fn align(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let align::Problem { topk_ids, expert_map, experts, block_size, room, .. } =
+        align::Problem::bind(params, inputs)?;
+    let (ids, local) = (topk_ids.to_vec(), |expert: usize| {
+        expert_map.map_or(expert as i32, |map| map.get(expert) as i32)
+    });
+    let kept = ids
+        .iter()
+        .enumerate()
+        .filter(|(_, id)| (0.0..experts as f64).contains(*id) && local(**id as usize) >= 0);
+    let mut places = vec![0_usize; experts];
+    kept.clone().for_each(|(_, id)| places[*id as usize] += 1);
+
+    let (mut sorted, mut owners, mut used) =
+        (vec![ids.len() as i32; room], vec![-1; room.div_ceil(block_size)], 0);
+    for (expert, place) in places.iter_mut().enumerate() {
+        let blocks = place.div_ceil(block_size);
+        owners[used / block_size..][..blocks].fill(local(expert));
+        (*place, used) = (used, used + blocks * block_size);
+    }
+    for (slot, id) in kept {
+        sorted[places[*id as usize]] = slot as i32;
+        places[*id as usize] += 1;
+    }
+    Ok(vec![
+        Written::indices("sorted_ids", sorted),
+        Written::indices("expert_ids", owners),
+        Written::indices("num_padded", vec![used as i32]),
+    ])
+}
+
+pub fn fused(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = fused::Problem::bind(params, inputs)?;
+    let fused::Problem { ref settings, x, w1, w2, tokens, top_k, .. } = problem;
+    require_affordable(problem.multiply_adds(tokens))?;
+    let (dtype, width, tile_depth) =
+        (x.dtype(), w2.depth(), settings.tiles.map_or(usize::MAX, |tiles| tiles.k));
+    let operand = |mut values: Array2<f32>| -> Result<Operand> {
+        let Some(quantizer) = settings.quantizer() else {
+            return Ok(Operand { values, scales: None });
+        };
+        let scales = quantize_cells(&mut values, &quantizer, [1, quantizer.group_size], None);
+        let shape = (values.nrows(), scales.len() / values.nrows());
+        Ok(Operand { values, scales: Some(Array2::from_shape_vec(shape, scales)?) })
+    };
+    let narrowed = |mut values: Array2<f32>, rounds: bool| {
+        if rounds {
+            round(dtype, flat(&mut values));
+        }
+        values
+    };
+
+    let mut y = Array2::<f32>::zeros((tokens, w2.rows()));
+    for (expert, choices) in problem
+        .choices(&Vec::from_iter(0..tokens))
+        .iter()
+        .enumerate()
+        .filter(|(_, choices)| !choices.is_empty())
+    {
+        let rows = operand(matrix(x, choices.iter().map(|(_, slot)| slot / top_k)))?;
+        let projected = narrowed(multiply(&rows, &w1, expert, tile_depth)?, true);
+        let activation = Array2::from_shape_fn((choices.len(), width), |at| {
+            projected[at] / (1.0 + (-projected[at]).exp())
+        });
+        let gated =
+            narrowed(activation, settings.round_activation) * projected.slice(s![.., width..]);
+        let down = multiply(
+            &operand(narrowed(gated, settings.round_activation))?,
+            &w2,
+            expert,
+            tile_depth,
+        )?;
+        let weights = Array2::from_shape_fn((choices.len(), 1), |(row, _)| {
+            problem.topk_weights.get(choices[row].1) as f32
+        });
+        for ((token, _), row) in choices.iter().zip(narrowed(down * weights, true).rows()) {
+            y.row_mut(*token).scaled_add(1.0, &row);
+        }
+    }
+    Ok(vec![Written::whole("y", y.into_iter().collect())])
+}

@@ -1,0 +1,226 @@
+//! Products with weights: a wide W8A8 kernel, and one with free tiles for everything else.
+
+use anyhow::Result;
+use kernproof_reference::ops::fp8::gemm::Problem;
+use kernproof_reference::ops::fp8::product::{Arithmetic, PROMOTED_TERMS, Weights};
+use kernproof_reference::ops::moe::tiles::Tiles;
+use kernproof_reference::{DType, Selection};
+
+use super::{Launch, Planner, int, require_aligned};
+use crate::cuda::args::{Tensor, c_struct};
+use crate::cuda::{Kernel, Target};
+use crate::unsupported;
+
+const WIDE: &str = "wide W8A8";
+const WIDE_TILE: usize = 128;
+const WIDE_SHARED_BYTES: usize = 97 << 10;
+const DENSE_TILES: Tiles = Tiles { m: 64, n: 64, k: 64, group: 8, warps: 4, stages: 4 };
+const MAX_STAGES: usize = 8;
+/// Past this, a tile's sums and fragments would take minutes to compile.
+const MAX_TILE: usize = 512;
+
+c_struct!(Args {
+    a: Tensor,
+    a_scale: Tensor,
+    /// By expert, row and column.
+    w: Tensor,
+    w_scale: Tensor,
+    bias: Tensor,
+    out: Tensor,
+    /// Absent for a dense layer.
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    topk_weights: Tensor,
+    top_k: i32,
+    /// The rows of `out`, and how many of them come from each row of `a`.
+    slots: i32,
+    slots_per_row: i32,
+    rows: i32,
+    depth: i32,
+    block_rows: i32,
+    block_depth: i32,
+    tiles_m: i32,
+    tiles_n: i32,
+    group: i32,
+    stages: i32,
+    padding: i32,
+});
+
+/// A build of the tiled kernel.
+#[derive(Clone, Copy)]
+pub struct Tiled {
+    /// What the tensor cores multiply.
+    dtype: DType,
+    has_fp8_weights: bool,
+    pub tiles: Tiles,
+}
+
+fn wide_kernel() -> Kernel {
+    Kernel {
+        name: "fp8_gemm",
+        args: Args::declaration(),
+        defines: vec![("SHARED_BYTES", WIDE_SHARED_BYTES)],
+    }
+}
+
+/// Of the tiled kernel, each kind of operands with the tiles of dense layers.
+pub fn kernels(target: &Target) -> Vec<Kernel> {
+    let kinds =
+        [DType::BF16, DType::F16].into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]);
+    let kinds = kinds.chain(target.has_fp8().then_some((DType::E4M3, true)));
+    let tiled = kinds.map(|(dtype, has_fp8_weights)| {
+        Tiled { dtype, has_fp8_weights, tiles: DENSE_TILES }.kernel()
+    });
+    tiled.chain(target.has_fp8().then(wide_kernel)).collect()
+}
+
+/// Whether tiles of this depth each lie within one scale.
+fn fits_scales(weights: &Weights, depth: usize) -> bool {
+    weights.scale.is_none()
+        || weights.block[1] >= weights.depth()
+        || weights.block[1].is_multiple_of(depth)
+}
+
+/// Adds the builds of the tiled kernel that could serve these weights.
+pub fn consider_tiled(selection: Selection, weights: &Weights, target: &Target) -> Selection {
+    let blocks = (fits_scales(weights, 32), "scale blocks whose depth is a multiple of 32");
+    match weights.arithmetic {
+        Arithmetic::W8a8 => selection.consider("tiled W8A8", &[needs_fp8(target), blocks]),
+        Arithmetic::W8a16(_) => selection.consider("tiled W8A16", &[blocks]),
+        Arithmetic::Plain => {
+            selection.consider("tiled 16-bit", &[(weights.w.dtype() != DType::F32, "bf16 or f16")])
+        }
+    }
+}
+
+fn needs_fp8(target: &Target) -> (bool, &'static str) {
+    (target.has_fp8(), "FP8 tensor cores (SM 8.9), without which W8A16 is the fallback")
+}
+
+pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
+    let Problem { a, weights, tokens, .. } = Problem::bind(&planner.call.params, &planner.inputs)?;
+    require_aligned("a", a.view, 1)?;
+    require_aligned("w", weights.w.view, 1)?;
+    let mut selection = Selection::default();
+    if weights.arithmetic == Arithmetic::W8a8 {
+        let is_aligned =
+            [a.view, weights.w.view].iter().all(|view| require_aligned("", view, 16).is_ok());
+        let has_whole_rows =
+            weights.block[0].is_multiple_of(WIDE_TILE) || weights.block[0] >= weights.rows();
+        selection = selection.consider(
+            WIDE,
+            &[
+                needs_fp8(planner.target),
+                (
+                    has_whole_rows && fits_scales(&weights, WIDE_TILE),
+                    "scale blocks in multiples of 128",
+                ),
+                (is_aligned && weights.depth() % 16 == 0, "rows in multiples of 16 bytes"),
+            ],
+        );
+    }
+    let args = Args {
+        a: planner.input("a"),
+        a_scale: planner.input("a_scale"),
+        w: planner.input("w").broadcast(),
+        w_scale: planner.input("w_scale").broadcast(),
+        bias: planner.input("bias"),
+        out: planner.output("y")?,
+        slots: int(tokens)?,
+        slots_per_row: 1,
+        ..Args::default()
+    };
+    if planner.select(consider_tiled(selection, &weights, planner.target))? != WIDE {
+        return Ok(vec![
+            Tiled::new(&weights, DENSE_TILES, planner.target)?.launch(&weights, tokens, args)?,
+        ]);
+    }
+    let (blocks, args) =
+        gridded(&weights, tokens, Tiles { m: WIDE_TILE, n: WIDE_TILE, ..DENSE_TILES }, args)?;
+    Ok(vec![Launch {
+        shared_bytes: WIDE_SHARED_BYTES,
+        ..Launch::simple(wide_kernel(), blocks, 256, &args)
+    }])
+}
+
+/// The number of blocks for so many places of tokens, and the arguments with all sizes.
+fn gridded(weights: &Weights, places: usize, tiles: Tiles, args: Args) -> Result<(usize, Args)> {
+    let (tiles_m, tiles_n) = (places.div_ceil(tiles.m), weights.rows().div_ceil(tiles.n));
+    let args = Args {
+        rows: int(weights.rows())?,
+        depth: int(weights.depth())?,
+        block_rows: int(weights.block[0])?,
+        block_depth: int(weights.block[1])?,
+        tiles_m: int(tiles_m)?,
+        tiles_n: int(tiles_n)?,
+        group: int(tiles.group)?,
+        stages: int(tiles.stages)?,
+        ..args
+    };
+    Ok((tiles_m * tiles_n, args))
+}
+
+impl Tiled {
+    /// The nearest tiles that the instructions, the scales and shared memory allow.
+    pub fn new(weights: &Weights, asked: Tiles, target: &Target) -> Result<Self> {
+        let dtype = if let Arithmetic::W8a16(dtype) = weights.arithmetic {
+            dtype
+        } else {
+            weights.w.dtype()
+        };
+        let deepest = if dtype.is_fp8() { PROMOTED_TERMS } else { MAX_TILE };
+        let depths =
+            std::iter::successors(Some(asked.k.next_power_of_two().min(deepest)), |depth| {
+                Some(depth / 2)
+            });
+        let k = depths
+            .take_while(|depth| *depth >= 32)
+            .find(|depth| fits_scales(weights, *depth))
+            .unwrap_or(32);
+        let [m, n, warps] = [(asked.m, 8, MAX_TILE), (asked.n, 16, MAX_TILE), (asked.warps, 1, 32)]
+            .map(|(size, least, most)| size.next_power_of_two().clamp(least, most));
+        let with_stages = |stages| Self {
+            dtype,
+            has_fp8_weights: weights.scale.is_some(),
+            tiles: Tiles { m, n, k, warps, stages, ..asked },
+        };
+        let mut fitting = (1..=asked.stages.clamp(1, MAX_STAGES))
+            .map(with_stages)
+            .filter(|tiled| tiled.shared_bytes() <= target.shared_bytes);
+        match fitting.next_back() {
+            Some(tiled) => Ok(tiled),
+            None => unsupported!(
+                "tiles of {m} x {n} x {k} need more shared memory than {} has",
+                target.name()
+            ),
+        }
+    }
+
+    fn shared_bytes(&self) -> usize {
+        let Tiles { m, n, k, stages, .. } = self.tiles;
+        let weight_bytes = if self.has_fp8_weights { 1 } else { 2 };
+        8 * m + stages * (m * (k * self.dtype.size() + 16) + n * (k * weight_bytes + 16))
+    }
+
+    fn kernel(&self) -> Kernel {
+        let defines = vec![
+            ("IS_BF16", usize::from(self.dtype == DType::BF16)),
+            ("FP8_TOKENS", usize::from(self.dtype.is_fp8())),
+            ("FP8_WEIGHTS", usize::from(self.has_fp8_weights)),
+            ("MAX_STAGES", MAX_STAGES),
+            ("TILE_M", self.tiles.m),
+            ("TILE_N", self.tiles.n),
+            ("TILE_K", self.tiles.k),
+            ("WARPS", self.tiles.warps),
+        ];
+        Kernel { name: "tiled_gemm", args: Args::declaration(), defines }
+    }
+
+    pub fn launch(&self, weights: &Weights, places: usize, args: Args) -> Result<Launch> {
+        let (blocks, args) = gridded(weights, places, self.tiles, args)?;
+        Ok(Launch {
+            shared_bytes: self.shared_bytes(),
+            ..Launch::simple(self.kernel(), blocks, 32 * self.tiles.warps, &args)
+        })
+    }
+}

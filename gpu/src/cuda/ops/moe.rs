@@ -1,0 +1,179 @@
+//! The fused layer: sort the slots, multiply, activate, multiply, and sum.
+
+use anyhow::{Context, Result};
+use include_dir::{Dir, include_dir};
+use kernproof_reference::ops::moe::align::room_for;
+use kernproof_reference::ops::moe::fused::{Problem, Quant};
+use kernproof_reference::ops::moe::tiles::{FileName, FileType, Operands, Tiles, TunedFile};
+use kernproof_reference::{DType, Selection};
+
+use super::linear::{self, Tiled};
+use super::{Launch, Planner, fp8_quantize, int, require_aligned, routing};
+use crate::cuda::args::{Tensor, c_struct};
+use crate::cuda::{Kernel, Target};
+
+static SHIPPED: Dir = include_dir!("$CARGO_MANIFEST_DIR/configs");
+
+c_struct!(Args {
+    from: Tensor,
+    to: Tensor,
+    topk_ids: Tensor,
+    /// The shape of `to`.
+    rows: i32,
+    width: i32,
+    top_k: i32,
+    rounds: i32,
+});
+
+pub fn kernels() -> Vec<Kernel> {
+    ["moe_activate", "moe_sum"].map(|name| Kernel::plain(name, Args::declaration())).into()
+}
+
+fn per_element(name: &'static str, args: &Args) -> Launch {
+    Launch::per_element(
+        Kernel::plain(name, Args::declaration()),
+        args.rows as usize * args.width as usize,
+        args,
+    )
+}
+
+/// The call's own tiles; else those of a file in `KERNPROOF_MOE_CONFIGS`, a shipped one, or the defaults.
+fn tiles(problem: &Problem, target: &Target) -> Result<Tiles> {
+    if let Some(tiles) = problem.settings.tiles {
+        return Ok(tiles);
+    }
+    let dtype = match problem.settings.quant {
+        Quant::None => None,
+        Quant::Fp8W8a8 => Some(FileType::Fp8W8a8),
+        Quant::Fp8W8a16 => Some(FileType::Fp8W8a16),
+    };
+    let operands = Operands::new(dtype, dtype.map(|_| problem.settings.block_shape));
+    let name = FileName {
+        experts: problem.experts,
+        width: problem.w2.depth(),
+        device: target.device.to_owned(),
+        operands,
+    };
+    let folder = std::env::var_os("KERNPROOF_MOE_CONFIGS").filter(|folder| !folder.is_empty());
+    let own = folder
+        .map(|folder| TunedFile::find(folder.as_ref(), &name))
+        .transpose()
+        .context("KERNPROOF_MOE_CONFIGS")?;
+    let shipped = SHIPPED
+        .get_file(name.to_string())
+        .and_then(|file| file.contents_utf8())
+        .map(TunedFile::parse)
+        .transpose()?;
+    match own.flatten().or(shipped).unwrap_or_default().nearest(problem.tokens) {
+        Some((batch, entry)) => {
+            Tiles::of(entry).with_context(|| format!("{name}: batch size {batch}"))
+        }
+        None => Ok(Tiles::untuned(problem.tokens, problem.experts, operands)),
+    }
+}
+
+pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = &Problem::bind(&planner.call.params, &planner.inputs)?;
+    let Problem { tokens, top_k, experts, w1, w2, x, .. } = *problem;
+    let asked = tiles(problem, planner.target)?;
+    for (name, weights) in [("w1", &w1), ("w2", &w2)] {
+        planner.select(linear::consider_tiled(Selection::default(), weights, planner.target))?;
+        require_aligned(name, weights.w.view, 1)?;
+    }
+    require_aligned("x", x.view, 1)?;
+    let (first, second) =
+        (Tiled::new(&w1, asked, planner.target)?, Tiled::new(&w2, asked, planner.target)?);
+
+    let (slots, dtype, width, hidden) = (tokens * top_k, x.dtype(), w2.depth(), w2.rows());
+    let (block_size, topk_ids) = (first.tiles.m, planner.input("topk_ids"));
+    let room = room_for(slots, experts, block_size, true);
+    let (sorted_ids, expert_ids) = (
+        planner.temporary(DType::I32, &[room])?,
+        planner.temporary(DType::I32, &[room / block_size])?,
+    );
+    let (slot_count, top_k) = (int(slots)?, int(top_k)?);
+    let mut launches = vec![routing::align_launch(&routing::Args {
+        topk_ids,
+        sorted_ids,
+        expert_ids,
+        experts: int(experts)?,
+        top_k,
+        slots: slot_count,
+        block_size: int(block_size)?,
+        room: int(room)?,
+        ..routing::Args::default()
+    })?];
+    let sorted = linear::Args {
+        sorted_ids,
+        expert_ids,
+        top_k,
+        slots: slot_count,
+        ..linear::Args::default()
+    };
+
+    let (a, a_scale) =
+        operand(planner, problem, planner.input("x"), [tokens, hidden], &mut launches)?;
+    let projected = planner.temporary(dtype, &[slots, 2 * width])?;
+    let (w, w_scale) = (planner.input("w1"), planner.input("w1_scale"));
+    launches.push(first.launch(
+        &w1,
+        room,
+        linear::Args { a, a_scale, w, w_scale, out: projected, slots_per_row: top_k, ..sorted },
+    )?);
+
+    let rounds = problem.settings.round_activation;
+    let stays_wide = !rounds && problem.settings.quant == Quant::Fp8W8a8;
+    let gated = planner.temporary(if stays_wide { DType::F32 } else { dtype }, &[slots, width])?;
+    let step = Args {
+        from: projected,
+        to: gated,
+        topk_ids,
+        rows: slot_count,
+        width: int(width)?,
+        top_k,
+        rounds: rounds.into(),
+    };
+    launches.push(per_element("moe_activate", &step));
+
+    let (a, a_scale) = operand(planner, problem, gated, [slots, width], &mut launches)?;
+    let out = planner.temporary(dtype, &[slots, hidden])?;
+    let (w, w_scale, topk_weights) =
+        (planner.input("w2"), planner.input("w2_scale"), planner.input("topk_weights"));
+    launches.push(second.launch(
+        &w2,
+        room,
+        linear::Args { a, a_scale, w, w_scale, out, topk_weights, slots_per_row: 1, ..sorted },
+    )?);
+    launches.push(per_element(
+        "moe_sum",
+        &Args {
+            from: out,
+            to: planner.output("y")?,
+            rows: int(tokens)?,
+            width: int(hidden)?,
+            ..step
+        },
+    ));
+    Ok(launches)
+}
+
+/// What a product reads in place of `x`, and its scales.
+fn operand(
+    planner: &mut Planner,
+    problem: &Problem,
+    x: Tensor,
+    shape: [usize; 2],
+    launches: &mut Vec<Launch>,
+) -> Result<(Tensor, Tensor)> {
+    let Some(quantizer) = problem.settings.quantizer() else { return Ok((x, Tensor::default())) };
+    let (q, scale) = (
+        planner.temporary(DType::E4M3, &shape)?,
+        planner.temporary(DType::F32, &quantizer.cells(shape)?.1)?,
+    );
+    launches.push(fp8_quantize::launch(
+        &quantizer,
+        shape,
+        fp8_quantize::Args { x, q, scale, ..Default::default() },
+    )?);
+    Ok((q, scale))
+}

@@ -1,0 +1,82 @@
+//! Chooses experts for tokens, and sorts the choices by expert.
+
+use anyhow::Result;
+use kernproof_reference::ops::moe::{align, route};
+
+use super::{Launch, Planner, int};
+use crate::cuda::Kernel;
+use crate::cuda::args::{Tensor, c_struct};
+use crate::unsupported;
+
+/// Each takes a word of shared memory.
+const MAX_EXPERTS: usize = 16_384;
+
+c_struct!(Args {
+    logits: Tensor,
+    bias: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    expert_map: Tensor,
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    num_padded: Tensor,
+    experts: i32,
+    top_k: i32,
+    is_sigmoid: i32,
+    renormalizes: i32,
+    routed_scale: f32,
+    slots: i32,
+    block_size: i32,
+    room: i32,
+});
+
+pub fn kernels() -> Vec<Kernel> {
+    ["moe_route", "moe_align"].map(|name| Kernel::plain(name, Args::declaration())).into()
+}
+
+fn launch(name: &'static str, blocks: usize, threads: usize, args: &Args) -> Result<Launch> {
+    if args.experts as usize > MAX_EXPERTS {
+        unsupported!("{} experts are past the kernels' limit of {MAX_EXPERTS}", args.experts);
+    }
+    let launch = Launch::simple(Kernel::plain(name, Args::declaration()), blocks, threads, args);
+    Ok(Launch { shared_bytes: 4 * args.experts as usize, ..launch })
+}
+
+pub fn route(planner: &Planner) -> Result<Vec<Launch>> {
+    let problem = route::Problem::bind(&planner.call.params, &planner.inputs)?;
+    let args = Args {
+        logits: planner.input("logits"),
+        bias: planner.input("bias"),
+        topk_ids: planner.output("topk_ids")?,
+        topk_weights: planner.output("topk_weights")?,
+        experts: int(problem.experts)?,
+        top_k: int(problem.top_k)?,
+        is_sigmoid: (problem.settings.scoring == route::Scoring::Sigmoid).into(),
+        renormalizes: problem.settings.renormalize.into(),
+        routed_scale: problem.settings.routed_scale as f32,
+        ..Args::default()
+    };
+    Ok(vec![launch("moe_route", problem.tokens, 32, &args)?])
+}
+
+pub fn align(planner: &Planner) -> Result<Vec<Launch>> {
+    let problem = align::Problem::bind(&planner.call.params, &planner.inputs)?;
+    let args = Args {
+        topk_ids: planner.input("topk_ids"),
+        expert_map: planner.input("expert_map"),
+        sorted_ids: planner.output("sorted_ids")?,
+        expert_ids: planner.output("expert_ids")?,
+        num_padded: planner.output("num_padded")?,
+        experts: int(problem.experts)?,
+        top_k: int(problem.topk_ids.view.width())?,
+        slots: int(problem.topk_ids.view.count())?,
+        block_size: int(problem.block_size)?,
+        room: int(problem.room)?,
+        ..Args::default()
+    };
+    Ok(vec![align_launch(&args)?])
+}
+
+pub fn align_launch(args: &Args) -> Result<Launch> {
+    launch("moe_align", args.experts as usize + 1, 256, args)
+}

@@ -1,0 +1,22 @@
+"""A router that passes, in plain PyTorch. Put your kernel in its place."""
+
+from typing import Any
+
+import torch
+
+import kernproof
+
+Tensors = dict[str, torch.Tensor]
+
+
+@kernproof.kernel("moe_route")
+def route(params: dict[str, Any], tensors: Tensors) -> Tensors:
+    logits = tensors["logits"].float()
+    scores = logits.softmax(1) if params["scoring"] == "softmax" else logits.sigmoid()
+    scores = scores.nan_to_num(0.0)
+    ids = (scores + tensors.get("bias", 0)).topk(params["top_k"]).indices
+    weights = scores.gather(1, ids)
+    if params["renormalize"]:
+        total = weights.sum(1, keepdim=True)
+        weights = weights / total.masked_fill(total == 0, 1)
+    return {"topk_ids": ids, "topk_weights": weights * params["routed_scale"]}

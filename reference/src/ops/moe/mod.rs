@@ -1,0 +1,8 @@
+//! Mixtures of experts: routing, sorting tokens by expert, the fused layer and its tile sizes.
+
+pub mod align;
+pub(crate) mod config;
+pub mod fused;
+mod requantize;
+pub mod route;
+pub mod tiles;

@@ -1,0 +1,180 @@
+//! `moe_route`: each token's best experts, and their weights.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::bind::{Binder, FLOAT, finite_values, require_finite};
+use crate::confusion::Confusion;
+use crate::expected::require_room;
+use crate::operation::{parse_params, required, to_params, within};
+use crate::precision::{U32, running_sum_error};
+use crate::ranking::Ranking;
+use crate::{
+    DType, Element, Expected, Fault, Inputs, Operation, Output, Params, Precision, Result, Rule,
+    Tensor,
+};
+
+pub(crate) const OPERATION: Operation = Operation {
+    name: "moe_route",
+    inputs: &["logits", "bias"],
+    outputs: &["topk_ids", "topk_weights"],
+    signature: |params, inputs| {
+        let problem = Problem::bind(params, inputs)?;
+        Ok((to_params(&problem.settings), problem.outputs().into()))
+    },
+    expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(&scope.precision),
+    confusions: &[
+        Confusion::new("renormalize-ignored", "does not divide the weights by their sum", |call| {
+            call.set("renormalize", false)
+        }),
+        Confusion::new("routed-scale-ignored", "does not multiply by `routed_scale`", |call| {
+            call.ignore_scales(&["routed_scale"])
+        }),
+        Confusion::new("expert-bias-ignored", "selects without the bias", |call| {
+            call.ignore("bias")
+        }),
+    ],
+    ..Operation::with_settings::<Settings>()
+};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Experts for each token. Required.
+    pub top_k: Option<usize>,
+    /// What turns logits into weights.
+    pub scoring: Scoring,
+    /// The chosen weights are divided by their sum, unless that is 0.
+    pub renormalize: bool,
+    /// The last factor of the weights.
+    pub routed_scale: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Scoring {
+    Softmax,
+    Sigmoid,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { top_k: None, scoring: Scoring::Softmax, renormalize: false, routed_scale: 1.0 }
+    }
+}
+
+pub struct Problem<'a> {
+    pub settings: Settings,
+    pub logits: Tensor<'a>,
+    pub bias: Option<Tensor<'a>>,
+    pub tokens: usize,
+    pub experts: usize,
+    pub top_k: usize,
+}
+
+impl<'a> Problem<'a> {
+    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
+        let settings: Settings = parse_params(params)?;
+        require_finite("routed_scale", settings.routed_scale)?;
+        let mut binder = Binder::new(inputs, OPERATION.inputs)?;
+        let (logits, bias) = (
+            binder.required("logits", FLOAT, &["M", "E"])?,
+            binder.optional("bias", &[DType::F32], &["E"])?,
+        );
+        let (tokens, experts) = (binder.size("M"), binder.width("E")?);
+        let top_k = within("top_k", required("top_k", settings.top_k)?, 1..=experts)?;
+        Ok(Self { settings, logits, bias, tokens, experts, top_k })
+    }
+
+    fn outputs(&self) -> [Output; 2] {
+        let shape = [self.tokens, self.top_k];
+        [
+            Output::indices("topk_ids", &shape),
+            Output::float("topk_weights", DType::F32, &shape).along(&["row", "column"]),
+        ]
+    }
+
+    /// A token's weight for every expert.
+    fn scores(&self, token: usize, precision: &Precision) -> Vec<Element> {
+        let logits = self.logits.row(token);
+        let top = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let sum: f64 = logits.iter().map(|logit| (logit - top).exp()).sum();
+        let score = |logit: f64| {
+            let (exact, argument) = match self.settings.scoring {
+                Scoring::Softmax => ((logit - top).exp() / sum, logit - top),
+                Scoring::Sigmoid => (1.0 / (1.0 + (-logit).exp()), logit),
+            };
+            let value = if exact.is_nan() { 0.0 } else { DType::F32.round(exact) };
+            // Past 128 the exponential is 0 or infinite in f32, however its argument is rounded.
+            let relative = 2.0 * precision.exp_error()
+                + running_sum_error(self.experts)
+                + U32 * (8.0 + 3.0 * argument.abs().min(128.0));
+            Element { value, bound: (value * relative) as f32 + f32::MIN_POSITIVE, sigma: 0.0 }
+        };
+        logits.iter().copied().map(score).collect()
+    }
+
+    /// Any choice among equal keys is right, so the weights are judged on the kernel's own choice.
+    fn expect(&self, precision: &Precision) -> Result<Vec<Expected>> {
+        let (settings, top_k, [ids, weights]) = (self.settings, self.top_k, self.outputs());
+        require_room("topk_ids", self.tokens, self.experts)?;
+        let bias =
+            self.bias.map_or(Ok(vec![0.0; self.experts]), |bias| finite_values("bias", bias))?;
+        let scores =
+            Arc::new(Vec::from_iter((0..self.tokens).map(|token| self.scores(token, precision))));
+        let key = |(score, bias): (&Element, &f64)| {
+            let value = DType::F32.round(score.value + bias);
+            Element { value, bound: score.bound + (2.0 * U32 * value.abs()) as f32, sigma: 0.0 }
+        };
+        let keys = Vec::from_iter(
+            scores.iter().map(|scores| Ranking(scores.iter().zip(&bias).map(key).collect())),
+        );
+        let best = Vec::from_iter(keys.iter().map(|keys| keys.best(top_k)));
+
+        let weights = Expected::all_rows(&weights, Rule::Values, |token, row| {
+            row.copy_from_slice(&weights_of(
+                &settings,
+                best[token].iter().map(|expert| scores[token][*expert]).collect(),
+            ));
+            Ok(())
+        })?;
+        let weights = weights.judged_by(move |token, got, returned| {
+            let chosen = returned.get("topk_ids")?.row(token);
+            let score = |expert: &f64| scores[token].get(*expert as usize).copied();
+            let due = weights_of(&settings, chosen.iter().map(score).collect::<Option<_>>()?);
+            let is_near = |at: &usize| (got[*at] - due[*at].value).abs() <= due[*at].bound.into();
+            let column = (0..top_k).find(|at| !is_near(at))?;
+            let Element { value, bound, .. } = due[column];
+            Some(Fault {
+                column,
+                what: format!(
+                    "weighs expert {} with {:e}; expected {:e} ± {bound:.1e}",
+                    chosen[column], got[column] as f32, value as f32
+                ),
+            })
+        });
+        let ids = Expected::whole(
+            &ids,
+            Rule::Values,
+            best.iter().flatten().map(|expert| *expert as f64),
+        )?;
+        Ok(vec![ids.judged_by(move |token, got, _| keys[token].fault(got, "expert")), weights])
+    }
+}
+
+fn weights_of(settings: &Settings, chosen: Vec<Element>) -> Vec<Element> {
+    let (sum, error) = chosen.iter().fold((0.0, 0.0), |(sum, error), score| {
+        (sum + score.value, error + f64::from(score.bound))
+    });
+    let (divisor, doubt) =
+        if settings.renormalize && sum != 0.0 { (sum, error / sum) } else { (1.0, 0.0) };
+    let (factor, rounding) =
+        (settings.routed_scale / divisor, 4.0 * U32 + running_sum_error(chosen.len()));
+    let weight = |Element { value, bound, .. }: &Element| {
+        let bound = (f64::from(*bound) + value * (doubt + rounding)) * factor.abs();
+        Element { value: value * factor, bound: bound as f32, sigma: 0.0 }
+    };
+    chosen.iter().map(weight).collect()
+}

@@ -1,0 +1,311 @@
+//! The tile sizes of a fused MoE kernel, and vLLM's files of tuned ones.
+
+use std::fmt;
+use std::path::Path;
+
+use schemars::JsonSchema;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use crate::error::{refuse, require};
+use crate::operation::within;
+use crate::{Error, Params, Result, typed};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// An entry of a tuned config. Other keys are ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Tiles {
+    /// Tokens in a tile.
+    #[serde(rename = "BLOCK_SIZE_M")]
+    pub m: usize,
+    /// Weight rows in a tile.
+    #[serde(rename = "BLOCK_SIZE_N")]
+    pub n: usize,
+    /// The depth of a tile.
+    #[serde(rename = "BLOCK_SIZE_K")]
+    pub k: usize,
+    /// So many tiles of tokens are taken side by side.
+    #[serde(rename = "GROUP_SIZE_M", default = "one")]
+    pub group: usize,
+    #[serde(rename = "num_warps")]
+    pub warps: usize,
+    #[serde(rename = "num_stages")]
+    pub stages: usize,
+}
+
+fn one() -> usize {
+    1
+}
+
+/// The types that files are named after. bf16 and f16 have none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum FileType {
+    Fp8W8a8,
+    Fp8W8a16,
+    Float32,
+}
+
+/// What tiles are tuned for, beside the sizes and the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operands {
+    pub dtype: Option<FileType>,
+    pub block_shape: Option<[usize; 2]>,
+}
+
+/// What a file's name says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FileName {
+    pub experts: usize,
+    pub width: usize,
+    pub device: String,
+    pub operands: Operands,
+}
+
+/// Batch sizes and their entries, in the order of the file.
+#[derive(Debug, Default)]
+pub struct TunedFile(pub Vec<(usize, Params)>);
+
+impl Tiles {
+    pub fn of(entry: &Params) -> Result<Self> {
+        typed::decode::<Self>(entry)?.validated()
+    }
+
+    pub(crate) fn validated(self) -> Result<Self> {
+        let Self { m, n, k, group, warps, stages } = self;
+        for (name, size) in [
+            ("BLOCK_SIZE_M", m),
+            ("BLOCK_SIZE_N", n),
+            ("BLOCK_SIZE_K", k),
+            ("GROUP_SIZE_M", group),
+            ("num_warps", warps),
+        ] {
+            within(name, size, 1..=1 << 16)?;
+        }
+        within("num_stages", stages, 0..=1 << 16).map(|_| self)
+    }
+
+    /// What vLLM takes without a file.
+    pub fn untuned(tokens: usize, experts: usize, operands: Operands) -> Self {
+        let step = |steps: &[(usize, usize)], beyond| {
+            steps.iter().find(|step| tokens <= step.0).map_or(beyond, |step| step.1)
+        };
+        match operands.block_shape.filter(|_| operands.is_fp8()) {
+            Some([rows, depth]) => Self {
+                m: step(&[(64, 16)], 64),
+                n: if rows % 64 == 0 { step(&[(8, 64)], rows) } else { rows },
+                k: depth,
+                group: step(&[(16, 1)], 32),
+                warps: 4,
+                stages: if rows % 64 == 0 { step(&[(4, 4)], 3) } else { 3 },
+            },
+            None => Self {
+                m: step(&[(32, 16), (96, 32), (512, 64)], 128),
+                n: step(&[(64, 64)], 128),
+                k: if operands.is_fp8() { 128 } else { step(&[(64, 128)], 64) },
+                group: if tokens / experts > 128 { 16 } else { 1 },
+                warps: step(&[(128, 4)], 8),
+                stages: step(&[(32, 4)], 3),
+            },
+        }
+    }
+
+    pub fn effective_k(&self, operands: Operands) -> usize {
+        operands.block_shape.into_iter().flatten().fold(self.k, usize::min)
+    }
+
+    /// A model of what Triton 3.9 allocates.
+    pub fn shared_bytes(&self, operands: Operands, sm: u32) -> usize {
+        let copies = if (90..120).contains(&sm) {
+            self.stages
+        } else {
+            self.stages.saturating_sub(1).max(1)
+        };
+        let element = match operands.dtype {
+            Some(FileType::Fp8W8a8) => 1,
+            Some(FileType::Float32) => 4,
+            _ => 2,
+        };
+        copies * (self.m + self.n) * self.effective_k(operands) * element
+    }
+
+    /// Why Triton's kernel cannot run with these tiles, if it cannot.
+    pub fn illegality(&self, operands: Operands, sm: u32, shared_limit: usize) -> Option<String> {
+        let (k, bytes, least) = (
+            self.effective_k(operands),
+            self.shared_bytes(operands, sm),
+            if operands.is_fp8() { 32 } else { 16 },
+        );
+        let sizes = [
+            ("BLOCK_SIZE_M", self.m),
+            ("BLOCK_SIZE_N", self.n),
+            ("BLOCK_SIZE_K", k),
+            ("num_warps", self.warps),
+        ];
+        let block = operands.block_shape.map_or(k, |shape| shape[1]);
+        Some(match sizes.iter().find(|(_, size)| !size.is_power_of_two()) {
+            Some((name, size)) => format!("`{name}` comes to {size}, which is no power of two"),
+            None if k < least => format!("`BLOCK_SIZE_K` comes to {k}; the least is {least}"),
+            None if !block.is_multiple_of(k) => {
+                format!("a K tile of {k} would span two scales in blocks of {block}")
+            }
+            None if operands.is_fp8() && sm < 89 => "FP8 needs SM 8.9".to_owned(),
+            None if bytes > shared_limit => format!(
+                "the tiles take {bytes} bytes of shared memory, and there are {shared_limit}"
+            ),
+            None => return None,
+        })
+    }
+}
+
+/// The shared memory that a block can have, where it is known.
+pub fn shared_limit(sm: u32) -> Option<usize> {
+    match sm {
+        80 => Some(166_912),
+        86 | 89 | 120..130 => Some(101_376),
+        90 | 100..110 => Some(232_448),
+        _ => None,
+    }
+}
+
+impl Operands {
+    /// A block shape with a 0 in it counts as none.
+    pub fn new(dtype: Option<FileType>, block_shape: Option<[usize; 2]>) -> Self {
+        Self { dtype, block_shape: block_shape.filter(|shape| !shape.contains(&0)) }
+    }
+
+    fn is_fp8(self) -> bool {
+        self.dtype == Some(FileType::Fp8W8a8)
+    }
+}
+
+impl fmt::Display for FileName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mut device, is_gap) =
+            (Vec::from_iter(self.device.chars()), |c: &char| c.is_whitespace() || *c == '/');
+        device.dedup_by(|a, b| is_gap(a) && is_gap(b));
+        let device = String::from_iter(device.iter().map(|c| if is_gap(c) { '_' } else { *c }));
+        let device =
+            if device.split('_').any(|word| word == "H200") { "NVIDIA_H200" } else { &device };
+        write!(f, "E={},N={},device_name={device}", self.experts, self.width)?;
+        if let Ok(Value::String(dtype)) = serde_json::to_value(self.operands.dtype) {
+            write!(f, ",dtype={dtype}")?;
+        }
+        if let Some([rows, depth]) = self.operands.block_shape {
+            write!(f, ",block_shape=[{rows},{depth}]")?;
+        }
+        f.write_str(".json")
+    }
+}
+
+impl FileName {
+    pub fn parse(name: &str) -> Result<Self> {
+        let fields = || {
+            let rest = name.strip_suffix(".json")?.strip_prefix("E=")?;
+            let (rest, block) = rest
+                .split_once(",block_shape=")
+                .map_or((rest, None), |(rest, block)| (rest, Some(block)));
+            let (rest, dtype) = rest
+                .split_once(",dtype=")
+                .map_or((rest, None), |(rest, dtype)| (rest, Some(dtype)));
+            let (sizes, device) = rest.split_once(",device_name=")?;
+            let (experts, width) = sizes.split_once(",N=")?;
+            Some((
+                experts.parse().ok()?,
+                width.parse().ok()?,
+                device,
+                dtype,
+                block.map(serde_json::from_str).transpose().ok()?,
+            ))
+        };
+        let Some((experts, width, device, dtype, block_shape)) = fields() else {
+            refuse!(
+                "the name must have the form E=256,N=512,device_name=NAME[,dtype=TYPE][,block_shape=[128,128]].json"
+            )
+        };
+        let dtype = typed::decode(Value::from(dtype))
+            .map_err(|cause| Error::new(format!("`dtype` in the name: {cause}")))?;
+        let parsed = Self {
+            experts,
+            width,
+            device: device.to_owned(),
+            operands: Operands::new(dtype, block_shape),
+        };
+        require!(
+            parsed.to_string() == name,
+            "no lookup would find this name; it would ask for {parsed}"
+        );
+        Ok(parsed)
+    }
+}
+
+impl TunedFile {
+    pub fn parse(text: &str) -> Result<Self> {
+        require!(
+            !text.starts_with('\u{feff}'),
+            "it starts with a byte-order mark, which vLLM cannot read"
+        );
+        let mut reader = serde_json::Deserializer::from_str(text);
+        let pairs = reader.deserialize_map(InOrder).and_then(|pairs| reader.end().map(|()| pairs));
+        let mut entries: Vec<(usize, Params)> = Vec::new();
+        for (key, value) in
+            pairs.map_err(|cause| Error::new(format!("not a JSON object: {cause}")))?
+        {
+            match (key.parse(), value) {
+                _ if key == "triton_version" => {}
+                (Ok(batch), _) if entries.iter().any(|entry| entry.0 == batch) => {
+                    refuse!("batch size {batch} has two entries")
+                }
+                (Ok(batch), Value::Object(entry)) => entries.push((batch, entry)),
+                (Ok(_), _) => refuse!("the entry of batch size {key} is not an object"),
+                (Err(_), _) => refuse!("key `{key}` is not a batch size"),
+            }
+        }
+        Ok(Self(entries))
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let io = |cause: std::io::Error| Error::new(cause.to_string());
+            let facts = path.metadata().map_err(io)?;
+            require!(
+                facts.is_file() && facts.len() <= MAX_FILE_BYTES,
+                "not a file of at most 1 MiB"
+            );
+            Self::parse(&std::fs::read_to_string(path).map_err(io)?)
+        };
+        read().map_err(|cause| Error::new(format!("{}: {cause}", path.display())))
+    }
+
+    /// `None` if the folder has no file of this name.
+    pub fn find(folder: &Path, name: &FileName) -> Result<Option<Self>> {
+        require!(folder.is_dir(), "{} is not a folder of tuned configs", folder.display());
+        let path = folder.join(name.to_string());
+        path.exists().then(|| Self::read(&path)).transpose()
+    }
+
+    /// Of two that are equally near, the first in the file.
+    pub fn nearest(&self, tokens: usize) -> Option<&(usize, Params)> {
+        self.0.iter().min_by_key(|(batch, _)| batch.abs_diff(tokens))
+    }
+}
+
+/// Reads an object's pairs as they stand.
+struct InOrder;
+
+impl<'de> Visitor<'de> for InOrder {
+    type Value = Vec<(String, Value)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("batch sizes and their tiles")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(
+        self,
+        mut map: A,
+    ) -> std::result::Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+    }
+}

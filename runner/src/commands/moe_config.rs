@@ -1,0 +1,54 @@
+//! Turns each entry of a user's tuned MoE config into a case, or into the reason why it is illegal.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use kernproof_cases::{Case, Catalog, ExpertLayer};
+use kernproof_reference::ops::moe::tiles::{FileName, Tiles, TunedFile, shared_limit};
+
+use crate::report::say;
+
+/// A file's name does not say these. The hidden size is two of the deepest usual tiles.
+const HIDDEN: usize = 512;
+const TOP_K: usize = 8;
+/// For a back end that names no capability, or one whose limit is unknown: the most shared memory.
+const ROOMIEST_SM: u32 = 90;
+
+pub struct Entries {
+    file: FileName,
+    tiles: Vec<Tiles>,
+    pub cases: Vec<Case>,
+}
+
+impl Entries {
+    pub fn read(path: &Path) -> Result<Self> {
+        let TunedFile(entries) = TunedFile::read(path)?;
+        let derive = || {
+            ensure!(!entries.is_empty(), "it has no entries");
+            let file = FileName::parse(&path.file_name().unwrap_or_default().to_string_lossy())?;
+            let (layer, catalog) = (
+                ExpertLayer { hidden: HIDDEN, top_k: TOP_K.min(file.experts), file },
+                Catalog::load(&[])?,
+            );
+            let one = |(batch, entry): &(usize, _)| {
+                let tiles = Tiles::of(entry).with_context(|| format!("batch size {batch}"))?;
+                Ok((tiles, layer.case(&catalog, (*batch).max(1), Some(tiles))?))
+            };
+            let (tiles, cases) = entries.iter().map(one).collect::<Result<_>>()?;
+            Ok(Self { file: layer.file, tiles, cases })
+        };
+        derive().with_context(|| path.display().to_string())
+    }
+
+    /// For each case, why its tiles are illegal, if they are.
+    pub fn illegalities(&self, capability: Option<u32>) -> Vec<Option<String>> {
+        let sm = capability.filter(|sm| shared_limit(*sm).is_some()).unwrap_or(ROOMIEST_SM);
+        let (name, limit) =
+            (format!("SM {}.{}", sm / 10, sm % 10), shared_limit(sm).unwrap_or_default());
+        say(&format!("{} entries; their legality is judged for {name}", self.tiles.len()));
+        let why = |tiles: &Tiles| {
+            Some(format!("illegal on {name}: {}", tiles.illegality(self.file.operands, sm, limit)?))
+        };
+        self.tiles.iter().map(why).collect()
+    }
+}
