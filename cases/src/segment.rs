@@ -51,10 +51,15 @@ pub struct Override {
     pub(crate) value: Value,
 }
 
+/// `dtype` is also a parameter of two planners, but as a key it is the type of the tensors.
+fn is_param(key: &str) -> bool {
+    key != "dtype" && all_params().contains_key(key)
+}
+
 impl Override {
     pub(crate) fn settings(&self) -> Value {
         match self.key.as_str() {
-            key if all_params().contains_key(key) => json!({"params": {key: self.value}}),
+            key if is_param(key) => json!({"params": {key: self.value}}),
             "head_size" => json!({"head_size": self.value, "v_head_size": null}),
             key => json!({key: self.value}),
         }
@@ -63,7 +68,7 @@ impl Override {
     pub(crate) fn concerns(&self, op: &Operation) -> bool {
         let takes = |input: &str| op.input_names().contains(&input);
         match self.key.as_str() {
-            key if all_params().contains_key(key) => op.defaults().contains_key(key),
+            key if is_param(key) => op.defaults().contains_key(key),
             _ if op.is_plain() => false,
             "page_size" => takes("k_cache") || op.defaults().contains_key("page_size"),
             "kv_dtype" | "shared_prefix" | "pool_elements_log2" => takes("k_cache"),

@@ -23,12 +23,10 @@ pub fn quantize(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let quantize::Problem { settings, x, scale, cell, scale_shape } =
         quantize::Problem::bind(params, inputs)?;
     let mut q = matrix(x, 0..x.view.rows());
-    let mut scales = quantize_cells(&mut q, &settings, cell, scale.map(values).as_deref());
+    let given = scale.map(values).unwrap_or_default();
+    let mut scales = quantize_cells(&mut q, &settings, cell, scale.map(|_| &given[..]));
     // A tensor without rows still has its one scale.
-    let empty = scale.map_or_else(
-        || scale_of(&settings, 0.0),
-        |scale| scale.to_vec().iter().sum::<f64>() as f32,
-    );
+    let empty = given.first().copied().unwrap_or(scale_of(&settings, 0.0));
     scales.resize(scale_shape.iter().product(), empty);
     Ok(vec![Written::whole("q", q.into_iter().collect()), Written::whole("scale", scales)])
 }

@@ -68,6 +68,7 @@ impl Cuda {
         let (context, real) = open_gpu(0)?;
         let target = capability.map_or(Ok(real), |capability| real.emulating(capability))?;
         ops::require_baseline(&target)?;
+        ops::check_own_configs()?;
         let (stream, compiler) = (
             context.default_stream(),
             Compiler::new()?.portable(target.capability != real.capability),

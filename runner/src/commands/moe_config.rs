@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use kernproof_cases::{Case, Catalog, ExpertLayer};
-use kernproof_reference::ops::moe::tiles::{FileName, Tiles, TunedFile, shared_limit};
+use kernproof_reference::ops::moe::tiles::{Tiles, shared_limit};
+use kernproof_reference::ops::moe::tuned::{FileName, TunedFile};
 
 use crate::report::say;
 

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_cases::{Catalog, ExpertLayer, Instance};
-use kernproof_gpu::cuda::{Cuda, Target};
+use kernproof_gpu::cuda::{Cuda, Target, check_support};
 use kernproof_reference::Params;
-use kernproof_reference::ops::moe::tiles::{FileName, FileType, Operands, Tiles};
+use kernproof_reference::ops::moe::tiles::{FileType, Operands, Tiles};
+use kernproof_reference::ops::moe::tuned::FileName;
 
 use crate::cli::Exit;
 use crate::files::AtomicFile;
@@ -81,10 +82,19 @@ pub fn execute(Subject::Moe(args): &Subject) -> Result<Exit> {
     let mut entries = Vec::new();
     for tokens in batches {
         bar.set_message(format!("{tokens} tokens"));
-        let (case, candidates) =
-            (layer.case(&catalog, tokens, None)?, candidates(tokens, &layer.file, &target));
-        let (Instance { mut memory, calls }, changes) =
-            (case.build(0)?, Vec::from_iter(candidates.iter().map(|tiles| with(*tiles))));
+        let case = layer.case(&catalog, tokens, None)?;
+        let Instance { mut memory, calls } = case.build(0)?;
+        check_support(&calls[0], &memory, &target)?;
+        // Our padded rows need a little more shared memory than Triton's.
+        let fits = |tiles: &Tiles| {
+            let mut call = calls[0].clone();
+            call.params.extend(with(*tiles));
+            check_support(&call, &memory, &target).is_ok()
+        };
+        let (candidates, unfit): (Vec<_>, Vec<_>) =
+            candidates(tokens, &layer.file, &target).into_iter().partition(fits);
+        bar.inc(unfit.len() as u64);
+        let changes = Vec::from_iter(candidates.iter().copied().map(with));
         let times = gpu.time_variants(&calls[0], &mut memory, &changes, || {
             bar.inc(1);
             ensure!(!interrupted(), "interrupted");
@@ -101,7 +111,8 @@ pub fn execute(Subject::Moe(args): &Subject) -> Result<Exit> {
             }
             Ok(record.ms.filter(|_| record.status == Status::Pass))
         };
-        let default = judged(candidates[0])?.map(|ms| (candidates[0], ms));
+        let untuned = Tiles::untuned(tokens, args.experts, operands);
+        let default = judged(untuned)?.map(|ms| (untuned, ms));
         let best = fastest_right(candidates.iter().copied().zip(times).collect(), judged)
             .with_context(|| format!("{tokens} tokens"))?;
         let (tiles @ Tiles { m, n, k, group, warps, stages }, ms) =

@@ -29,6 +29,8 @@ use kernproof_reference::call::Call;
 use kernproof_reference::ops::pages::KvLayout;
 use kernproof_reference::{DType, Inputs, Memory, Selection, View};
 
+pub use moe::check_own_configs;
+
 use super::args::{self, Tensor};
 use super::{Kernel, Target};
 use crate::unsupported;

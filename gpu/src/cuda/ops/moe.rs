@@ -1,10 +1,13 @@
 //! The fused layer: sort the slots, multiply, activate, multiply, and sum.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
 use kernproof_reference::ops::moe::align::room_for;
 use kernproof_reference::ops::moe::fused::{Problem, Quant};
-use kernproof_reference::ops::moe::tiles::{FileName, FileType, Operands, Tiles, TunedFile};
+use kernproof_reference::ops::moe::tiles::{FileType, Operands, Tiles};
+use kernproof_reference::ops::moe::tuned::{FileName, TunedFile};
 use kernproof_reference::{DType, Selection};
 
 use super::linear::{self, Tiled};
@@ -37,6 +40,28 @@ fn per_element(name: &'static str, args: &Args) -> Launch {
     )
 }
 
+fn own_folder() -> Option<PathBuf> {
+    std::env::var_os("KERNPROOF_MOE_CONFIGS").filter(|folder| !folder.is_empty()).map(PathBuf::from)
+}
+
+/// A bad folder or file is the user's to mend, and must not show as a kernel's crash.
+pub fn check_own_configs() -> Result<()> {
+    own_folder().map_or(Ok(()), |folder| check_configs(&folder)).context("KERNPROOF_MOE_CONFIGS")
+}
+
+fn check_configs(folder: &Path) -> Result<()> {
+    for entry in folder.read_dir().with_context(|| folder.display().to_string())? {
+        let entry = entry?;
+        if FileName::parse(&entry.file_name().to_string_lossy()).is_ok() {
+            for (batch, tiles) in TunedFile::read(&entry.path())?.0 {
+                Tiles::of(&tiles)
+                    .with_context(|| format!("{}: batch size {batch}", entry.path().display()))?;
+            }
+        }
+    }
+    Ok(())
+}
+
 /// The call's own tiles; else those of a file in `KERNPROOF_MOE_CONFIGS`, a shipped one, or the defaults.
 fn tiles(problem: &Problem, target: &Target) -> Result<Tiles> {
     if let Some(tiles) = problem.settings.tiles {
@@ -54,11 +79,7 @@ fn tiles(problem: &Problem, target: &Target) -> Result<Tiles> {
         device: target.device.to_owned(),
         operands,
     };
-    let folder = std::env::var_os("KERNPROOF_MOE_CONFIGS").filter(|folder| !folder.is_empty());
-    let own = folder
-        .map(|folder| TunedFile::find(folder.as_ref(), &name))
-        .transpose()
-        .context("KERNPROOF_MOE_CONFIGS")?;
+    let own = own_folder().map(|folder| TunedFile::find(&folder, &name)).transpose()?;
     let shipped = SHIPPED
         .get_file(name.to_string())
         .and_then(|file| file.contents_utf8())
@@ -176,4 +197,21 @@ fn operand(
         fp8_quantize::Args { x, q, scale, ..Default::default() },
     )?);
     Ok((q, scale))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_folder_of_configs_is_refused_by_name() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("notes.txt"), "no config").unwrap();
+        check_configs(folder.path()).unwrap();
+        assert!(check_configs(&folder.path().join("missing")).is_err());
+
+        std::fs::write(folder.path().join("E=8,N=64,device_name=A.json"), r#"{"4": {}}"#).unwrap();
+        let refusal = format!("{:#}", check_configs(folder.path()).unwrap_err());
+        assert!(refusal.contains("device_name=A.json: batch size 4: missing field"), "{refusal}");
+    }
 }

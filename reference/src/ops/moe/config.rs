@@ -3,7 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::tiles::{FileName, FileType, Operands, Tiles, TunedFile, shared_limit};
+use super::tiles::{FileType, Operands, Tiles, shared_limit};
+use super::tuned::{FileName, TunedFile};
 use crate::error::refuse;
 use crate::operation::{required, to_params, within};
 use crate::plain::Question;

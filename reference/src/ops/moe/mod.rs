@@ -6,3 +6,4 @@ pub mod fused;
 mod requantize;
 pub mod route;
 pub mod tiles;
+pub mod tuned;
