@@ -43,8 +43,18 @@ impl Case {
         self.settings.step_names(self.op)
     }
 
+    /// The runs that `then` puts into one process, each as a case of its own.
+    pub fn runs(&self) -> Vec<Self> {
+        let runs = self.settings.runs().unwrap_or_else(|_| vec![self.settings.clone()]);
+        runs.into_iter().map(|settings| self.changed(settings)).collect()
+    }
+
     pub fn tags(&self) -> Vec<Tag> {
-        Tag::ALL.into_iter().filter(|tag| tag.lifted(self).settings != self.settings).collect()
+        let runs = self.runs();
+        Tag::ALL
+            .into_iter()
+            .filter(|tag| runs.iter().any(|run| tag.lifted(run).settings != run.settings))
+            .collect()
     }
 
     /// The same case with these parameters replaced.
@@ -55,6 +65,9 @@ impl Case {
             .steps
             .iter_mut()
             .for_each(|step| step.params.retain(|key, _| !params.contains_key(key)));
+        let later =
+            settings.then.iter_mut().filter_map(|change| change.get_mut("params")?.as_object_mut());
+        later.for_each(|changed| changed.retain(|key, _| !params.contains_key(key)));
         self.changed(settings)
     }
 

@@ -15,6 +15,9 @@ use crate::{Case, Model, Tier, pattern};
 
 static SUITES: Dir = include_dir!("$CARGO_MANIFEST_DIR/suites");
 
+/// In an id, the variants after this word change the case for one more run.
+pub(crate) const THEN: &str = "then";
+
 #[derive(Default)]
 pub struct Catalog {
     pub(crate) segments: Vec<Segment>,
@@ -115,13 +118,24 @@ impl Catalog {
             bail!("an id has the form operation/geometry/shape/variant.../input");
         };
         let op = Operation::named(op)?.name();
-        let middle = variants.iter().map(|name| ("variant", name));
-        let named = [("geometry", geometry), ("shape", shape)].into_iter().chain(middle);
-        let (mut merged, mut built_in) = (Value::Object(Default::default()), true);
-        for (kind, name) in named.chain([("input", input)]) {
-            let (settings, embedded) = self.segment(file, kind, name)?;
-            merge(&mut merged, settings);
-            built_in &= embedded;
+        let (mut runs, mut built_in) = (Vec::new(), true);
+        for (run, variants) in variants.split(|name| *name == THEN).enumerate() {
+            let mut named = Vec::from_iter(variants.iter().map(|name| ("variant", name)));
+            if run == 0 {
+                named.splice(..0, [("geometry", geometry), ("shape", shape)]);
+                named.push(("input", input));
+            }
+            let mut merged = Value::Object(Default::default());
+            for (kind, name) in named {
+                let (settings, embedded) = self.segment(file, kind, name)?;
+                merge(&mut merged, settings);
+                built_in &= embedded;
+            }
+            runs.push(merged);
+        }
+        let mut merged = runs.remove(0);
+        if !runs.is_empty() {
+            merged[THEN] = runs.into();
         }
         let settings = Settings::parse(merged)?;
         settings.validate(op)?;

@@ -13,6 +13,12 @@ const STEER: f64 = 16.0;
 /// Runs of keys lie 0 to 3 steps below the first run: some clearly faint, some borderline.
 const TERRACE_KEYS: usize = 128;
 const TERRACE_STEP: f64 = 1.0;
+/// These keys are as high as the first run, and this query of head 0 sees no steps. How much they keep
+/// from being skipped depends on the size of the tiles.
+const RAISED_KEYS: std::ops::Range<usize> = 192..224;
+const LEVEL_QUERY: usize = 17;
+/// The keys that `falloff` spares.
+const LEADING_KEYS: usize = 32;
 /// The standard deviation of stale values, against 1 for live ones.
 pub const STALE_SPREAD: f64 = 100.0;
 
@@ -68,6 +74,7 @@ impl<'a> Designer<'a> {
             | Design::Spikes => {}
             Design::Flat => row.fill(0.0),
             Design::Sunk => row[0] = steer(-self.settings.depth),
+            Design::Terraced if (place.token, place.head) == (LEVEL_QUERY, 0) => row[0] = 0.0,
             Design::Terraced => row[0] = steer(-TERRACE_STEP * STEER),
             Design::Ladder => {
                 let (top, random) =
@@ -83,6 +90,7 @@ impl<'a> Designer<'a> {
         self.stream(1, place).fill(1.0, row);
         match self.settings.design {
             Design::Sunk => row[0] = STEER,
+            Design::Terraced if RAISED_KEYS.contains(&place.token) => row[0] = 0.0,
             Design::Terraced => {
                 row[0] = ((place.token / TERRACE_KEYS) * (1 + place.head % 2) % 4) as f64
             }
@@ -98,12 +106,14 @@ impl<'a> Designer<'a> {
 
     pub fn value(&self, place: Place, row: &mut [f64]) {
         let (random, rung) = (self.stream(2, place), self.rung(place));
+        let falloff = if place.token < LEADING_KEYS { 1.0 } else { self.settings.falloff };
+        let magnitude = self.settings.magnitude * falloff;
         if self.settings.design != Design::Flat && rung.is_none() {
-            return random.fill(1.0, row);
+            return random.fill(magnitude, row);
         }
         for (channel, x) in row.iter_mut().enumerate() {
             let owned = rung.is_none_or(|rung| channel % RUNGS == rung);
-            *x = if owned { 1.0 + random.uniform(channel) } else { 0.0 };
+            *x = if owned { (1.0 + random.uniform(channel)) * magnitude } else { 0.0 };
         }
     }
 
@@ -136,6 +146,13 @@ impl<'a> Designer<'a> {
         let window =
             usize::try_from(self.attention.window_left).map_or(usize::MAX, |left| left + 1);
         libm::log(lengths.k.min(window).max(1) as f64)
+    }
+
+    /// Where a query stands among the keys of its sequence.
+    pub fn position(&self, place: Place) -> i64 {
+        let Lengths { q, k } = self.lengths[place.sequence];
+        place.token as i64
+            + if self.attention.causal_align == Align::TopLeft { 0 } else { k as i64 - q as i64 }
     }
 
     /// The keys of a sequence that tower over the rest, for its first KV head.

@@ -21,21 +21,23 @@ impl Plan {
         element_count(shape)?;
         let mut view = View::packed(0, GUARD_BYTES, dtype, shape);
         let rank = shape.len();
-        match strides {
-            Strides::Padded | Strides::PaddedRows
-                if rank >= 3 || (rank == 2 && strides == Strides::PaddedRows) =>
-            {
-                for axis in (0..rank - 1).rev() {
-                    let padding = PAD_ELEMENTS * (1 + (variety + axis) % 3);
-                    view.strides[axis] = view.strides[axis + 1] * shape[axis + 1] + padding;
-                }
-            }
+        let is_padded = match strides {
+            Strides::Padded => rank >= 3,
+            Strides::PaddedRows | Strides::Mixed => rank >= 2,
+            _ => false,
+        };
+        let kinds = if strides == Strides::Mixed { 16 } else { 3 };
+        // From the innermost axis outward.
+        let mut axes = Vec::from_iter((0..rank).rev());
+        if rank >= 3
+            && (strides == Strides::Transposed || (strides == Strides::Mixed && variety % 2 == 1))
+        {
             // The token axis and the head axis trade places.
-            Strides::Transposed if rank >= 3 => {
-                view.strides[rank - 3] = shape[rank - 1];
-                view.strides[rank - 2] = shape[rank - 1] * shape[rank - 3];
-            }
-            _ => {}
+            axes.swap(1, 2);
+        }
+        for pair in axes.windows(2) {
+            let padding = usize::from(is_padded) * PAD_ELEMENTS * (1 + (variety + pair[1]) % kinds);
+            view.strides[pair[1]] = view.strides[pair[0]] * shape[pair[0]] + padding;
         }
         Ok(Self { view })
     }
@@ -51,7 +53,9 @@ impl Plan {
         let ends = view.shape.iter().zip(&view.strides).map(|(size, stride)| size * stride);
         let bytes = ends.max().unwrap_or(1) * view.dtype.size();
         let pitch = view.strides.first().unwrap_or(&1) * view.dtype.size();
-        view.buffer = match used {
+        // Entries that interleave cannot be left out.
+        let is_outermost = view.strides.iter().max() == view.strides.first();
+        view.buffer = match used.filter(|_| is_outermost) {
             Some(used) => {
                 memory.add_guarded(bytes, used.iter().map(|r| r.start * pitch..r.end * pitch))?
             }

@@ -12,7 +12,7 @@ pub struct Paging {
     pub page_size: usize,
     /// The pages of each sequence, in order.
     pub tables: Vec<Vec<usize>>,
-    /// Every page that exists. The first is page 0, which no sequence has.
+    /// Every page that exists. No sequence has the first, which is page 0 unless the ids were traded.
     pub pages: Vec<Page>,
     /// The ids of those pages.
     pub resident: Vec<Range<usize>>,
@@ -75,6 +75,23 @@ impl Paging {
             }
         }
         Self { page_size, tables, resident: vec![0..1, 1..pages.len()], pages }
+    }
+
+    /// If `is_wanted`, page 0 trades ids with the first page in use.
+    pub fn with_page_zero(mut self, is_wanted: bool) -> Self {
+        if let Some(&first) = self.tables.iter().flatten().next().filter(|_| is_wanted) {
+            let ids = self.pages.iter_mut().map(|page| &mut page.id);
+            for id in ids.chain(self.tables.iter_mut().flatten()) {
+                *id = if *id == first {
+                    0
+                } else if *id == 0 {
+                    first
+                } else {
+                    *id
+                };
+            }
+        }
+        self
     }
 
     /// The tables side by side, with a spare column, and how many columns that makes.

@@ -6,10 +6,10 @@ use serde_json::Value;
 pub const MAX_CASES: usize = 100_000;
 const MAX_ID_BYTES: usize = 2000;
 
-/// Every combination of the alternatives, leftmost slowest.
-pub fn expand(pattern: &str) -> Result<Vec<String>> {
+/// The pattern as a run of choices. Plain text is a choice of one.
+pub fn choices(pattern: &str) -> Result<Vec<Vec<&str>>> {
     ensure!(pattern.len() <= MAX_ID_BYTES, "an id is past the limit of {MAX_ID_BYTES} bytes");
-    let (mut ids, mut rest) = (vec![String::new()], pattern);
+    let (mut choices, mut rest) = (Vec::new(), pattern);
     while !rest.is_empty() {
         let (text, alternatives, after) = match rest.split_once('{') {
             None => (rest, "", ""),
@@ -19,14 +19,20 @@ pub fn expand(pattern: &str) -> Result<Vec<String>> {
             },
         };
         ensure!(!text.contains('}'), "`{pattern}` has a `}}` that was not opened");
-        let alternatives: Vec<&str> = alternatives.split(',').map(str::trim).collect();
-        let count = ids.len() * alternatives.len();
-        ensure!(count <= MAX_CASES, "`{pattern}` is past the limit of {MAX_CASES} cases");
-        let longer = |id| alternatives.iter().map(move |choice| format!("{id}{text}{choice}"));
-        ids = ids.iter().flat_map(longer).collect();
+        choices.extend([vec![text], alternatives.split(',').map(str::trim).collect()]);
         rest = after;
     }
-    Ok(ids)
+    Ok(choices)
+}
+
+/// Every combination of the alternatives, leftmost slowest.
+pub fn expand(pattern: &str) -> Result<Vec<String>> {
+    choices(pattern)?.iter().try_fold(vec![String::new()], |ids, alternatives| {
+        let count = ids.len() * alternatives.len();
+        ensure!(count <= MAX_CASES, "`{pattern}` is past the limit of {MAX_CASES} cases");
+        let longer = |id| alternatives.iter().map(move |choice| format!("{id}{choice}"));
+        Ok(ids.iter().flat_map(longer).collect())
+    })
 }
 
 /// The numbers that `name` has in place of the template's `<placeholders>`.

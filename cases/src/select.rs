@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use anyhow::{Context, Result, bail};
 use kernproof_reference::{Operation, typed};
 
+use crate::catalog::THEN;
 use crate::filter::Filter;
 use crate::segment::hides;
 use crate::{Case, Catalog, Override, Tier, Workload, pattern};
@@ -26,10 +27,7 @@ impl Catalog {
                 if let Some(higher) = outside.iter().map(|(case, _)| case.tier).min() {
                     bail!("`{text}` matches no case in {tier}; try --tier {higher}");
                 }
-                unlisted.push(
-                    self.case("the command line", text)
-                        .map_err(|cause| self.no_match(text, cause))?,
-                );
+                unlisted.push(self.unlisted(text).map_err(|cause| self.no_match(text, cause))?);
             }
             inside.into_iter().for_each(|(_, chosen)| *chosen = true);
         }
@@ -74,6 +72,21 @@ impl Catalog {
         Ok(derived)
     }
 
+    /// Each variant in the id, and the case that is left without it, where that is one.
+    pub fn without_each_variant(&self, case: &Case) -> Vec<(String, Case)> {
+        let names = Vec::from_iter(case.id.split('/'));
+        let without = |at: usize| {
+            let id = [&names[..at], &names[at + 1..]].concat().join("/");
+            Some((names[at].to_owned(), self.case(&case.file, &id).ok()?))
+        };
+        (3..names.len() - 1).filter(|at| names[*at] != THEN).filter_map(without).collect()
+    }
+
+    /// The case of an id, whether or not a suite lists it.
+    pub fn unlisted(&self, id: &str) -> Result<Case> {
+        self.case("the command line", id)
+    }
+
     fn id_with(&self, case: &Case, id: String, set: &Override) -> Result<String> {
         if !case.steps().into_iter().flat_map(Operation::named).any(|op| set.concerns(op)) {
             return Ok(id);
@@ -89,10 +102,11 @@ impl Catalog {
 
         // The new variant takes the place of the last one that it makes void.
         let mut names: Vec<&str> = id.split('/').collect();
+        let before_input = names.iter().position(|name| *name == THEN).unwrap_or(names.len() - 1);
         let is_void = |name: &str| variant(name).is_some_and(|earlier| hides(&settings, &earlier));
-        let voided: Vec<usize> = (3..names.len() - 1).filter(|at| is_void(names[*at])).collect();
+        let voided: Vec<usize> = (3..before_input).filter(|at| is_void(names[*at])).collect();
         let without_void = |at: &usize| !voided.contains(at);
-        let before_input = names.len() - 1;
+
         let join = |names: &[&str]| {
             (0..names.len()).filter(without_void).map(|at| names[at]).collect::<Vec<_>>().join("/")
         };

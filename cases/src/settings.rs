@@ -10,6 +10,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::segment::merge;
+
 /// These parameters come from the settings `page_size`, `head_size` and `kv_heads`.
 const SETTINGS_AS_PARAMS: [&str; 3] = ["page_size", "head_size", "num_kv_heads"];
 const MAX_WIDTH: usize = 1 << 16;
@@ -24,6 +26,11 @@ pub struct Settings {
     pub decode_steps: usize,
     /// The steps are captured in CUDA graphs, then replayed so many times with other lengths.
     pub replays: usize,
+    /// The case runs again in the same process for each of these changes, which add up.
+    #[schemars(with = "Vec<Settings>")]
+    pub then: Vec<Params>,
+    /// Another number draws other values.
+    pub draw: usize,
     /// The steps are those of a whole sparse layer.
     pub whole_layer: bool,
     /// The steps write and read two attention layers in a pool that they share with `states`.
@@ -72,14 +79,24 @@ pub struct Settings {
     pub page_size: Option<usize>,
     pub page_padding: usize,
     pub shared_prefix: usize,
+    /// The first page in use is page 0.
+    pub page_zero: bool,
     pub pool_elements_log2: Option<u32>,
     pub unused: Unused,
+    /// Keys and relative logits that no query sees count as unused.
+    pub evicted: bool,
+    /// Every tensor ends at an unmapped page.
+    pub fenced: bool,
     pub holes: bool,
     pub lists: Lists,
 
     pub design: Design,
     pub spread: f64,
     pub depth: f64,
+    /// Multiplies V, or the rows of a latent cache.
+    pub magnitude: f64,
+    /// Multiplies V from key 32 on.
+    pub falloff: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -125,6 +142,8 @@ pub enum Strides {
     PaddedRows,
     Transposed,
     Fused,
+    /// No two tensors have the same padding, and every other one is transposed.
+    Mixed,
 }
 
 /// What lies in memory that a call must not use.
@@ -159,6 +178,8 @@ pub enum Routing {
     Same,
     /// Some ids are -1, and all of some tokens'.
     Dropped,
+    /// Only the first and the last eight tokens have experts.
+    Ends,
 }
 
 /// How the live entries of a list of keys are told from the others.
@@ -181,6 +202,8 @@ impl Default for Settings {
             steps: Vec::new(),
             decode_steps: 0,
             replays: 0,
+            then: Vec::new(),
+            draw: 0,
             whole_layer: false,
             hybrid: false,
             states: Vec::new(),
@@ -220,13 +243,18 @@ impl Default for Settings {
             strides: Strides::Packed,
             page_size: None,
             shared_prefix: 0,
+            page_zero: false,
             pool_elements_log2: None,
             unused: Unused::Stale,
+            evicted: false,
+            fenced: false,
             holes: false,
             lists: Lists::Packed,
             design: Design::Normal,
             spread: 1.0,
             depth: 24.0,
+            magnitude: 1.0,
+            falloff: 1.0,
         }
     }
 }
@@ -265,6 +293,8 @@ impl Settings {
             ("stream", settings.stream.unwrap_or(1), 1, MAX_TOKENS),
             ("page_padding", settings.page_padding, 0, 1 << 30),
             ("replays", settings.replays, 0, 16),
+            ("then", settings.then.len(), 0, 16),
+            ("draw", settings.draw, 0, MAX_TOKENS),
             ("steps", settings.steps.len(), 0, 64),
             ("decode_steps", settings.decode_steps, 0, 256),
         ] {
@@ -295,8 +325,24 @@ impl Settings {
         Ok(())
     }
 
+    /// The settings of the first run, and of each one that `then` adds.
+    pub fn runs(&self) -> Result<Vec<Self>> {
+        let mut runs = vec![Self { then: Vec::new(), ..self.clone() }];
+        for change in &self.then {
+            ensure!(!change.contains_key("then"), "`then` cannot be nested");
+            let mut table = serde_json::to_value(&runs[runs.len() - 1])?;
+            merge(&mut table, Value::Object(change.clone()));
+            runs.push(Self::parse(table).context("`then`")?);
+        }
+        Ok(runs)
+    }
+
     /// Checks the settings of a whole case.
     pub fn validate(&self, op: &str) -> Result<()> {
+        self.runs()?.iter().try_for_each(|run| run.validate_run(op))
+    }
+
+    fn validate_run(&self, op: &str) -> Result<()> {
         let Self { q_heads, kv_heads, .. } = self;
         ensure!(
             q_heads % kv_heads == 0,

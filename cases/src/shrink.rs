@@ -15,7 +15,13 @@ impl Case {
 
     /// Cases that are smaller or plainer in one respect, the largest steps first.
     pub fn simpler(&self) -> Vec<Self> {
-        let mut found = batches(&self.settings);
+        let shorter = |runs: usize| Settings {
+            then: self.settings.then[..runs].to_vec(),
+            ..self.settings.clone()
+        };
+        let mut found = Vec::from_iter((0..self.settings.then.len()).map(shorter));
+        found.extend(self.runs().into_iter().skip(1).map(|run| run.settings));
+        found.extend(batches(&self.settings));
         found.extend(plainer(&self.settings));
         found.extend(narrower(&self.settings));
         found.retain(|settings| *settings != self.settings && settings.validate(self.op).is_ok());
@@ -34,16 +40,21 @@ impl Case {
         Ok(toml::Table::try_from(changed)?)
     }
 
-    /// A suite file that holds a case from [`Self::renamed_for_shrinking`].
-    pub fn to_suite(&self) -> Result<String> {
+    /// A suite file that holds this case under its id, on which its values depend. `None` if
+    /// that id is made of the user's segments.
+    pub fn to_suite(&self) -> Result<Option<String>> {
+        let listed = format!("[[cases]]\nids = [\"{}\"]\n", self.id);
+        if self.id != self.renamed_for_shrinking().id {
+            return Ok(self.built_in.then(|| format!("version = 1\n\n{listed}")));
+        }
         let lines: String = self
             .settings_table()?
             .iter()
             .map(|(key, value)| format!("{key} = {value}\n"))
             .collect();
-        let rest =
-            format!("[shape.shrunk]\n[input.shrunk]\n\n[[cases]]\nids = [\"{}\"]\n", self.id);
-        Ok(format!("version = 1\n\n[geometry.shrunk]\n{lines}\n{rest}"))
+        Ok(Some(format!(
+            "version = 1\n\n[geometry.shrunk]\n{lines}\n[shape.shrunk]\n[input.shrunk]\n\n{listed}"
+        )))
     }
 }
 

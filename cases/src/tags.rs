@@ -20,16 +20,18 @@ pub enum Tag {
     Lossy,
     Streamed,
     Graph,
+    Fenced,
 }
 
 impl Tag {
-    pub(crate) const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 7] = [
         Self::StaleMemory,
         Self::OddStrides,
         Self::HugeOffsets,
         Self::Lossy,
         Self::Streamed,
         Self::Graph,
+        Self::Fenced,
     ];
 
     /// Completes "right, but ...", for a kernel that fails only with this demand.
@@ -41,6 +43,9 @@ impl Tag {
                 "not when the tokens arrive in pieces (if it keeps no state, declare supports stream None)"
             }
             Self::Graph => "not when it is replayed from a CUDA graph with other lengths",
+            Self::Fenced => {
+                "reads past the end of a tensor, which faults where an unmapped page follows"
+            }
             Self::HugeOffsets => "fails on offsets past 2^31",
             Self::Lossy => {
                 "not when it should quantize or sparsify (if it cannot, declare supports lossy false)"
@@ -56,6 +61,7 @@ impl Tag {
             Self::OddStrides => case.changed(Settings { strides: Strides::Packed, ..settings }),
             Self::HugeOffsets => case.changed(Settings { pool_elements_log2: None, ..settings }),
             Self::Streamed => case.changed(Settings { stream: None, ..settings }),
+            Self::Fenced => case.changed(Settings { fenced: false, ..settings }),
             Self::Graph => case.changed(Settings { replays: 0, ..settings }),
             Self::Lossy => {
                 let steps: Vec<_> = case.steps().into_iter().flat_map(Operation::named).collect();

@@ -33,6 +33,7 @@ __device__ inline void store(float x, const Tensor& t, long long i, long long j 
     if (t.dtype == BF16) *(unsigned short*)at = pack_bf16(x, 0.0f);
     else if (t.dtype == F16) *(unsigned short*)at = pack_f16(x, 0.0f);
     else if (t.dtype == E4M3) *at = encode(saturate(x, E4M3_FORMAT), E4M3_FORMAT);
+    else if (t.dtype == E4M3FNUZ) *at = encode(saturate(x, E4M3FNUZ_FORMAT), E4M3FNUZ_FORMAT);
     else if (t.dtype == E5M2) *at = encode(saturate(x, E5M2_FORMAT), E5M2_FORMAT);
     else *(float*)at = x;
 }

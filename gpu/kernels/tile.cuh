@@ -24,15 +24,16 @@ template <int THREADS, bool GAPS = false, int ROWS, int WIDTH>
 __device__ inline void load_tile(Tile<ROWS, WIDTH>& tile, const char* const (&rows)[ROWS], int dtype,
                                  int width) {
     const int first_row = threadIdx.x / 8, first_column = threadIdx.x % 8 * 8;
-    if (dtype == E4M3 || dtype == E5M2) {
+    if (dtype == E4M3 || dtype == E4M3FNUZ || dtype == E5M2) {
 #pragma unroll 1
         for (int row = first_row; row < ROWS; row += THREADS / 8) {
 #pragma unroll 1
             for (int column = first_column; column < WIDTH; column += 64) {
                 const bool exists = column < width && (!GAPS || rows[row]);
                 const uint2 codes = exists ? *(const uint2*)(rows[row] + column) : uint2{0, 0};
-                *(uint4*)&tile.at[row][column] =
-                    dtype == E4M3 ? widen_fp8(codes, E4M3_FORMAT) : widen_fp8(codes, E5M2_FORMAT);
+                *(uint4*)&tile.at[row][column] = dtype == E4M3   ? widen_fp8(codes, E4M3_FORMAT)
+                                                 : dtype == E5M2 ? widen_fp8(codes, E5M2_FORMAT)
+                                                                 : widen_fp8(codes, E4M3FNUZ_FORMAT);
             }
         }
         return;

@@ -186,8 +186,10 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void tiled_gemm(const Args a
 #pragma unroll
         for (int j = 0; j < 2 * FRAGMENTS_N; ++j) {
             const int row = first_row + own_row + 8 * j + lane / 4;
-            if (row < args.rows)
-                store_biased(sums[j / 2][i / 2][j % 2 * 2 + i % 2] * weight, args.bias, args.out, slot, row);
+            if (row >= args.rows) continue;
+            const float bias = args.expert_bias.data ? load(args.expert_bias, expert, row) : 0.0f;
+            const float sum = sums[j / 2][i / 2][j % 2 * 2 + i % 2] + bias;
+            store_biased(sum * weight, args.bias, args.out, slot, row);
         }
     }
 }

@@ -6,6 +6,8 @@ from typing import Any, BinaryIO
 
 import torch
 
+from ._fence import fenced
+
 POISON = 0xFF
 DTYPES = {
     "f64": torch.float64,
@@ -13,6 +15,7 @@ DTYPES = {
     "f16": torch.float16,
     "bf16": torch.bfloat16,
     "e4m3": torch.float8_e4m3fn,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
     "e5m2": torch.float8_e5m2,
     "i64": torch.int64,
     "i32": torch.int32,
@@ -27,18 +30,23 @@ class Buffer:
 
     def __init__(self, shape: dict[str, Any], stream: BinaryIO) -> None:
         self._size: int = shape["bytes"]
+        self._is_fenced: bool = shape.get("fenced", False)
         self._extents = [slice(start, end) for start, end in shape["extents"]]
         self._received = [_receive(stream, part.stop - part.start) for part in self._extents]
 
     def place(self, device: torch.device) -> None:
-        if len(self._extents) == 1 and len(self._received[0]) == self._size:
-            self._working: torch.Tensor = self._received[0].to(device, copy=True)
+        if self._is_fenced:
+            self._working: torch.Tensor = fenced(self._size, device)
+        elif len(self._extents) == 1 and len(self._received[0]) == self._size:
+            self._working = self._received[0].to(device, copy=True)
             return
-        if device.type == "cpu":
+        elif device.type == "cpu":
             # A huge pool costs only the pages that are touched.
             self._working = torch.frombuffer(mmap.mmap(-1, self._size), dtype=torch.uint8)
         else:
-            self._working = torch.full((self._size,), POISON, dtype=torch.uint8, device=device)
+            self._working = torch.empty(self._size, dtype=torch.uint8, device=device)
+        if device.type != "cpu":
+            self._working.fill_(POISON)
         self.replace(self)
 
     def replace(self, earlier: "Buffer") -> None:

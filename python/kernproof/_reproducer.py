@@ -19,7 +19,12 @@ _KERNELS: dict[tuple[str, str], tuple[Any, str | None]] = {}
 
 
 def _kernel(op: str, device: str | None = None, **declared: Any) -> Any:
-    return lambda function: _KERNELS.setdefault((op, function.__name__), (function, device))[0]
+    def register(function: Any) -> Any:
+        # The adapter's own function comes after one of the same name that it imports.
+        _KERNELS[op, function.__name__] = function, device
+        return function
+
+    return register
 
 
 # The adapter below imports this stand-in, and through it any ready adapter that is installed.
@@ -33,6 +38,7 @@ _stand_in.__path__ = list(_installed.submodule_search_locations or []) if _insta
 _HEADER, _BLOB = zlib.decompress(base64.b64decode("DATA")).split(b"\n", 1)
 CALL = json.loads(_HEADER)
 _TYPES = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat16", "u8": "uint8"}
+_TYPES |= {"e4m3fnuz": "float8_e4m3fnuz"}
 _TYPES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "i64": "long", "i32": "int"}
 
 

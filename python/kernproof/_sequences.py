@@ -49,13 +49,16 @@ def sequences(params: dict[str, Any], tensors: "dict[str, Tensor]") -> Iterator[
         visible = (distance >= 0) | (not params["causal"])
         for window, sign in (params["window_left"], 1), (params["window_right"], -1):
             visible &= (sign * distance <= window) | (window < 0)
+        # A key that no query sees may lie in an evicted page, and hold anything.
+        if not (seen := visible.any(dim=0)[:, None]).all():
+            k, v = (torch.where(seen, x, x.new_zeros(())) for x in (k, v))
 
         bias = None
         if "rel_logits" in tensors:
             logits = tensors["rel_logits"][rows].transpose(0, 1)
             within = distance.clamp(0, logits.shape[2] - 1)
             bias = logits.gather(2, within.expand(len(q), -1, -1)).float()
-            bias = bias.masked_fill(within != distance, 0)
+            bias = bias.masked_fill((within != distance) | ~visible, 0)
         if "alibi_slopes" in tensors:
             alibi = -tensors["alibi_slopes"][:, None, None] * distance.abs()
             bias = alibi if bias is None else bias + alibi

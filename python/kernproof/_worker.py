@@ -17,6 +17,7 @@ TYPE_NAMES = {
     "float16": "f16",
     "bfloat16": "bf16",
     "float8_e4m3fn": "e4m3",
+    "float8_e4m3fnuz": "e4m3fnuz",
     "float8_e5m2": "e5m2",
     "int64": "i64",
     "int32": "i32",

@@ -147,3 +147,12 @@ def test_one_worker_serves_every_case(judge, adapter):
     run = judge(adapter("print(os.getpid())"), *cases).expect(0)
     assert len({record["log"] for record in run.records if "log" in record}) == 1
     print("median seconds a case:", statistics.median(record["seconds"] for record in run.records))
+
+
+def test_a_read_past_a_fenced_input_is_a_crash(judge, adapter):
+    backend = adapter(
+        "import ctypes; q = tensors['q']; ctypes.string_at(q.data_ptr() + q.nbytes + 16, 1)",
+        keywords="device='cpu'",
+    )
+    case = "attention/4q2kv-d64/prefill-5/bf16/fenced/normal"
+    assert judge(backend, case).expect(1, "why: fenced: right, but").statuses == ["crash"]

@@ -10,7 +10,7 @@ use crate::{DType, Error, Memory, Result, Tensor, View, typed};
 
 pub(crate) const FLOAT: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 pub(crate) const FLOAT_OR_FP8: &[DType] =
-    &[DType::F32, DType::F16, DType::BF16, DType::E4M3, DType::E5M2];
+    &[DType::F32, DType::F16, DType::BF16, DType::E4M3, DType::E4M3Fnuz, DType::E5M2];
 pub(crate) const FLOAT_OR_E4M3: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::E4M3];
 pub(crate) const INT: &[DType] = &[DType::I32, DType::I64];
 

@@ -25,10 +25,13 @@ pub enum DType {
     I32,
     U16,
     U8,
+    /// The E4M3 of AMD MI300, for caches.
+    E4M3Fnuz,
 }
 
 static F16_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::F16));
 static E4M3_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::E4M3Fn));
+static E4M3FNUZ_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::E4M3Fnuz));
 static E5M2_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::E5M2));
 
 fn values_of(format: Format) -> Vec<f32> {
@@ -42,7 +45,7 @@ impl DType {
             Self::F64 | Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 | Self::U16 => 2,
-            Self::E4M3 | Self::E5M2 | Self::U8 => 1,
+            Self::E4M3 | Self::E4M3Fnuz | Self::E5M2 | Self::U8 => 1,
         }
     }
 }
@@ -54,13 +57,14 @@ impl DType {
             Self::F16 => Some(Format::F16),
             Self::BF16 => Some(Format::BF16),
             Self::E4M3 => Some(Format::E4M3Fn),
+            Self::E4M3Fnuz => Some(Format::E4M3Fnuz),
             Self::E5M2 => Some(Format::E5M2),
             _ => None,
         }
     }
 
     pub const fn is_fp8(self) -> bool {
-        matches!(self, Self::E4M3 | Self::E5M2)
+        matches!(self, Self::E4M3 | Self::E4M3Fnuz | Self::E5M2)
     }
 
     pub const fn is_float(self) -> bool {
@@ -128,8 +132,12 @@ impl DType {
                 let values = &F16_VALUES[..1 << 16];
                 each(bytes, into, |raw| convert(values[usize::from(code(raw))].into()));
             }
-            Self::E4M3 | Self::E5M2 => {
-                let values = &(if self == Self::E4M3 { &E4M3_VALUES } else { &E5M2_VALUES })[..256];
+            Self::E4M3 | Self::E4M3Fnuz | Self::E5M2 => {
+                let values = &match self {
+                    Self::E4M3 => &E4M3_VALUES,
+                    Self::E5M2 => &E5M2_VALUES,
+                    _ => &E4M3FNUZ_VALUES,
+                }[..256];
                 each(bytes, into, |[code]| convert(values[usize::from(code)].into()));
             }
             Self::I64 => each(bytes, into, |raw| convert(i64::from_le_bytes(raw) as f64)),
@@ -161,6 +169,7 @@ impl DType {
             Self::F16 => each(values, bytes, |x| code(Format::F16, x).to_le_bytes()),
             Self::BF16 => each(values, bytes, |x| code(Format::BF16, x).to_le_bytes()),
             Self::E4M3 => each(values, bytes, |x| [code(Format::E4M3Fn, x) as u8]),
+            Self::E4M3Fnuz => each(values, bytes, |x| [code(Format::E4M3Fnuz, x) as u8]),
             Self::E5M2 => each(values, bytes, |x| [code(Format::E5M2, x) as u8]),
             Self::I64 => each(values, bytes, |x| (x as i64).to_le_bytes()),
             Self::I32 => each(values, bytes, |x| (x as i32).to_le_bytes()),

@@ -228,6 +228,17 @@ impl Budget {
         Self { bound, variance: (ROUNDING_RMS * bound).powi(2) }
     }
 
+    /// One rounding to this type, or to f32 if it is wider. Below the least normal value, the steps
+    /// get no smaller.
+    pub fn kept_in(dtype: DType, size: f64) -> Self {
+        let dtype = if dtype == DType::F64 { DType::F32 } else { dtype };
+        if size == 0.0 || size.abs() >= dtype.least_normal() {
+            return Self::rounding(dtype.roundoff(), size);
+        }
+        let bound = dtype.half_ulp(size);
+        Self { bound, variance: bound * bound / 3.0 }
+    }
+
     pub fn times(self, factor: f64) -> Self {
         Self { bound: self.bound * factor.abs(), variance: self.variance * factor * factor }
     }

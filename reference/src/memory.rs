@@ -13,6 +13,8 @@ use crate::{DType, Error, Result, Tensor, View};
 pub const POISON: u8 = 0xFF;
 /// The length of the guard zone on each side of a tensor.
 pub const GUARD_BYTES: usize = 1024;
+/// A fenced buffer is padded to this, so that it starts as aligned as any allocation.
+const FENCE_ALIGNMENT: usize = 256;
 /// The most memory that the buffers of one case or file may occupy.
 pub const MAX_RESIDENT_BYTES: usize = 8 << 30;
 /// The most address space that one sparse buffer may span.
@@ -30,8 +32,11 @@ pub struct Memory {
 #[derive(Debug)]
 pub struct Buffer {
     bytes: MmapMut,
+    len: usize,
     extents: Vec<Range<usize>>,
     written: bool,
+    /// A back end is to place it so that an unmapped page follows.
+    pub is_fenced: bool,
 }
 
 impl Memory {
@@ -89,7 +94,7 @@ impl Memory {
 
     /// Adds a zeroed buffer.
     fn add_buffer(&mut self, len: usize, extents: Vec<Range<usize>>) -> Result<usize> {
-        let held: usize = self.buffers.iter().map(Buffer::resident_bytes).sum();
+        let held = self.resident_bytes();
         let total = extents.iter().fold(held, |total, range| total.saturating_add(range.len()));
         require!(
             total <= MAX_RESIDENT_BYTES,
@@ -102,6 +107,14 @@ impl Memory {
     pub fn push(&mut self, buffer: Buffer) -> usize {
         self.buffers.push(buffer);
         self.buffers.len() - 1
+    }
+
+    pub fn resident_bytes(&self) -> usize {
+        self.buffers.iter().map(Buffer::resident_bytes).sum()
+    }
+
+    pub fn into_buffers(self) -> Vec<Buffer> {
+        self.buffers
     }
 
     pub fn buffers(&self) -> &[Buffer] {
@@ -166,16 +179,31 @@ impl Buffer {
         // Page faults would otherwise cost more than filling the buffer. Failure only costs time.
         #[cfg(target_os = "linux")]
         let _ = bytes.advise(memmap2::Advice::HugePage);
-        Ok(Self { bytes, extents, written: false })
+        Ok(Self { bytes, len, extents, written: false, is_fenced: false })
+    }
+
+    pub fn try_clone(&self) -> Result<Self> {
+        let mut copy = Self::new(self.len, self.extents.clone())?;
+        copy.extents_mut()
+            .for_each(|(start, bytes)| bytes.copy_from_slice(&self.bytes[start..][..bytes.len()]));
+        Ok(Self { written: false, is_fenced: self.is_fenced, ..copy })
+    }
+
+    /// Gives up the guard zone at the end for an unmapped page.
+    pub fn fence(&mut self) {
+        self.len = (self.len - GUARD_BYTES).next_multiple_of(FENCE_ALIGNMENT);
+        self.extents.retain(|extent| extent.start < self.len);
+        self.extents.iter_mut().for_each(|extent| extent.end = extent.end.min(self.len));
+        self.is_fenced = true;
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &self.bytes
+        &self.bytes[..self.len]
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         self.written = true;
-        &mut self.bytes
+        &mut self.bytes[..self.len]
     }
 
     pub fn extents(&self) -> &[Range<usize>] {

@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use kernproof_gpu::cuda::Capability;
 
 use crate::commands::{
-    bench, devices, eval, explain, export, feed, init, list, pages, run, shrink, tune, verify,
+    bench, devices, eval, explain, export, feed, fuzz, init, list, pages, run, shrink, tune, verify,
 };
 use crate::worker::{self, Builtin};
 
@@ -41,6 +41,8 @@ enum Command {
     Init(init::Args),
     /// Find the smallest case that fails like this one, and write a script that shows it
     Shrink(shrink::Args),
+    /// Draw legal cases beyond the suites until one fails, then shrink and save it
+    Fuzz(fuzz::Args),
     /// Check, then time, each workload beside its peer
     Bench(bench::Args),
     /// List the GPUs, the kernels chosen for each operation, and why others were refused
@@ -74,6 +76,7 @@ pub fn main() -> ExitCode {
         Command::Pages(args) => pages::execute(&args),
         Command::Init(args) => init::execute(&args),
         Command::Shrink(args) => shrink::execute(&args),
+        Command::Fuzz(args) => fuzz::execute(&args),
         Command::Feed(args) => feed::execute(&args),
         Command::Bench(args) => bench::execute(&args),
         Command::Devices(args) => devices::execute(&args),

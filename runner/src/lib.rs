@@ -1,5 +1,6 @@
 //! The `kernproof` command. Its interface is the command line; this library exists so that the
-//! workspace's tests can build the same binary, and its chores can describe the reports.
+//! workspace's tests can build the same binary, and its chores can describe the reports and
+//! judge mutants.
 
 mod cli;
 mod commands;
@@ -14,4 +15,9 @@ mod verdict;
 mod worker;
 
 #[doc(hidden)]
-pub use {cli::main, report::Record, worker::serve};
+pub use {
+    cli::main,
+    report::Record,
+    verdict::{Aftermath, Evidence},
+    worker::serve,
+};

@@ -18,12 +18,13 @@ const FORMAT_VERSION: &str = "1";
 const VERSION_KEY: &str = "kernproof_format";
 pub const MAX_FILE_MIB: u64 = 4096;
 
-const TYPES: [(DType, Dtype); 10] = [
+const TYPES: [(DType, Dtype); 11] = [
     (DType::F64, Dtype::F64),
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),
     (DType::E4M3, Dtype::F8_E4M3),
+    (DType::E4M3Fnuz, Dtype::F8_E4M3FNUZ),
     (DType::E5M2, Dtype::F8_E5M2),
     (DType::I64, Dtype::I64),
     (DType::I32, Dtype::I32),

@@ -22,9 +22,7 @@ pub struct Trial {
 
 impl Trial {
     pub fn new(worker: Worker, seed: u64) -> Result<Self> {
-        let pinned = seed == kernproof_golden::SEED;
-        let goldens = if pinned { kernproof_golden::embedded()? } else { HashMap::new() };
-        Ok(Self { worker, seed, goldens })
+        Ok(Self { worker, seed, goldens: kernproof_golden::embedded()? })
     }
 
     pub fn run(&mut self, case: &Case) -> Result<Record> {
@@ -34,6 +32,11 @@ impl Trial {
             && record.diagnosis.causes.is_empty()
         {
             record.diagnosis.causes.extend(self.blame_tag(case)?);
+        }
+        if record.status.is_failure() && record.steps_run > 1 && self.passes_run_by_run(case)? {
+            let explanation = "each call is right in a fresh process, so the kernel keeps something from an earlier one".to_owned();
+            record.diagnosis.causes =
+                vec![Cause { name: "state-between-calls".into(), explanation, passes_with: None }];
         }
         Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
     }
@@ -84,7 +87,10 @@ impl Trial {
         record: &mut Record,
     ) -> Result<()> {
         // A reference that is off on this machine must not accuse the kernel.
-        let golden = self.goldens.get(&case.id).filter(|_| case.is_built_in());
+        let golden = self
+            .goldens
+            .get(&case.id)
+            .filter(|_| case.is_built_in() && self.seed == kernproof_golden::SEED);
         let distrust =
             || format!("{}: no verdict can be trusted with this build on this machine", case.id);
         golden.map(|golden| golden.check_inputs(instance)).transpose().with_context(distrust)?;
@@ -134,6 +140,20 @@ impl Trial {
             }
         }
         Ok(())
+    }
+
+    fn passes_run_by_run(&mut self, case: &Case) -> Result<bool> {
+        let runs = case.runs();
+        if runs.len() == 1 {
+            return Ok(false);
+        }
+        for run in &runs[1..] {
+            self.worker.restart();
+            if self.attempt(run, false)?.0.status != Status::Pass {
+                return Ok(false);
+            }
+        }
+        Ok(self.attempt(&runs[0], false)?.0.status == Status::Pass)
     }
 
     /// Runs the same values without each demand that goes beyond the maths.

@@ -1,15 +1,15 @@
-use std::collections::{BTreeMap, HashMap};
-
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use kernproof_cases::{Catalog, Tier};
+use kernproof_cases::{Case, Catalog, Tier};
 use kernproof_golden::{Golden, parse, render};
+use rayon::prelude::*;
 
-/// Recomputes every golden. One that still holds keeps its text, so another CPU makes no diff.
-/// A check may stop at a tier.
-pub fn update(folder: &Path, check: bool, tier: Tier) -> Result<ExitCode> {
+/// Recomputes the goldens of the chosen cases, and those that are missing. One that still holds keeps
+/// its text, so another CPU makes no diff.
+pub fn update(folder: &Path, check: bool, filters: &[String], tier: Tier) -> Result<ExitCode> {
     let mut pinned = HashMap::new();
     for entry in folder.read_dir()? {
         let path = entry?.path();
@@ -19,15 +19,29 @@ pub fn update(folder: &Path, check: bool, tier: Tier) -> Result<ExitCode> {
     }
 
     let catalog = Catalog::load(&[])?;
-    let (cases, higher): (Vec<_>, Vec<_>) =
-        catalog.select(&[], Tier::Stress)?.into_iter().partition(|case| case.tier <= tier);
-    higher.iter().for_each(|case| drop(pinned.remove(&case.id)));
-    let mut drift = Vec::new();
+    let chosen = HashSet::<String>::from_iter(
+        catalog.select(filters, tier)?.into_iter().map(|case| case.id),
+    );
+    let cases = catalog.select(&[], Tier::Stress)?;
+    let due =
+        cases.iter().filter(|case| chosen.contains(&case.id) || !pinned.contains_key(&case.id));
+    let (small, large): (Vec<&Case>, Vec<&Case>) = due.partition(|case| case.tier < Tier::Stress);
+    let compute = |case: &Case| Ok((case.id.clone(), Golden::compute(case)?));
+    let mut computed: HashMap<String, Golden> =
+        small.into_par_iter().with_max_len(1).map(compute).collect::<Result<_>>()?;
+    // A stress case may fill the memory by itself.
+    computed.extend(large.into_iter().map(compute).collect::<Result<Vec<_>>>()?);
+
+    let (count, mut drift) = (computed.len(), Vec::new());
     let mut files: BTreeMap<&str, Vec<Golden>> = BTreeMap::new();
     for case in &cases {
-        let (fresh, old) = (Golden::compute(case)?, pinned.remove(&case.id));
+        let (old, file) = (pinned.remove(&case.id), files.entry(case.op).or_default());
+        let Some(fresh) = computed.remove(&case.id) else {
+            file.extend(old);
+            continue;
+        };
         let holds = old.context("it has no golden").and_then(|old| old.check(&fresh).map(|()| old));
-        files.entry(case.op).or_default().push(holds.unwrap_or_else(|cause| {
+        file.push(holds.unwrap_or_else(|cause| {
             drift.push(format!("{}: {cause:#}", case.id));
             fresh
         }));
@@ -36,13 +50,13 @@ pub fn update(folder: &Path, check: bool, tier: Tier) -> Result<ExitCode> {
     drift.iter().for_each(|line| println!("{line}"));
 
     if check {
-        println!("{} goldens checked, {} drifted", cases.len(), drift.len());
+        println!("{count} goldens checked, {} drifted", drift.len());
         return Ok(if drift.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
     for (op, mut goldens) in files {
         goldens.sort_by(|a, b| a.id.cmp(&b.id));
         crate::write_atomically(&folder.join(format!("{op}.jsonl")), &render(&goldens)?)?;
     }
-    println!("{} goldens written, {} changed", cases.len(), drift.len());
+    println!("{count} goldens computed, {} changed", drift.len());
     Ok(ExitCode::SUCCESS)
 }

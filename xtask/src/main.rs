@@ -23,8 +23,13 @@ enum Task {
     /// Build kernproof and time its kernels; takes the arguments of `kernproof bench`
     #[command(disable_help_flag = true)]
     Bench(Forwarded),
+    /// Run wrong and honest kernels against the suite; see `cargo xtask mutants --help`
+    #[command(disable_help_flag = true)]
+    Mutants(Forwarded),
     /// Regenerate the golden files
     Golden {
+        /// Only the cases that match, and those without a golden
+        filters: Vec<String>,
         /// Change nothing, and fail if they have drifted
         #[arg(long)]
         check: bool,
@@ -54,11 +59,15 @@ struct Forwarded {
 
 fn main() -> Result<ExitCode> {
     match Task::parse() {
-        Task::Conformance(forwarded) => kernproof("run", &forwarded),
-        Task::Bench(forwarded) => kernproof("bench", &forwarded),
-        Task::Golden { check, tier } => {
-            golden::update(&root().join("golden/data"), check, tier.unwrap_or(Tier::Stress))
-        }
+        Task::Conformance(forwarded) => cargo_run("kernproof", &["run"], &forwarded),
+        Task::Bench(forwarded) => cargo_run("kernproof", &["bench"], &forwarded),
+        Task::Mutants(forwarded) => cargo_run("kernproof-mutants", &[], &forwarded),
+        Task::Golden { filters, check, tier } => golden::update(
+            &root().join("golden/data"),
+            check,
+            &filters,
+            tier.unwrap_or(Tier::Stress),
+        ),
         Task::Schema { check } => schema::update(root(), check),
         Task::Kernels { sm } => kernels::compile(sm).map(|()| ExitCode::SUCCESS),
     }
@@ -77,10 +86,10 @@ fn write_atomically(path: &Path, text: &str) -> Result<()> {
     Ok(())
 }
 
-fn kernproof(command: &str, forwarded: &Forwarded) -> Result<ExitCode> {
+fn cargo_run(package: &str, command: &[&str], forwarded: &Forwarded) -> Result<ExitCode> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["run", "--release", "--package", "kernproof", "--manifest-path"]);
-    cargo.arg(root().join("Cargo.toml")).args(["--", command]).args(&forwarded.arguments);
+    cargo.args(["run", "--release", "--package", package, "--manifest-path"]);
+    cargo.arg(root().join("Cargo.toml")).arg("--").args(command).args(&forwarded.arguments);
     let status = cargo.status().context("cannot start cargo")?;
     Ok(ExitCode::from(status.code().unwrap_or(2) as u8))
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use kernproof_reference::DType;
 
 use super::cache::Side;
-use super::{Scene, descale};
+use super::{Scene, descale, unused_values};
 
 use crate::settings::Sinks;
 
@@ -38,7 +38,21 @@ pub fn inputs(scene: &mut Scene) -> Result<Vec<&'static str>> {
         })?);
     }
     if settings.rel_extent > 0 {
-        names.push(scene.noise("rel_logits", &[tokens, heads, settings.rel_extent], 1.0)?);
+        let shape = [tokens, heads, settings.rel_extent];
+        names.push(scene.generate(
+            "rel_logits",
+            settings.dtype,
+            &shape,
+            |random, row, logits| {
+                random.fill(1.0, logits);
+                if settings.evicted {
+                    // No key is farther back than position 0.
+                    let reach = (designer.position(queries.place(row, heads)) + 1)
+                        .clamp(0, logits.len() as i64);
+                    unused_values(settings.unused, random, &mut logits[reach as usize..]);
+                }
+            },
+        )?);
     }
     Ok(names)
 }

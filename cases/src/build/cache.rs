@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use kernproof_reference::nvfp4::BLOCK;
 use kernproof_reference::ops::pages::Pages;
 use kernproof_reference::{DType, View};
 
@@ -104,6 +105,20 @@ impl Scene<'_> {
         Ok(views[..if self.settings.v_in_k { 1 } else { 2 }].to_vec())
     }
 
+    /// A server frees the pages that lie wholly before the window. A block of V stays whole.
+    fn evicted_keys(&self, sequence: usize, page_size: usize) -> usize {
+        let left = self.attention.window_left;
+        if !self.settings.evicted || left < 0 || self.settings.shared_prefix > 0 {
+            return 0;
+        }
+        let oldest = self
+            .designer
+            .position(Place { sequence, token: 0, head: 0 })
+            .saturating_sub(left)
+            .max(0);
+        oldest as usize / BLOCK * BLOCK / page_size * page_size
+    }
+
     fn new_cache(&mut self, cached: impl Fn(&Lengths) -> usize + Sync) -> Result<Paging> {
         let (settings, lengths, sides) = (self.settings, self.lengths, Side::both(self));
         let size = settings.page_size.context("a paged cache needs a `page_size`")?;
@@ -134,11 +149,14 @@ impl Scene<'_> {
             settings.shared_prefix,
             far_page,
             self.random.named("pages"),
-        );
+        )
+        .with_page_zero(settings.page_zero);
         let pool = Pages { count: paging.pool_pages(), ..pool };
         let plans = plans(pool)?;
         let views = self.place_sides("_cache", plans, Some(&paging.resident))?;
 
+        let evicted =
+            Vec::from_iter((0..lengths.len()).map(|sequence| self.evicted_keys(sequence, size)));
         let rows_per_page = size * pool.heads;
         for (side, view) in sides.iter().zip(views) {
             let name = format!("{}_cache", side.name);
@@ -151,7 +169,10 @@ impl Scene<'_> {
                     token: first + offset,
                     head,
                 }) {
-                    Some(place) if place.token < cached(&lengths[place.sequence]) => {
+                    Some(place)
+                        if (evicted[place.sequence]..cached(&lengths[place.sequence]))
+                            .contains(&place.token) =>
+                    {
                         side.stored(place, values)
                     }
                     _ => side.unused(settings.unused, stale.at(at), values),

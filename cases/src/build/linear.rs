@@ -125,10 +125,8 @@ impl Scene<'_> {
         let (dtype, spread) =
             if block.is_some() { (DType::E4M3, CODE_SPREAD) } else { (self.settings.dtype, size) };
         let plan = self.plan(dtype, shape, 0)?;
-        // Transposed experts interleave, so none can be left out.
-        let parts: Option<Vec<Range<usize>>> = used
-            .filter(|_| self.settings.strides != crate::settings::Strides::Transposed)
-            .map(|used| used.iter().map(|expert| *expert..expert + 1).collect());
+        let parts: Option<Vec<Range<usize>>> =
+            used.map(|used| used.iter().map(|expert| *expert..expert + 1).collect());
         let (view, random) =
             (plan.place(&mut self.memory, parts.as_deref())?, self.random.named(name));
         let used = used.unwrap_or(&[0]);

@@ -19,7 +19,7 @@ mod turboquant;
 
 use anyhow::{Result, bail, ensure};
 use kernproof_reference::call::{Call, Graph, Views};
-use kernproof_reference::{DType, Memory, Operation, Params, View, ops};
+use kernproof_reference::{Buffer, DType, Memory, Operation, Params, View, ops};
 
 pub use hybrid::STEPS as HYBRID_STEPS;
 pub use sparse::layer_steps;
@@ -30,7 +30,7 @@ use crate::design::{Designer, Place, STALE_SPREAD};
 use crate::layout::Plan;
 use crate::paging::Paging;
 use crate::random::Random;
-use crate::settings::{Design, Lengths, Settings, Unused};
+use crate::settings::{Design, Lengths, Settings, Strides, Unused};
 
 /// Adds an operation's inputs to the scene and names them.
 type Builder = fn(&mut Scene) -> Result<Vec<&'static str>>;
@@ -62,7 +62,7 @@ fn builder(op: &str) -> Result<(Builder, &'static [Design])> {
         "kpool_select" => (sparse::indexer::pooled, &[Normal, Tied, Negative]),
         "fp8_quantize" => (linear::quantize, &[Normal, Edges]),
         "fp8_block_gemm" => (linear::gemm, &[Normal, Flat]),
-        "moe_route" => (moe::route, &[Normal, Tied, Edges]),
+        "moe_route" => (moe::route, &[Normal, Tied, Edges, Negative]),
         "moe_align" => (moe::align, &[Normal]),
         "fused_moe" => (moe::fused, &[Normal, Spikes]),
         _ => bail!("no inputs can be generated for {op}"),
@@ -77,12 +77,28 @@ pub struct Instance {
 
 pub fn instance(id: &str, op: &str, settings: &Settings, seed: u64) -> Result<Instance> {
     let random = Random::new(seed).at(GENERATOR_VERSION as usize).named(id);
-    if Operation::named(op)?.is_plain() {
-        return plain(op, settings);
+    let mut whole = Instance { memory: Memory::default(), calls: Vec::new() };
+    for settings in settings.runs()? {
+        if Operation::named(op)?.is_plain() {
+            whole.calls.push(plain(op, &settings)?);
+            continue;
+        }
+        let random =
+            if settings.draw == 0 { random } else { random.named("draw").at(settings.draw) };
+        let first_buffer = whole.memory.buffers().len();
+        let Instance { memory, calls } = one_run(op, &settings, random, whole.memory)?;
+        whole = Instance { memory, calls: [whole.calls, calls].concat() };
+        if settings.fenced {
+            whole.memory.buffers_mut()[first_buffer..].iter_mut().for_each(Buffer::fence);
+        }
     }
+    Ok(whole)
+}
+
+fn one_run(op: &str, settings: &Settings, random: Random, mut memory: Memory) -> Result<Instance> {
     let attention =
         ops::attention::Settings::parse(&settings.params_of(Operation::named("attention")?))?;
-    let (mut memory, mut tensors, mut paging) = (Memory::default(), Views::new(), None);
+    let (first_buffer, mut tensors, mut paging) = (memory.buffers().len(), Views::new(), None);
     let mut calls: Vec<Call> = Vec::new();
     for round in 0..=settings.decode_steps + settings.replays {
         let mut lengths = settings.lengths();
@@ -99,7 +115,7 @@ pub fn instance(id: &str, op: &str, settings: &Settings, seed: u64) -> Result<In
             live: &live_keys(settings, &lengths, round, random.named("live")),
             designer: &Designer::new(settings, &attention, &lengths, random),
             random,
-            first_buffer: if settings.replays > 0 { memory.buffers().len() } else { 0 },
+            first_buffer: if settings.replays > 0 { memory.buffers().len() } else { first_buffer },
             memory,
             tensors,
             paging,
@@ -117,13 +133,13 @@ pub fn instance(id: &str, op: &str, settings: &Settings, seed: u64) -> Result<In
 }
 
 /// The one call of an operation without tensors.
-fn plain(op: &str, settings: &Settings) -> Result<Instance> {
+fn plain(op: &str, settings: &Settings) -> Result<Call> {
     let (operation, memory) = (Operation::named(op)?, Memory::default());
     let call = Call::new(op, &settings.params_of(operation), Views::new(), &memory)?;
     match (operation.answer(&call.params), settings.refused) {
         (Err(cause), false) => bail!("{cause}; a case that expects this sets `refused`"),
         (Ok(_), true) => bail!("`refused` is set, but {op} accepts the parameters"),
-        _ => Ok(Instance { memory, calls: vec![call] }),
+        _ => Ok(call),
     }
 }
 
@@ -283,7 +299,14 @@ impl Scene<'_> {
     ) -> Result<&'static str> {
         // Serving stacks keep slots in 64 bits, whatever the other indices are.
         let dtype = if name == "slot_mapping" { DType::I64 } else { self.settings.index_dtype };
-        let view = self.memory.add_values(dtype, shape, values)?;
+        let view = match self.settings.strides {
+            Strides::Mixed => self.allocate(dtype, shape)?,
+            _ => self.memory.add_poisoned(dtype, shape)?,
+        };
+        self.memory.write_rows(&view, view.rows(), |row, into: &mut [f64]| {
+            into.copy_from_slice(&values[row * into.len()..][..into.len()]);
+            row
+        });
         self.tensors.insert(name.to_owned(), view);
         Ok(name)
     }

@@ -36,10 +36,12 @@ pub fn route(scene: &mut Scene) -> Result<Vec<&'static str>> {
         },
     )?];
     if settings.bias {
-        names
-            .push(scene.generate("bias", DType::F32, &[experts], |random, _, row| {
-                random.fill(0.2, row)
-            })?);
+        names.push(scene.generate("bias", DType::F32, &[experts], |random, _, row| {
+            random.fill(0.2, row);
+            if settings.design == Design::Negative {
+                row.iter_mut().for_each(|bias| *bias -= 2.0);
+            }
+        })?);
     }
     Ok(names)
 }
@@ -98,6 +100,10 @@ pub fn fused(scene: &mut Scene) -> Result<Vec<&'static str>> {
         block,
         Some(&used),
     )?);
+    if settings.bias {
+        names.push(scene.noise("w1_bias", &[experts, 2 * width], settings.spread)?);
+        names.push(scene.noise("w2_bias", &[experts, hidden], settings.spread)?);
+    }
     Ok(names)
 }
 
@@ -127,6 +133,7 @@ impl Scene<'_> {
                     {
                         -1.0
                     }
+                    Routing::Ends if token >= 8 && token + 8 < tokens => -1.0,
                     _ => order[choice] as f64,
                 });
             }

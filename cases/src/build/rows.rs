@@ -38,6 +38,7 @@ impl Scene<'_> {
     ) -> Paging {
         let far_page = self.settings.pool_elements_log2.map(|bits| (1 << bits) / pitch.max(1));
         Paging::new(lengths, page_size, 0, far_page, self.random.named(name).named("pages"))
+            .with_page_zero(self.settings.page_zero)
     }
 
     /// A number for each row, unless an earlier step left a tensor of this name.

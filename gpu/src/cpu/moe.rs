@@ -1,9 +1,10 @@
 //! Routing, sorting and the fused layer, in f32.
 
 use anyhow::Result;
+use kernproof_reference::ops::moe::groups::Groups;
 use kernproof_reference::ops::moe::route::Scoring;
 use kernproof_reference::ops::moe::{align, fused, route};
-use kernproof_reference::{Inputs, Params};
+use kernproof_reference::{Inputs, Params, Tensor};
 use ndarray::{Array2, s};
 
 use super::linear::{Operand, multiply, quantize_cells};
@@ -11,7 +12,7 @@ use super::softmax::round;
 use super::{Written, flat, matrix, require_affordable, values};
 
 pub fn route(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let route::Problem { settings, logits, bias, tokens, experts, top_k } =
+    let route::Problem { settings, logits, bias, tokens, experts, top_k, groups } =
         route::Problem::bind(params, inputs)?;
     let (bias, mut ids, mut weights) =
         (bias.map_or(vec![0.0; experts], values), Vec::new(), Vec::new());
@@ -23,8 +24,9 @@ pub fn route(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
             Scoring::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         });
         let scores = scores.mapv(|score| if score.is_nan() { 0.0 } else { score });
-        let mut order = Vec::from_iter(0..experts);
-        order.sort_by(|a, b| (scores[*b] + bias[*b]).total_cmp(&(scores[*a] + bias[*a])));
+        let mut keys = Vec::from_iter(scores.iter().zip(&bias).map(|(score, bias)| score + bias));
+        exclude_groups(&mut keys, groups);
+        let order = best_first(&keys);
         let total: f32 = order[..top_k].iter().map(|expert| scores[*expert]).sum();
         let divisor = if settings.renormalize && total != 0.0 { total } else { 1.0 };
         ids.extend(order[..top_k].iter().map(|expert| *expert as i32));
@@ -35,6 +37,20 @@ pub fn route(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
         );
     }
     Ok(vec![Written::indices("topk_ids", ids), Written::whole("topk_weights", weights)])
+}
+
+/// Of equal keys, the lower index comes first.
+fn best_first(keys: &[f32]) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..keys.len());
+    order.sort_by(|a, b| keys[*b].total_cmp(&keys[*a]));
+    order
+}
+
+fn exclude_groups(keys: &mut [f32], Groups { size, kept, counted }: Groups) {
+    let merit = |group: &[f32]| best_first(group)[..counted].iter().map(|at| group[*at]).sum();
+    for group in &best_first(&Vec::from_iter(keys.chunks(size).map(merit)))[kept..] {
+        keys[group * size..][..size].fill(f32::NEG_INFINITY);
+    }
 }
 
 /// A counting sort.
@@ -98,18 +114,16 @@ pub fn fused(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
         .filter(|(_, choices)| !choices.is_empty())
     {
         let rows = operand(matrix(x, choices.iter().map(|(_, slot)| slot / top_k)))?;
-        let projected = narrowed(multiply(&rows, &w1, expert, tile_depth)?, true);
+        let [first_bias, second_bias] = problem.biases;
+        let projected =
+            narrowed(biased(multiply(&rows, &w1, expert, tile_depth)?, first_bias, expert), true);
         let activation = Array2::from_shape_fn((choices.len(), width), |at| {
             projected[at] / (1.0 + (-projected[at]).exp())
         });
         let gated =
             narrowed(activation, settings.round_activation) * projected.slice(s![.., width..]);
-        let down = multiply(
-            &operand(narrowed(gated, settings.round_activation))?,
-            &w2,
-            expert,
-            tile_depth,
-        )?;
+        let gated = operand(narrowed(gated, settings.round_activation))?;
+        let down = biased(multiply(&gated, &w2, expert, tile_depth)?, second_bias, expert);
         let weights = Array2::from_shape_fn((choices.len(), 1), |(row, _)| {
             problem.topk_weights.get(choices[row].1) as f32
         });
@@ -118,4 +132,8 @@ pub fn fused(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
         }
     }
     Ok(vec![Written::whole("y", y.into_iter().collect())])
+}
+
+fn biased(sums: Array2<f32>, bias: Option<Tensor>, expert: usize) -> Array2<f32> {
+    bias.into_iter().fold(sums, |sums, bias| sums + matrix(bias, expert..expert + 1))
 }

@@ -13,6 +13,14 @@ const DOWNLOAD_BYTES: usize = 4 << 20;
 pub struct Allocation {
     address: sys::CUdeviceptr,
     bytes: usize,
+    fence: Option<Fence>,
+}
+
+/// Reserved addresses, of which the first `mapped` bytes exist.
+struct Fence {
+    start: sys::CUdeviceptr,
+    mapped: usize,
+    reserved: usize,
 }
 
 /// Working memory of a call, between guard zones.
@@ -21,15 +29,31 @@ pub struct Scratch(Allocation);
 impl Allocation {
     pub fn new(bytes: usize) -> Result<Self> {
         // SAFETY: the memory is filled before anything reads it.
-        let allocation = match unsafe { result::malloc_sync(bytes.max(1)) } {
-            Ok(address) => Self { address, bytes },
+        let address = unsafe { result::malloc_sync(bytes.max(1)) };
+        Self::poisoned(bytes, address.map(|address| Self { address, bytes, fence: None }))
+    }
+
+    pub fn for_buffer(buffer: &Buffer, device: sys::CUdevice) -> Result<Self> {
+        let bytes = buffer.bytes().len();
+        if !buffer.is_fenced {
+            return Self::new(bytes);
+        }
+        let ending_at = |fence: Fence| Self {
+            address: fence.start + (fence.mapped - bytes) as u64,
+            bytes,
+            fence: Some(fence),
+        };
+        Self::poisoned(bytes, Fence::new(bytes, device).map(ending_at))
+    }
+
+    fn poisoned(bytes: usize, allocation: Result<Self, DriverError>) -> Result<Self> {
+        match allocation {
+            Ok(allocation) => allocation.poison().map(|()| allocation),
             Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
                 unsupported!("the GPU has no room for a buffer of {bytes} bytes")
             }
-            Err(error) => return Err(describe(error)),
-        };
-        allocation.poison()?;
-        Ok(allocation)
+            Err(error) => Err(describe(error)),
+        }
     }
 
     pub fn address(&self) -> u64 {
@@ -77,8 +101,46 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: the address is not used again. After a fault this fails, and the worker exits.
-        let _ = unsafe { result::free_sync(self.address) };
+        if self.fence.is_none() {
+            // SAFETY: the address is not used again. After a fault this fails, and the worker exits.
+            let _ = unsafe { result::free_sync(self.address) };
+        }
+    }
+}
+
+impl Fence {
+    fn new(bytes: usize, device: sys::CUdevice) -> Result<Self, DriverError> {
+        let (mut unit, mut start, mut handle) = (0, 0, 0);
+        // SAFETY: zero is a valid value of every field of the properties, each pointer is valid for
+        // its call, and only addresses that were just reserved are mapped.
+        unsafe {
+            let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
+            properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+            properties.location.id = device;
+            let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+            sys::cuMemGetAllocationGranularity(&mut unit, &properties, least).result()?;
+            let mapped = bytes.next_multiple_of(unit);
+            sys::cuMemAddressReserve(&mut start, mapped + unit, 0, 0, 0).result()?;
+            let fence = Self { start, mapped, reserved: mapped + unit };
+            sys::cuMemCreate(&mut handle, mapped, &properties, 0).result()?;
+            // The mapping keeps the memory alive.
+            let mapping = sys::cuMemMap(start, mapped, 0, handle, 0).result();
+            sys::cuMemRelease(handle).result().and(mapping)?;
+            let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+            let access = sys::CUmemAccessDesc { location: properties.location, flags };
+            sys::cuMemSetAccess(start, mapped, &access, 1).result().map(|()| fence)
+        }
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        // SAFETY: the addresses are not used again.
+        unsafe {
+            let _ = sys::cuMemUnmap(self.start, self.mapped);
+            let _ = sys::cuMemAddressFree(self.start, self.reserved);
+        }
     }
 }
 

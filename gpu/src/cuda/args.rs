@@ -172,7 +172,7 @@ pub fn prelude() -> String {
         TurboSlot::declaration,
     ];
     let mut text = structs.map(|declaration| declaration()).concat();
-    let types = [F32, F16, BF16, E4M3, E5M2, I64, I32, U16, U8];
+    let types = [F32, F16, BF16, E4M3, E4M3Fnuz, E5M2, I64, I32, U16, U8];
     let types = types.map(|dtype| (dtype.to_string().to_uppercase(), dtype as i32));
     let specials = [
         ("IEEE", Specials::Ieee),
@@ -188,6 +188,7 @@ pub fn prelude() -> String {
     use kernproof_reference::Format as Named;
     for (name, format) in [
         ("E4M3", Named::E4M3Fn),
+        ("E4M3FNUZ", Named::E4M3Fnuz),
         ("E5M2", Named::E5M2),
         ("E2M1", Named::E2M1),
         ("E8M0", Named::E8M0),

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 
 use super::allocation::{Allocation, Scratch, describe};
 use super::ops::{self, Launch};
-use super::{Capability, Compiler, Kernel, Target};
+use super::{Capability, Compiler, Kernel, Sources, Target};
 use crate::Backend;
 
 /// Several times any L2 cache.
@@ -84,6 +84,11 @@ impl Cuda {
         })
     }
 
+    /// Builds the kernels from these sources in place of the embedded ones.
+    pub fn with_sources(self, sources: Sources) -> Self {
+        Self { compiler: self.compiler.with_sources(sources), ..self }
+    }
+
     pub fn target(&self) -> Target {
         self.target
     }
@@ -123,7 +128,10 @@ impl Cuda {
     /// Plans the call and uploads its buffers.
     fn prepare(&mut self, call: &Call, memory: &Memory) -> Result<Resident> {
         ops::check_support(call, memory, &self.target)?;
-        let buffers = memory.buffers().iter().map(|buffer| Allocation::new(buffer.bytes().len()));
+        let buffers = memory
+            .buffers()
+            .iter()
+            .map(|buffer| Allocation::for_buffer(buffer, self.context.cu_device()));
         let mut resident = Resident {
             buffers: buffers.collect::<Result<_>>()?,
             scratch: Vec::new(),

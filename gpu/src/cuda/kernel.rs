@@ -1,16 +1,25 @@
 //! Assembles kernel sources, and compiles them through a cache on disk.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use include_dir::{Dir, include_dir};
+use include_dir::{Dir, File, include_dir};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::args;
 use super::nvrtc::Nvrtc;
 
 static SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
+
+/// The text of each `.cu` and `.cuh` file, by name.
+pub type Sources = BTreeMap<String, String>;
+
+pub fn embedded_sources() -> Sources {
+    let text = |file: &File| String::from_utf8_lossy(file.contents()).into_owned();
+    SOURCES.files().map(|file| (file.path().display().to_string(), text(file))).collect()
+}
 
 /// One build of `kernels/NAME.cu`, whose entry point is NAME.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -38,23 +47,22 @@ impl Kernel {
     }
 
     /// The whole source, with the headers that it uses pasted in.
-    fn source(&self) -> Result<String> {
+    fn source(&self, sources: &Sources) -> Result<String> {
         let defines = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
         let mut text = args::prelude() + &self.args + &defines.collect::<String>();
-        paste(&format!("{}.cu", self.name), &mut text)?;
+        paste(sources, &format!("{}.cu", self.name), &mut text)?;
         Ok(text)
     }
 }
 
 /// Pasting knows nothing of `#if`, so each copy of a file gets a guard for its `#pragma once`.
-fn paste(file: &str, text: &mut String) -> Result<()> {
-    let source = SOURCES.get_file(file).and_then(|file| file.contents_utf8());
-    let source = source.with_context(|| format!("no kernel source {file}"))?;
+fn paste(sources: &Sources, file: &str, text: &mut String) -> Result<()> {
+    let source = sources.get(file).with_context(|| format!("no kernel source {file}"))?;
     let guard = file.replace('.', "_");
     *text += &format!("#ifndef {guard}\n#define {guard}\n#line 1 \"{file}\"\n");
     for (number, line) in (1..).zip(source.lines()) {
         if let Some(header) = line.strip_prefix("#include ") {
-            paste(header.trim_matches('"'), text)?;
+            paste(sources, header.trim_matches('"'), text)?;
             *text += &format!("#line {number} \"{file}\"\n");
         } else if line != "#pragma once" {
             *text += line;
@@ -67,6 +75,7 @@ fn paste(file: &str, text: &mut String) -> Result<()> {
 
 pub struct Compiler {
     nvrtc: Nvrtc,
+    sources: Sources,
     cache: Option<PathBuf>,
     hasty: bool,
     portable: bool,
@@ -79,6 +88,7 @@ impl Compiler {
         let cache = chosen.or_else(|| Some(dirs::cache_dir()?.join("kernproof")));
         Ok(Self {
             nvrtc: Nvrtc::load()?,
+            sources: embedded_sources(),
             cache: cache.map(|folder| folder.join("cuda")),
             hasty: false,
             portable: false,
@@ -95,13 +105,17 @@ impl Compiler {
         Self { portable, ..self }
     }
 
+    pub fn with_sources(self, sources: Sources) -> Self {
+        Self { sources, ..self }
+    }
+
     pub fn version(&self) -> &str {
         &self.nvrtc.version
     }
 
     /// Machine code for one compute capability.
     pub fn cubin(&self, kernel: &Kernel, capability: u32) -> Result<Vec<u8>> {
-        let source = kernel.source()?;
+        let source = kernel.source(&self.sources)?;
         // `wgmma` is in the instruction set of 9.0 alone.
         let suffix = if capability == 90 { "a" } else { "" };
         let family = if self.portable { "compute" } else { "sm" };

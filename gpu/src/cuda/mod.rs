@@ -12,6 +12,6 @@ mod ops;
 mod target;
 
 pub use device::{Cuda, gpus};
-pub use kernel::{Compiler, Kernel};
+pub use kernel::{Compiler, Kernel, Sources, embedded_sources};
 pub use ops::{check_support, choose, kernels};
 pub use target::{Capability, Target};

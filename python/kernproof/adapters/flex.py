@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 import kernproof
 
 Tensors = dict[str, torch.Tensor]
-# Its default tiles do not fit in shared memory above head size 256.
+# Its default tiles do not fit in shared memory above head size 256, or with a bias at most sizes.
 SMALL_TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "num_stages": 1, "num_warps": 4}
 # Shorter sequences are padded. Each would need a compilation of its own, and PyTorch 2.11 fails to
 # compile a few queries with grouped heads.
@@ -44,6 +44,7 @@ def attend(seq: kernproof.Sequence, params: dict[str, Any]) -> tuple[torch.Tenso
     q, k, v = (pad(x, (0, 0, 0, n - x.shape[1])).contiguous()[None] for x, n in lengths)
     for tensor in q, k, v:
         torch._dynamo.mark_static(tensor, [0, 1, 3])
+    fits = q.shape[3] <= 256 if bias is None else q.shape[3] == 128
     out, aux = compiled(
         q,
         k,
@@ -53,7 +54,7 @@ def attend(seq: kernproof.Sequence, params: dict[str, Any]) -> tuple[torch.Tenso
         scale=params["scale"],
         enable_gqa=True,
         return_aux=AuxRequest(lse=True),
-        kernel_options=SMALL_TILES if q.shape[3] > 256 else None,
+        kernel_options=None if fits else SMALL_TILES,
     )
     return out[0, :, :queries].transpose(0, 1), aux.lse[0, :, :queries].T
 

@@ -40,7 +40,9 @@ fake_quantize = kernels("quantization.gemm.fp4_kernel_hopper").fp4_fake_quant_bl
 
 
 def quantize(x: torch.Tensor, amax: float | None) -> torch.Tensor:
-    found = x.abs().max().float() if amax is None else torch.tensor(amax, device=x.device)
+    # On a GPU, PyTorch divides by a constant through its reciprocal, and the global scale could be
+    # one f32 step off. So the amax stays on the host.
+    found = x.abs().max().float().cpu() if amax is None else torch.tensor(amax)
     return fake_quantize(x, found)
 
 

@@ -77,6 +77,7 @@ def refusal(params: dict[str, Any], tensors: Tensors) -> str | None:
     "attention",
     device="cuda",
     supports={
+        "kv_dtype": ["bf16", "f16", "f32", "e4m3", "e5m2"],
         "causal_align": "bottom_right",
         "rel_extent": 0,
         "sinks": ["none", "per_head"],

@@ -26,12 +26,16 @@ def moe(params: dict[str, Any], tensors: Tensors) -> Tensors:
         codes = (rows / step).clamp(-448, 448).to(torch.float8_e4m3fn)
         return (codes.float() * step) @ (w * scale).T
 
+    def layer(rows: torch.Tensor, name: str, expert: int) -> torch.Tensor:
+        bias = tensors.get(f"{name}_bias")
+        return product(rows, name, expert) + (0 if bias is None else bias[expert])
+
     y = torch.zeros_like(x, dtype=torch.float)
     for expert in set(ids[ids >= 0].tolist()):
         tokens, choices = torch.where(ids == expert)
-        gate, up = product(x[tokens], "w1", expert).to(x.dtype).float().chunk(2, 1)
+        gate, up = layer(x[tokens], "w1", expert).to(x.dtype).float().chunk(2, 1)
         gated = torch.nn.functional.silu(gate) * up
         gated = gated.to(x.dtype) if params["round_activation"] else gated
         weights = tensors["topk_weights"][tokens, choices, None]
-        y.index_add_(0, tokens, product(gated, "w2", expert) * weights)
+        y.index_add_(0, tokens, layer(gated, "w2", expert) * weights)
     return {"y": y.to(x.dtype)}

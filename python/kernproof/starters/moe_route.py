@@ -14,7 +14,11 @@ def route(params: dict[str, Any], tensors: Tensors) -> Tensors:
     logits = tensors["logits"].float()
     scores = logits.softmax(1) if params["scoring"] == "softmax" else logits.sigmoid()
     scores = scores.nan_to_num(0.0)
-    ids = (scores + tensors.get("bias", 0)).topk(params["top_k"]).indices
+    keys = (scores + tensors.get("bias", 0)).unflatten(1, (params["num_groups"], -1))
+    merits = keys.topk(min(1 + ("bias" in tensors), keys.shape[2])).values.sum(2)
+    kept = merits.topk(params["topk_groups"] or params["num_groups"]).indices
+    mask = torch.full_like(merits, -torch.inf).scatter(1, kept, 0.0)
+    ids = (keys + mask[..., None]).flatten(1).topk(params["top_k"]).indices
     weights = scores.gather(1, ids)
     if params["renormalize"]:
         total = weights.sum(1, keepdim=True)

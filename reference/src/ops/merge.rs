@@ -96,7 +96,7 @@ impl<'a> Problem<'a> {
         let steps = parts.len() as f64;
         let weight_error =
             |lse: f64| precision.exp_error() + U32 * (2.0 + steps) * (2.0 + lse.abs());
-        let partials = precision.partials.unwrap_or(self.outs.dtype()).roundoff();
+        let partials = precision.partials.unwrap_or(self.outs.dtype());
         for (channel, element) in out.iter_mut().enumerate() {
             let terms = || parts.iter().zip(&weights).map(|(part, w)| (part.0, w, part.1[channel]));
             let value: f64 = terms().map(|(_, w, x)| w * x).sum();
@@ -104,7 +104,7 @@ impl<'a> Problem<'a> {
             let moved = terms().map(|(lse, w, x)| w * weight_error(lse) * (x - value).abs());
             let mut budget = Budget::systematic(moved.sum::<f64>() + U32 * (4.0 + steps) * lin);
             for _ in 2..parts.len() {
-                budget = budget + Budget::rounding(partials, lin);
+                budget = budget + Budget::kept_in(partials, lin);
             }
             *element = budget.finish(value, self.outs.dtype());
         }

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use indicatif::ProgressIterator;
 use kernproof_cases::{Case, Instance};
 use kernproof_reference::Scope;
+use kernproof_reference::call::Call;
 use serde_json::json;
 
 use super::Selection;
@@ -41,11 +42,14 @@ pub fn execute(args: &Args) -> Result<Exit> {
 fn export(case: &Case, args: &Args) -> Result<usize> {
     let Instance { mut memory, calls } = case.build(args.seed)?;
     let name = case.id.replace('/', "__");
-    if let [call] = &calls[..]
-        && call.operation()?.is_plain()
-    {
-        let line = json!({"id": case.id, "op": call.op, "params": call.params}).to_string() + "\n";
-        AtomicFile::write_whole(&args.output.join(format!("{name}.jsonl")), line.as_bytes())?;
+    if calls[0].operation()?.is_plain() {
+        let line = |call: &Call| {
+            json!({"id": case.id, "op": call.op, "params": call.params}).to_string() + "\n"
+        };
+        AtomicFile::write_whole(
+            &args.output.join(format!("{name}.jsonl")),
+            String::from_iter(calls.iter().map(line)).as_bytes(),
+        )?;
         return Ok(1);
     }
     for call in &calls {

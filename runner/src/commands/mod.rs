@@ -6,6 +6,7 @@ pub mod eval;
 pub mod explain;
 pub mod export;
 pub mod feed;
+pub mod fuzz;
 pub mod init;
 pub mod list;
 mod moe_config;
@@ -34,19 +35,26 @@ pub struct Selection {
     /// smoke, full or stress; each includes the one before
     #[arg(long, default_value_t)]
     tier: Tier,
-    /// Derive the cases again with one setting or parameter replaced, such as page_size=64
-    #[arg(long = "set", value_name = "KEY=VALUE")]
-    overrides: Vec<Override>,
-    /// Leave out cases that ask for more than the maths: stale-memory, odd-strides, huge-offsets, lossy,
-    /// streamed, graph
-    #[arg(long = "skip-tag", value_name = "TAG", value_delimiter = ',')]
-    skipped_tags: Vec<Tag>,
+    #[command(flatten)]
+    changes: Changes,
     #[command(flatten)]
     sources: Sources,
 }
 
-/// Where cases come from, beside the built-in suites.
+/// Fits cases to what a kernel serves.
 #[derive(clap::Args)]
+pub struct Changes {
+    /// Derive the cases again with one setting or parameter replaced, such as page_size=64
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    overrides: Vec<Override>,
+    /// Leave out cases that ask for more than the maths: stale-memory, odd-strides, huge-offsets, lossy,
+    /// streamed, graph, fenced
+    #[arg(long = "skip-tag", value_name = "TAG", value_delimiter = ',')]
+    skipped_tags: Vec<Tag>,
+}
+
+/// Where cases come from, beside the built-in suites.
+#[derive(clap::Args, Default)]
 pub struct Sources {
     /// Add the suites in a TOML file or a folder of them
     #[arg(long = "cases", value_name = "PATH")]
@@ -75,8 +83,13 @@ pub struct BackendArgs {
 impl Selection {
     fn cases(&self) -> Result<Vec<Case>> {
         let catalog = self.sources.catalog()?;
-        let mut cases =
-            catalog.derive(catalog.select(&self.filters, self.tier)?, &self.overrides)?;
+        self.changes.apply(&catalog, catalog.select(&self.filters, self.tier)?)
+    }
+}
+
+impl Changes {
+    fn apply(&self, catalog: &Catalog, cases: Vec<Case>) -> Result<Vec<Case>> {
+        let mut cases = catalog.derive(cases, &self.overrides)?;
         cases.retain(|case| !case.tags().iter().any(|tag| self.skipped_tags.contains(tag)));
         Ok(cases)
     }

@@ -31,6 +31,9 @@ pub struct Args {
     /// Draw other inputs for the same cases
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Run the cases on so many seeds, from --seed on
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    seeds: u16,
     /// Print every case, not only the failures
     #[arg(long, short)]
     verbose: bool,
@@ -46,7 +49,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let mut trial = Trial::new(args.backend.start()?, args.seed)?;
     let illegal =
         entries.map(|entries| entries.illegalities(trial.worker.capability)).unwrap_or_default();
-    let mut report = Report::new(cases.len(), jsonl, args.verbose);
+    let mut report = Report::new(cases.len() * usize::from(args.seeds), jsonl, args.verbose);
 
     // Whatever stops the run, the results so far are kept.
     let outcome = run_all(args, &cases, &illegal, &mut trial, &mut report);
@@ -66,7 +69,11 @@ fn run_all(
     trial: &mut Trial,
     report: &mut Report,
 ) -> Result<()> {
-    for (at, case) in cases.iter().enumerate() {
+    let seeds = (0..args.seeds).map(|later| args.seed.wrapping_add(later.into()));
+    for (seed, (at, case)) in
+        seeds.flat_map(|seed| std::iter::repeat(seed).zip(cases.iter().enumerate()))
+    {
+        trial.seed = seed;
         report.begin(&case.id);
         let reason = illegal.get(at).cloned().flatten();
         let mut record = match reason {

@@ -1,12 +1,12 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use kernproof_cases::Case;
+use kernproof_cases::{Case, Tag};
 use kernproof_reference::Operation;
 
-use super::{BackendArgs, Sources, own_command, seconds};
+use super::{BackendArgs, Sources, seconds};
 use crate::cli::Exit;
 use crate::files::AtomicFile;
 use crate::report::{Record, say};
@@ -46,44 +46,48 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let Some(smallest) = search(&mut trial, case, &original, args.max_time)? else {
         return Ok(Exit::Interrupted);
     };
-    let (record, instance) = trial.attempt(&smallest, false)?;
-    ensure!(record.status.is_failure(), "the failure does not repeat; it may be a race");
-    let script = reproducer::script(
-        &trial.worker,
-        &smallest,
-        &record,
-        &instance.context("it was refused")?,
-    )?;
+    save(&mut trial, &smallest, &args.sources, &args.output).map(|()| Exit::Success)
+}
 
-    let (suite, script_path) = (args.output.join("case.toml"), args.output.join("repro.py"));
-    std::fs::create_dir_all(&args.output)
-        .with_context(|| format!("cannot create {}", args.output.display()))?;
-    AtomicFile::write_whole(&script_path, script.as_bytes())?;
-    let mut rerun = args.sources.rerun(&smallest, &trial);
-    if smallest.id != case.id {
-        AtomicFile::write_whole(&suite, smallest.to_suite()?.as_bytes())?;
-        let (backend, seed) = (trial.worker.name.to_string(), args.seed.to_string());
-        let words = [
-            "run",
-            &smallest.id,
-            "--cases",
-            &suite.display().to_string(),
-            "--backend",
-            &backend,
-            "--seed",
-            &seed,
-        ];
-        rerun = own_command(words.map(str::to_owned));
-    }
+/// Writes `repro.py` and `case.toml`, and says how to run them.
+pub(super) fn save(
+    trial: &mut Trial,
+    smallest: &Case,
+    sources: &Sources,
+    folder: &Path,
+) -> Result<()> {
+    let (record, instance) = trial.attempt(smallest, false)?;
+    ensure!(record.status.is_failure(), "the failure does not repeat; it may be a race");
+    let (suite, script_path) = (folder.join("case.toml"), folder.join("repro.py"));
+    std::fs::create_dir_all(folder)
+        .with_context(|| format!("cannot create {}", folder.display()))?;
+    let rerun = match smallest.to_suite()? {
+        Some(text) => {
+            AtomicFile::write_whole(&suite, text.as_bytes())?;
+            Sources { suites: vec![suite], ..Sources::default() }.rerun(smallest, trial)
+        }
+        None => sources.rerun(smallest, trial),
+    };
+
     say("the smallest failing case found:");
     smallest.settings_table()?.iter().for_each(|(key, value)| say(&format!("    {key} = {value}")));
+    let instance = instance.context("it was refused")?;
+    // A script makes one call, on ordinary memory.
+    let has_script = !Operation::named(smallest.op)?.is_plain()
+        && smallest.runs().len() == 1
+        && !smallest.tags().contains(&Tag::Fenced);
+    let script =
+        has_script.then(|| reproducer::script(&trial.worker, smallest, &record, &instance));
     say(&Record { rerun: Some(rerun), ..record }.describe());
-    say(&format!("stand-alone script: {} ({} bytes)", script_path.display(), script.len()));
-    Ok(Exit::Success)
+    if let Some(script) = script.transpose()? {
+        AtomicFile::write_whole(&script_path, script.as_bytes())?;
+        say(&format!("stand-alone script: {} ({} bytes)", script_path.display(), script.len()));
+    }
+    Ok(())
 }
 
 /// Takes simpler cases that fail in the same way until none does. `None` if interrupted.
-fn search(
+pub(super) fn search(
     trial: &mut Trial,
     case: &Case,
     original: &Record,

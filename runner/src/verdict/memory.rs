@@ -67,7 +67,7 @@ fn describe(evidence: &Evidence, buffer: usize, byte: usize, len: usize) -> Stri
     let name = views().next().map_or("a tensor", |(name, _)| name);
     if byte < GUARD_BYTES {
         format!("in the guard zone, {} bytes before `{name}`", GUARD_BYTES - byte)
-    } else if byte >= len - GUARD_BYTES {
+    } else if byte >= len - GUARD_BYTES && !evidence.before.buffers()[buffer].is_fenced {
         format!("in the guard zone, {} bytes past the end of `{name}`", byte - (len - GUARD_BYTES))
     } else {
         format!(

@@ -70,8 +70,13 @@ impl Evidence<'_> {
                 ));
             }
         }
-        verdict.findings.extend(memory::stray_writes(self, expected)?);
+        verdict.findings.extend(self.stray_writes(expected)?);
         Ok(verdict)
+    }
+
+    /// The part of the verdict that concerns all other memory.
+    pub fn stray_writes(&self, expected: &[Expected]) -> Result<Vec<String>> {
+        memory::stray_writes(self, expected)
     }
 
     /// The part of the verdict that concerns the expected elements.

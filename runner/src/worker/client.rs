@@ -148,6 +148,11 @@ impl Worker {
         Ok(Outcome::Stopped(status, last_words(process, reason)))
     }
 
+    /// The next call gets a fresh process.
+    pub fn restart(&mut self) {
+        self.process = None;
+    }
+
     /// The end of what the last call printed.
     pub fn take_log(&mut self) -> String {
         self.process.as_mut().map(Process::take_stderr).unwrap_or_default()

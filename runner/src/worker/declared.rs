@@ -71,6 +71,10 @@ impl Declarations {
 
     /// Why the worker does not serve a case. No input is built for this.
     pub fn refusal(&self, case: &Case) -> Result<Option<String>> {
+        case.runs().iter().find_map(|run| self.refusal_of_run(run).transpose()).transpose()
+    }
+
+    fn refusal_of_run(&self, case: &Case) -> Result<Option<String>> {
         for op in case.steps().into_iter().filter(|_| !self.is_absent()) {
             let Some(declared) = self.of(op) else {
                 return Ok(Some(format!("there is no kernel for {op}")));

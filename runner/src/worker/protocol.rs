@@ -46,6 +46,9 @@ pub struct BufferShape {
     pub bytes: usize,
     /// Start and end of each part that holds data.
     pub extents: Vec<(usize, usize)>,
+    /// An unmapped page is to follow its last byte.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fenced: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -86,12 +89,13 @@ pub enum Reply {
 impl BufferShape {
     pub fn of(buffer: &Buffer) -> Self {
         let extents = buffer.extents().iter().map(|extent| (extent.start, extent.end)).collect();
-        Self { bytes: buffer.bytes().len(), extents }
+        Self { bytes: buffer.bytes().len(), extents, fenced: buffer.is_fenced }
     }
 
     pub fn receive(&self, input: &mut impl Read) -> Result<Buffer> {
         let extents = self.extents.iter().map(|&(start, end)| start..end).collect();
         let mut buffer = Buffer::new(self.bytes, extents)?;
+        buffer.is_fenced = self.fenced;
         let read = buffer.extents_mut().try_for_each(|(_, bytes)| input.read_exact(bytes));
         read.context("the bytes of a buffer ended early")?;
         Ok(buffer)

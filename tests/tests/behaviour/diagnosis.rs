@@ -173,6 +173,8 @@ const CONFUSED: &[(&str, &str, &str)] = &[
     ("renormalize-ignored", "renormalize=false", "moe_route/e16-top2/tokens-9/renormalize/normal"),
     ("routed-scale-ignored", "routed_scale=1", "moe_route/e16-top2/tokens-9/scaled/normal"),
     ("expert-bias-ignored", "-bias", "moe_route/e16-top2/tokens-9/bias/normal"),
+    ("groups-ignored", "num_groups=1,topk_groups=1", "moe_route/e16-top2/tokens-9/best1of4/normal"),
+    ("bias-ignored", "-w1_bias,-w2_bias", "fused_moe/e4-top2-h64-n32/tokens-9/bias/normal"),
     ("expert-map-ignored", "-expert_map", "moe_align/e8-top2/tokens-9/block4/mapped/normal"),
     ("gate-and-up-swapped", "up-first", "fused_moe/e4-top2-h64-n32/tokens-9/normal"),
     ("routing-weights-ignored", "unweighted", "fused_moe/e4-top2-h64-n32/tokens-9/normal"),
@@ -236,6 +238,14 @@ fn an_accumulator_in_16_bits_is_diagnosed_by_name() {
     let mut command =
         crate::run(&ids.each_ref().map(String::as_str), &model("narrow-accumulator", "{}"));
     command.finish().expect(1, &["3 x accumulator-in-16-bits: "]);
+}
+
+#[rstest]
+#[case("keep-scale", true)]
+#[case("default-scale", false)]
+fn state_is_blamed_only_if_each_call_is_right_alone(#[case] quirk: &str, #[case] is_state: bool) {
+    let run = run_model(&format!("{SHAPE}/then/scale=0.3/normal"), quirk, "{}").expect(1, &[]);
+    assert_eq!(run.stdout.contains("why: state-between-calls"), is_state, "{}", run.stdout);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod commands;
 mod coverage;
 mod deriving;
 mod diagnosis;
+mod fuzzing;
 mod linear;
 mod lossy;
 mod pages;

@@ -63,10 +63,22 @@ fn a_program_written_against_the_documented_items_still_works() -> Result<()> {
 #[test]
 fn the_types_and_formats_keep_their_names() {
     use {DType as D, Format as F};
-    let types = [D::F64, D::F32, D::F16, D::BF16, D::E4M3, D::E5M2, D::I64, D::I32, D::U16, D::U8];
+    let types = [
+        D::F64,
+        D::F32,
+        D::F16,
+        D::BF16,
+        D::E4M3,
+        D::E5M2,
+        D::I64,
+        D::I32,
+        D::U16,
+        D::U8,
+        D::E4M3Fnuz,
+    ];
     assert_eq!(
         types.map(|dtype| dtype.to_string()).join(" "),
-        "f64 f32 f16 bf16 e4m3 e5m2 i64 i32 u16 u8"
+        "f64 f32 f16 bf16 e4m3 e5m2 i64 i32 u16 u8 e4m3fnuz"
     );
     let formats = [F::E4M3Fn, F::E4M3Fnuz, F::E5M2, F::E5M2Fnuz, F::E2M1, F::BF16, F::F16, F::E8M0];
     assert_eq!(

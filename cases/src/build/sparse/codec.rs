@@ -36,7 +36,7 @@ pub fn rows(scene: &mut Scene) -> Result<Vec<&'static str>> {
                     on_edges(layout.code, &edges, random.named("edges").at(at), group);
                 }
             }
-            row.iter_mut().for_each(|x| *x = x.clamp(-largest, largest));
+            row.iter_mut().for_each(|x| *x = (*x * settings.magnitude).clamp(-largest, largest));
         },
     )?])
 }

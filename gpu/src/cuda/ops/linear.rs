@@ -26,6 +26,8 @@ c_struct!(Args {
     w: Tensor,
     w_scale: Tensor,
     bias: Tensor,
+    /// By expert and row. It meets the sum before any rounding.
+    expert_bias: Tensor,
     out: Tensor,
     /// Absent for a dense layer.
     sorted_ids: Tensor,

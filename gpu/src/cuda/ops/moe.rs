@@ -139,7 +139,16 @@ pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     launches.push(first.launch(
         &w1,
         room,
-        linear::Args { a, a_scale, w, w_scale, out: projected, slots_per_row: top_k, ..sorted },
+        linear::Args {
+            a,
+            a_scale,
+            w,
+            w_scale,
+            expert_bias: planner.input("w1_bias"),
+            out: projected,
+            slots_per_row: top_k,
+            ..sorted
+        },
     )?);
 
     let rounds = problem.settings.round_activation;
@@ -163,7 +172,17 @@ pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     launches.push(second.launch(
         &w2,
         room,
-        linear::Args { a, a_scale, w, w_scale, out, topk_weights, slots_per_row: 1, ..sorted },
+        linear::Args {
+            a,
+            a_scale,
+            w,
+            w_scale,
+            expert_bias: planner.input("w2_bias"),
+            out,
+            topk_weights,
+            slots_per_row: 1,
+            ..sorted
+        },
     )?);
     launches.push(per_element(
         "moe_sum",

@@ -1,6 +1,7 @@
 //! Chooses experts for tokens, and sorts the choices by expert.
 
 use anyhow::Result;
+use kernproof_reference::ops::moe::groups::MAX_GROUPS;
 use kernproof_reference::ops::moe::{align, route};
 
 use super::{Launch, Planner, int};
@@ -28,6 +29,11 @@ c_struct!(Args {
     slots: i32,
     block_size: i32,
     room: i32,
+    group_size: i32,
+    kept_groups: i32,
+    /// The keys that make up a group's merit.
+    counted_keys: i32,
+    padding: i32,
 });
 
 pub fn kernels() -> Vec<Kernel> {
@@ -39,7 +45,7 @@ fn launch(name: &'static str, blocks: usize, threads: usize, args: &Args) -> Res
         unsupported!("{} experts are past the kernels' limit of {MAX_EXPERTS}", args.experts);
     }
     let launch = Launch::simple(Kernel::plain(name, Args::declaration()), blocks, threads, args);
-    Ok(Launch { shared_bytes: 4 * args.experts as usize, ..launch })
+    Ok(Launch { shared_bytes: 4 * (args.experts as usize + MAX_GROUPS), ..launch })
 }
 
 pub fn route(planner: &Planner) -> Result<Vec<Launch>> {
@@ -54,6 +60,9 @@ pub fn route(planner: &Planner) -> Result<Vec<Launch>> {
         is_sigmoid: (problem.settings.scoring == route::Scoring::Sigmoid).into(),
         renormalizes: problem.settings.renormalize.into(),
         routed_scale: problem.settings.routed_scale as f32,
+        group_size: int(problem.groups.size)?,
+        kept_groups: int(problem.groups.kept)?,
+        counted_keys: int(problem.groups.counted)?,
         ..Args::default()
     };
     Ok(vec![launch("moe_route", problem.tokens, 32, &args)?])

@@ -165,6 +165,11 @@ impl Roundings {
         summing + rounded_q + 3.0 * U32 * row.slope.abs() * reach
     }
 
+    /// How far the rounding of a dequantized key can move its score.
+    pub fn rounded_key_error(&self, products: ProductSizes) -> f64 {
+        self.k * products.lin.min(4.0 * products.quad)
+    }
+
     /// The part that grows with a key's own score.
     #[inline]
     pub fn key_score_error(&self, score: &Score) -> f64 {
@@ -240,7 +245,7 @@ impl Roundings {
     /// The largest score of a row that has no biases. Any key's error may decide it.
     pub fn top(&self, row: &Row, sums: &RowSums) -> Element {
         let score = Score { value: sums.top, product: sums.top, biases: 0.0 };
-        let rounded_k = self.k * sums.products.lin.min(4.0 * sums.products.quad);
+        let rounded_k = self.rounded_key_error(sums.products);
         let bound = self.row_score_error(row, 0, sums.products) + self.key_score_error(&score);
         Budget::systematic(bound + rounded_k).finish(sums.top, DType::F32)
     }

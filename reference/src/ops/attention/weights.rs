@@ -90,7 +90,13 @@ impl Softmax<'_> {
         let (values, errors) = (&mut p[visible.clone()], &mut errors[visible]);
 
         let keys = self.call.map_or(0, |(_, sequence)| sequence.keys);
-        let shared_error = self.roundings.row_score_error(row, keys, sizes);
+        let mut shared_error = self.roundings.row_score_error(row, keys, sizes);
+        // Over many keys this error averages out, but a decision rests on single scores.
+        if self.call.is_some_and(|(problem, sequence)| {
+            problem.settings.follows_schedule() || problem.is_sparse(sequence)
+        }) {
+            shared_error += self.roundings.rounded_key_error(sizes);
+        }
         for (key, (value, error)) in row.visible.clone().zip(values.iter_mut().zip(&mut *errors)) {
             let score = row.score(key, *value);
             *value = score.value;

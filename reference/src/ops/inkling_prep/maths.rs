@@ -12,7 +12,7 @@ use crate::expected::{Budget, Inexact};
 use crate::operation::require_affordable;
 use crate::ops::norm::rms_norm;
 use crate::precision::U32;
-use crate::{Error, Expected, Result, Scope};
+use crate::{DType, Error, Expected, Result, Scope};
 
 pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
     let tokens = scope.tokens(problem.tokens);
@@ -28,10 +28,10 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
 
     let compute = |output: &crate::Output| {
         let (heads, width) = (output.shape[1], output.shape[2]);
-        let roundoff = scope.precision.intermediates.unwrap_or(output.dtype).roundoff();
+        let kept = scope.precision.intermediates.unwrap_or(output.dtype);
         let mut expected = Expected::per_head(output.name, &tokens, heads, width)?;
         expected.flat_mut().par_chunks_mut(width).enumerate().try_for_each(|(row, elements)| {
-            let head = Head { problem, token: tokens[row / heads], head: row % heads, roundoff };
+            let head = Head { problem, token: tokens[row / heads], head: row % heads, kept };
             let values = match output.name {
                 "q" => head.times_tau(head.normalise("q", head.raw_q()?, &q_norm)?),
                 "k" => head.normalise("k", head.convolve(problem.k, &k_taps)?, &k_norm)?,
@@ -53,7 +53,7 @@ struct Head<'a> {
     problem: &'a Problem<'a>,
     token: usize,
     head: usize,
-    roundoff: f64,
+    kept: DType,
 }
 
 impl Head<'_> {
@@ -97,14 +97,14 @@ impl Head<'_> {
             let (x, sum) = (window[taps - 1][dim], terms().sum::<f64>());
             let size = x.abs() + terms().map(f64::abs).sum::<f64>();
             let summing = Budget::systematic((taps + 1) as f64 * U32 * size);
-            (x + sum, summing + Budget::rounding(self.roundoff, sum))
+            (x + sum, summing + Budget::kept_in(self.kept, sum))
         };
         Ok((0..head_size).map(channel).collect())
     }
 
     fn normalise(&self, name: &str, x: Vec<Inexact>, weights: &[f64]) -> Result<Vec<Inexact>> {
         let Self { token, head, .. } = self;
-        rms_norm(x, weights, self.problem.settings.eps, self.roundoff).ok_or_else(|| {
+        rms_norm(x, weights, self.problem.settings.eps, self.kept).ok_or_else(|| {
             Error::new(format!("`{name}`[{token}, {head}] is all zero and `eps` is 0"))
         })
     }
@@ -136,9 +136,9 @@ impl Head<'_> {
         let growth = settings.log_scaling_alpha * libm::log((length / floor).max(1.0));
         let tau_error = 8.0 * U32 * (1.0 + settings.log_scaling_alpha.abs() + growth.abs());
         // Multiplying by exactly 1 leaves the earlier rounding as the only one.
-        let roundoff = if growth == 0.0 { 0.0 } else { self.roundoff };
+        let roundings = if growth == 0.0 { 0.0 } else { 1.0 };
         let scaled = x.into_iter().map(|(x, budget)| {
-            let before = budget + Budget::rounding(roundoff, x);
+            let before = budget + Budget::kept_in(self.kept, x).times(roundings);
             (
                 x * (1.0 + growth),
                 before.times(1.0 + growth) + Budget::systematic(tau_error * x.abs()),

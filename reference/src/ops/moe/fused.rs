@@ -20,7 +20,17 @@ use crate::{
 
 pub(crate) const OPERATION: Operation = Operation {
     name: "fused_moe",
-    inputs: &["x", "w1", "w2", "w1_scale", "w2_scale", "topk_weights", "topk_ids"],
+    inputs: &[
+        "x",
+        "w1",
+        "w2",
+        "w1_scale",
+        "w2_scale",
+        "w1_bias",
+        "w2_bias",
+        "topk_weights",
+        "topk_ids",
+    ],
     outputs: &["y"],
     signature: |params, inputs| {
         let problem = Problem::bind(params, inputs)?;
@@ -29,6 +39,9 @@ pub(crate) const OPERATION: Operation = Operation {
     expect: |params, inputs, scope| Ok(vec![Problem::bind(params, inputs)?.expect(scope)?]),
     confusions: &[
         Confusion::new(GATE_SECOND, "takes the second half of `w1` as the gate", |_| Some(())),
+        Confusion::new("bias-ignored", "adds no bias", |call| {
+            call.ignore("w1_bias").or(call.ignore("w2_bias"))
+        }),
         Confusion::new(UNWEIGHTED, "does not multiply by `topk_weights`", |_| Some(())),
     ],
     ..Operation::with_settings::<Settings>()
@@ -89,6 +102,8 @@ pub struct Problem<'a> {
     pub x: Tensor<'a>,
     pub w1: Weights<'a>,
     pub w2: Weights<'a>,
+    /// Of the first and the second product.
+    pub biases: [Option<Tensor<'a>>; 2],
     pub topk_weights: Tensor<'a>,
     pub topk_ids: Tensor<'a>,
     pub tokens: usize,
@@ -134,6 +149,10 @@ impl<'a> Problem<'a> {
             Weights::new(name, w, scale, settings.block_shape, arithmetic)
         };
         let (w1, w2) = (weights("w1", w1)?, weights("w2", w2)?);
+        let biases = [
+            binder.optional("w1_bias", &[x.dtype()], &["E", "2N"])?,
+            binder.optional("w2_bias", &[x.dtype()], &["E", "H"])?,
+        ];
         let topk_weights = binder.required("topk_weights", &[DType::F32], &["M", "top_k"])?;
         let topk_ids = binder.required("topk_ids", INT, &["M", "top_k"])?;
         let ids = topk_ids.to_vec();
@@ -149,6 +168,7 @@ impl<'a> Problem<'a> {
             x,
             w1,
             w2,
+            biases,
             topk_weights,
             topk_ids,
             tokens: binder.size("M"),
@@ -240,7 +260,19 @@ impl<'a> Problem<'a> {
 
         let x = gather("x", self.x, slots.iter().map(|slot| slot / self.top_k))?;
         let x = quantized(&x.mapv(|x| (x, Budget::default()))).unwrap_or(Activations::exact(x));
-        let projected = self.w1.multiply(&x, expert, precision)?.mapv(|sum| roundings.defined(sum));
+        let biased = |mut sums: Array2<Inexact>, name: &str, bias: Option<Tensor>| -> Result<_> {
+            if let Some(bias) = bias {
+                // A kernel may round the product before it adds the bias.
+                sums.zip_mut_with(&gather(name, bias, std::iter::once(expert))?, |sum, bias| {
+                    let (value, budget) = roundings.extra(*sum);
+                    *sum = (value + bias, budget + Budget::rounding(U32, value + bias));
+                });
+            }
+            Ok(sums)
+        };
+        let projected =
+            biased(self.w1.multiply(&x, expert, precision)?, "w1_bias", self.biases[0])?
+                .mapv(|sum| roundings.defined(sum));
         let (gate, up) = if scope.confusion == Some(GATE_SECOND) { (width, 0) } else { (0, width) };
         let gated = Array2::from_shape_fn((slots.len(), width), |(row, at)| {
             let (activation, up) =
@@ -255,7 +287,8 @@ impl<'a> Problem<'a> {
             ..Activations::exact(gated.mapv(|h| h.0))
         });
 
-        let mut values = self.w2.multiply(&h, expert, precision)?;
+        let mut values =
+            biased(self.w2.multiply(&h, expert, precision)?, "w2_bias", self.biases[1])?;
         for (mut row, slot) in values.rows_mut().into_iter().zip(slots) {
             let mut weight = [1.0];
             if scope.confusion != Some(UNWEIGHTED) {

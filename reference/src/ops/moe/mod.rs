@@ -3,6 +3,7 @@
 pub mod align;
 pub(crate) mod config;
 pub mod fused;
+pub mod groups;
 mod requantize;
 pub mod route;
 pub mod tiles;

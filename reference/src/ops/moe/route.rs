@@ -5,6 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::groups::Groups;
 use crate::bind::{Binder, FLOAT, finite_values, require_finite};
 use crate::confusion::Confusion;
 use crate::expected::require_room;
@@ -32,6 +33,9 @@ pub(crate) const OPERATION: Operation = Operation {
         Confusion::new("routed-scale-ignored", "does not multiply by `routed_scale`", |call| {
             call.ignore_scales(&["routed_scale"])
         }),
+        Confusion::new("groups-ignored", "chooses among the experts of all groups", |call| {
+            call.set("topk_groups", ())
+        }),
         Confusion::new("expert-bias-ignored", "selects without the bias", |call| {
             call.ignore("bias")
         }),
@@ -50,6 +54,10 @@ pub struct Settings {
     pub renormalize: bool,
     /// The last factor of the weights.
     pub routed_scale: f64,
+    /// The experts form so many equal runs.
+    pub num_groups: usize,
+    /// Only experts of the best so many groups are chosen. Default: all groups.
+    pub topk_groups: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -61,7 +69,14 @@ pub enum Scoring {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { top_k: None, scoring: Scoring::Softmax, renormalize: false, routed_scale: 1.0 }
+        Self {
+            top_k: None,
+            scoring: Scoring::Softmax,
+            renormalize: false,
+            routed_scale: 1.0,
+            num_groups: 1,
+            topk_groups: None,
+        }
     }
 }
 
@@ -72,6 +87,7 @@ pub struct Problem<'a> {
     pub tokens: usize,
     pub experts: usize,
     pub top_k: usize,
+    pub groups: Groups,
 }
 
 impl<'a> Problem<'a> {
@@ -85,7 +101,8 @@ impl<'a> Problem<'a> {
         );
         let (tokens, experts) = (binder.size("M"), binder.width("E")?);
         let top_k = within("top_k", required("top_k", settings.top_k)?, 1..=experts)?;
-        Ok(Self { settings, logits, bias, tokens, experts, top_k })
+        let groups = Groups::new(&settings, experts, top_k, bias.is_some())?;
+        Ok(Self { settings, logits, bias, tokens, experts, top_k, groups })
     }
 
     fn outputs(&self) -> [Output; 2] {
@@ -131,7 +148,8 @@ impl<'a> Problem<'a> {
         let keys = Vec::from_iter(
             scores.iter().map(|scores| Ranking(scores.iter().zip(&bias).map(key).collect())),
         );
-        let best = Vec::from_iter(keys.iter().map(|keys| keys.best(top_k)));
+        let groups = self.groups;
+        let best = Vec::from_iter(keys.iter().map(|keys| groups.best(keys, top_k)));
 
         let weights = Expected::all_rows(&weights, Rule::Values, |token, row| {
             row.copy_from_slice(&weights_of(
@@ -160,7 +178,7 @@ impl<'a> Problem<'a> {
             Rule::Values,
             best.iter().flatten().map(|expert| *expert as f64),
         )?;
-        Ok(vec![ids.judged_by(move |token, got, _| keys[token].fault(got, "expert")), weights])
+        Ok(vec![ids.judged_by(move |token, got, _| groups.fault(&keys[token], got)), weights])
     }
 }
 

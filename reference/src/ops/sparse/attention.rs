@@ -354,7 +354,11 @@ impl<'a> List<'a> {
     ) -> Result<Self> {
         let name = format!("{prefix}kv");
         let cache = match page {
-            None => binder.required(&name, FLOAT_OR_E4M3, &[slots, "D"])?,
+            None => binder.required(
+                &name,
+                &[FLOAT_OR_E4M3, &[DType::E4M3Fnuz]].concat(),
+                &[slots, "D"],
+            )?,
             Some(page) => {
                 let (format, of_q) = (page.format, binder.size("D"));
                 let width = format.layout().width;

@@ -16,7 +16,7 @@ pub(super) struct Pooler<'a> {
     exp_error: f64,
     /// The roundoffs of a logit, and of a step whose rounding is left to the kernel.
     logit: f64,
-    step: f64,
+    step: DType,
     swapped: bool,
 }
 
@@ -38,7 +38,7 @@ impl<'a> Pooler<'a> {
                 .transpose()?,
             exp_error: declared.exp_error(),
             logit: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
-            step: declared.intermediates.unwrap_or(problem.out_type()).roundoff().max(U32),
+            step: declared.intermediates.unwrap_or(problem.out_type()),
             swapped: scope.confusion == Some(HALVES_SWAPPED),
         })
     }
@@ -72,7 +72,7 @@ impl<'a> Pooler<'a> {
     /// A sum of two products. A kernel may round each operand, each factor and each product.
     fn combine(&self, terms: [(Inexact, f64); 2]) -> Inexact {
         terms.into_iter().fold((0.0, Budget::default()), |(sum, error), ((x, budget), factor)| {
-            let rounding = Budget::rounding(self.step, x * factor);
+            let rounding = Budget::kept_in(self.step, x * factor);
             (sum + x * factor, error + budget.times(factor) + rounding + rounding + rounding)
         })
     }
@@ -136,8 +136,9 @@ impl<'a> Pooler<'a> {
             let value: f64 = terms().map(|(p, x, _)| p * x).sum();
             let moved = terms().map(|(p, x, error)| p * error * (x - value).abs()).sum();
             // Where no rounding is defined, a kernel may round each weight and product.
-            let step = if rounding == Rounding::None && count > 1.0 { self.step } else { 0.0 };
-            let rounded = terms().map(|(p, x, _)| Budget::rounding(2.0 * step, p * x));
+            let roundings = if rounding == Rounding::None && count > 1.0 { 2.0 } else { 0.0 };
+            let rounded =
+                terms().map(|(p, x, _)| Budget::kept_in(self.step, p * x).times(roundings));
             (value, rounded.fold(summing + Budget::systematic(moved), |sum, budget| sum + budget))
         };
         if rounding == Rounding::None {

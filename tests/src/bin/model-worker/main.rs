@@ -20,13 +20,14 @@ use kernproof_reference::{DType, Memory, Precision, View};
 struct Model {
     quirks: Vec<String>,
     precision: Precision,
+    first_scale: Option<serde_json::Value>,
 }
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let quirks = arguments.next().unwrap_or_default().split(',').map(str::to_owned).collect();
     let precision = serde_json::from_str(&arguments.next().unwrap_or("{}".into()))?;
-    kernproof::serve(Ok(Box::new(Model { quirks, precision })))
+    kernproof::serve(Ok(Box::new(Model { quirks, precision, first_scale: None })))
 }
 
 impl Model {
@@ -39,12 +40,15 @@ impl Model {
     }
 
     /// `key=JSON` replaces a parameter, and `-name` drops an input.
-    fn misread(&self, call: &Call) -> Result<Call> {
+    fn misread(&mut self, call: &Call) -> Result<Call> {
         let mut call = call.clone();
         for (key, value) in self.quirks.iter().filter_map(|quirk| quirk.split_once('=')) {
             if let Some(param) = call.params.get_mut(key) {
                 *param = serde_json::from_str(value)?;
             }
+        }
+        if let Some(scale) = call.params.get_mut("scale").filter(|_| self.has("keep-scale")) {
+            *scale = self.first_scale.get_or_insert(scale.clone()).clone();
         }
         call.inputs.retain(|name, _| !self.has(&format!("-{name}")));
         Ok(call)

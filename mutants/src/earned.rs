@@ -1,0 +1,145 @@
+//! A case earns its place if it rejects zeros, and the result without any one feature that its id names.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use kernproof::{Aftermath, Evidence};
+use kernproof_cases::{Case, Catalog, Instance};
+use kernproof_gpu::Backend;
+use kernproof_gpu::cpu::Cpu;
+use kernproof_reference::call::Call;
+use kernproof_reference::{Element, Expected, Memory, Params, Scope};
+use rayon::prelude::*;
+
+/// Most features show on so few tokens. All are tried only if these do not.
+const FIRST_TOKENS: usize = 4;
+
+/// The settings that bring optional inputs.
+const INPUTS: [(&str, &[&str]); 6] = [
+    ("sinks", &["sinks", "sink"]),
+    ("alibi", &["alibi_slopes"]),
+    ("rel_extent", &["rel_logits"]),
+    ("bias", &["bias", "w1_bias", "w2_bias"]),
+    ("static_scale", &["scale"]),
+    ("expert_map", &["expert_map"]),
+];
+
+/// Parameters that ask for no other result: they free the kernel, bind its order, or say how it may round.
+const NO_FEATURES: [&str; 5] = ["tiles", "clean_logits", "live_first", "apply", "round_activation"];
+/// This variant says "no limit" in other words.
+const NO_LIMIT: &str = "widest-window";
+
+/// A variant in a case's id.
+struct Feature {
+    name: String,
+    /// The case without it.
+    plain: Case,
+    /// Whether the result without it is rejected. `None` while no call has been legal without it.
+    is_needed: Option<bool>,
+}
+
+/// A line for each case that does not earn its place.
+pub fn idle_cases(catalog: &Catalog, cases: &[Case]) -> Vec<String> {
+    let line = |case: &Case| match shortcomings(catalog, case) {
+        Ok(accepted) if accepted.is_empty() => None,
+        Ok(accepted) => Some(format!("{} accepts {}", case.id, accepted.join(", and "))),
+        Err(error) => Some(format!("{} does not run: {error:#}", case.id)),
+    };
+    let progress = crate::progress("earned", cases.len());
+    cases.par_iter().with_max_len(1).inspect(|_| progress.inc(1)).filter_map(line).collect()
+}
+
+/// What the case fails to reject.
+pub fn shortcomings(catalog: &Catalog, case: &Case) -> Result<Vec<String>> {
+    let Instance { mut memory, calls } = case.build(0)?;
+    let op = calls[0].operation()?;
+    if op.is_plain() {
+        let accepts_nothing = op.faults_of_answer(&calls[0].params, &Params::new()).is_empty();
+        return Ok(Vec::from_iter(accepts_nothing.then(|| "an empty answer".to_owned())));
+    }
+    let features =
+        catalog.without_each_variant(case).into_iter().filter(|(name, _)| name != NO_LIMIT);
+    let mut features =
+        Vec::from_iter(features.map(|(name, plain)| Feature { name, plain, is_needed: None }));
+    let mut rejects_zeros = false;
+    for (step, call) in (1..).zip(&calls) {
+        let op = call.operation()?;
+        let facts = |case: &Case| Vec::from_iter(case.runs().iter().map(|run| run.facts(op)));
+        for max_tokens in [Some(FIRST_TOKENS), case.judged_tokens()] {
+            let mut open = Vec::new();
+            for feature in features.iter_mut().filter(|feature| feature.is_needed != Some(true)) {
+                let runs = facts(case).into_iter().zip(facts(&feature.plain));
+                let off =
+                    runs.into_iter().find_map(|(with, without)| turned_off(call, &with, &without));
+                open.extend(off.map(|off| (off, feature)));
+            }
+            if open.is_empty() && rejects_zeros {
+                break;
+            }
+            let mut scope = Scope::default();
+            scope.max_tokens = max_tokens;
+            let expected = call.expect(&memory, &scope)?;
+            let mut zeros = expected.clone();
+            zeros.iter_mut().for_each(|output| output.elements.fill(Element::default()));
+            rejects_zeros = rejects_zeros || rejects(call, &memory, &expected, &zeros)?;
+            for (off, feature) in open {
+                let is_same_call = |outputs| Some(outputs) == call.describe_outputs(&memory).ok();
+                if let Some(result) = off
+                    .describe_outputs(&memory)
+                    .is_ok_and(is_same_call)
+                    .then(|| off.expect(&memory, &scope).ok())
+                    .flatten()
+                {
+                    feature.is_needed = Some(rejects(call, &memory, &expected, &result)?);
+                }
+            }
+        }
+        if step < calls.len() {
+            Cpu.run(call, &mut memory)?;
+        }
+    }
+    let idle = features.into_iter().filter(|feature| feature.is_needed == Some(false));
+    Ok(idle
+        .map(|feature| format!("the result without `{}`", feature.name))
+        .chain((!rejects_zeros).then(|| "zeros".into()))
+        .collect())
+}
+
+/// The call with the parameters and inputs of the case that lacks a variant. `None` if they are the same.
+fn turned_off(call: &Call, with: &Params, without: &Params) -> Option<Call> {
+    let (mut off, changed) = (
+        call.clone(),
+        BTreeSet::from_iter(with.keys().filter(|key| with.get(*key) != without.get(*key))),
+    );
+    for key in changed.into_iter().filter(|key| !NO_FEATURES.contains(&key.as_str())) {
+        if call.params.get(key) == with.get(key) {
+            off.params.insert(key.clone(), without[key].clone());
+        }
+        let inputs =
+            INPUTS.iter().filter(|(setting, _)| setting == key).flat_map(|(_, inputs)| *inputs);
+        inputs.for_each(|input| drop(off.inputs.remove(*input)));
+    }
+    (off != *call).then_some(off)
+}
+
+fn rejects(
+    call: &Call,
+    before: &Memory,
+    expected: &[Expected],
+    result: &[Expected],
+) -> Result<bool> {
+    // Only the outputs' buffers are copied.
+    let (mut own, mut moved, mut after) = (Memory::default(), call.clone(), Aftermath::default());
+    let buffers =
+        Vec::from_iter(BTreeSet::from_iter(call.outputs.values().map(|view| view.buffer)));
+    for buffer in &buffers {
+        own.push(before.buffers()[*buffer].try_clone()?);
+    }
+    moved
+        .outputs
+        .values_mut()
+        .for_each(|view| view.buffer = buffers.partition_point(|buffer| *buffer < view.buffer));
+    moved.store(result, &mut own)?;
+    after.buffers.extend(buffers.into_iter().zip(own.into_buffers()));
+    Ok(!Evidence { call, before, after: &after }.compare(expected)?.findings.is_empty())
+}

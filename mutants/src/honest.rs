@@ -1,0 +1,50 @@
+//! Legal implementations, which no case may accuse.
+
+use anyhow::Result;
+use indicatif::ProgressIterator;
+use kernproof_cases::{Catalog, Tier};
+
+use crate::catalog::of_family;
+use crate::record::HonestRow;
+use crate::stage::{Attempt, walk};
+use crate::{Family, progress};
+
+/// A case is small if its tensors take at most this.
+const SMALL_BYTES: usize = 1 << 20;
+
+/// Runs each variant on the small cases of the tier, with each seed.
+pub fn run(tier: Tier, seeds: std::ops::Range<u64>) -> Result<Vec<HonestRow>> {
+    let variants = of_family(&[Family::Honest])?;
+    let count = seeds.end - seeds.start;
+    let row = |name: &String| HonestRow {
+        variant: name.clone(),
+        seeds: count,
+        calls: 0,
+        changed: 0,
+        accusations: Vec::new(),
+    };
+    let mut rows = Vec::from_iter(variants.iter().map(|variant| row(&variant.name)));
+    let mut cases = Catalog::load(&[])?.select(&[], tier)?;
+    cases.retain(|case| variants.iter().any(|variant| case.steps().contains(&&*variant.op)));
+    for case in cases.iter().progress_with(progress("honest", cases.len())) {
+        for seed in seeds.clone() {
+            let instance = case.build(seed)?;
+            if instance.memory.resident_bytes() > SMALL_BYTES {
+                break;
+            }
+            walk(case, instance, |stage| {
+                for (variant, row) in variants.iter().zip(&mut rows) {
+                    let attempt = stage.attempt(variant)?;
+                    row.calls += usize::from(!matches!(attempt, Attempt::Unreached));
+                    row.changed += usize::from(matches!(attempt, Attempt::Left(_)));
+                    let finding = stage.findings(variant, &attempt)?.into_iter().next();
+                    row.accusations.extend(
+                        finding.map(|finding| format!("{} --seed {seed}: {finding}", case.id)),
+                    );
+                }
+                Ok(())
+            })?;
+        }
+    }
+    Ok(rows)
+}

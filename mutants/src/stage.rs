@@ -1,0 +1,183 @@
+//! One step of a case, on which many kernels are tried against one reference.
+
+use std::cell::{Cell, OnceCell};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyhow::{Context, Result, ensure};
+use kernproof::{Aftermath, Evidence};
+use kernproof_cases::{Case, Instance};
+use kernproof_gpu::Backend;
+use kernproof_reference::call::Call;
+use kernproof_reference::{DType, Expected, Memory, Params, Scope};
+
+use crate::catalog::{How, Mutant};
+use crate::cpu::Cpu;
+use crate::switch;
+
+/// The mutants of this class declare f32 partials and intermediates, as `cpu` does.
+const DECLARED: &str = "declared";
+
+pub struct Stage<'a> {
+    pub call: &'a Call,
+    pub before: &'a Memory,
+    /// What the kernel without any edit leaves.
+    pub baseline: Aftermath,
+    /// A copy of `before` for kernels to write to.
+    work: &'a mut Memory,
+    reached: Vec<bool>,
+    scope: Scope,
+    expected: OnceCell<Vec<Expected>>,
+    baseline_passes: Cell<bool>,
+}
+
+pub enum Attempt {
+    /// The kernel's change is in nothing that this call uses.
+    Unreached,
+    /// Bit for bit the baseline's result.
+    Same,
+    Crashed,
+    Left(Aftermath),
+    Answered(Params),
+}
+
+/// Visits each step. A later one starts from what the kernel without edits left.
+pub fn walk(
+    case: &Case,
+    instance: Instance,
+    mut visit: impl FnMut(&mut Stage) -> Result<()>,
+) -> Result<()> {
+    let (Instance { mut memory, calls }, mut work) = (instance, Memory::default());
+    for buffer in memory.buffers() {
+        work.push(buffer.try_clone()?);
+    }
+    for call in &calls {
+        let (ran, reached) = switch::reached_by(|| {
+            if call.outputs.is_empty() { Ok(()) } else { Cpu.run(call, &mut work) }
+        });
+        ran.with_context(|| case.id.clone())?;
+        let (baseline, mut scope) = (changes(&memory, &mut work)?, Scope::default());
+        scope.max_tokens = case.judged_tokens();
+        let (expected, baseline_passes) = Default::default();
+        let mut stage = Stage {
+            call,
+            before: &memory,
+            baseline,
+            work: &mut work,
+            reached,
+            scope,
+            expected,
+            baseline_passes,
+        };
+        visit(&mut stage).with_context(|| case.id.clone())?;
+        for (at, buffer) in stage.baseline.buffers {
+            work.buffers_mut()[at] = buffer.try_clone()?;
+            memory.buffers_mut()[at] = buffer;
+        }
+    }
+    Ok(())
+}
+
+/// Takes the written buffers out of `work`, and makes it a copy of `before` again.
+fn changes(before: &Memory, work: &mut Memory) -> Result<Aftermath> {
+    let mut after = Aftermath::default();
+    for (at, (old, new)) in before.buffers().iter().zip(work.buffers_mut()).enumerate() {
+        if new.take_written() {
+            after.buffers.insert(at, std::mem::replace(new, old.try_clone()?));
+        }
+    }
+    Ok(after)
+}
+
+impl Stage<'_> {
+    pub fn expected(&self) -> Result<&[Expected]> {
+        if self.expected.get().is_none() {
+            let _ = self.expected.set(self.call.expect(self.before, &self.scope)?);
+        }
+        Ok(self.expected.get().map_or(&[], Vec::as_slice))
+    }
+
+    pub fn attempt(&mut self, mutant: &Mutant) -> Result<Attempt> {
+        let (call, is_plain) = (self.call, self.call.outputs.is_empty());
+        if mutant.op != call.op
+            || matches!(mutant.how, How::Switch(switch) if !self.reached[switch])
+        {
+            return Ok(Attempt::Unreached);
+        }
+        let run = |work: &mut Memory| {
+            let mut call = call.clone();
+            match &mutant.how {
+                How::Switch(switch) => switch::turn_on(Some(*switch)),
+                How::Misread(misread) => misread(&mut call, work)?,
+                How::Answer(answer) => return Some(Ok(answer(&call))),
+            }
+            Some(match is_plain {
+                true => call
+                    .operation()
+                    .map(|op| Some(op.answer_or_refusal(&call.params)))
+                    .map_err(Into::into),
+                false => Cpu.run(&call, work).map(|()| None),
+            })
+        };
+        let (outcome, after) = self.leave(|work| catch_unwind(AssertUnwindSafe(|| run(work))))?;
+        switch::turn_on(None);
+        Ok(match outcome {
+            Ok(None) => Attempt::Unreached,
+            Ok(Some(Ok(Some(answer)))) => Attempt::Answered(answer),
+            Ok(Some(Ok(None))) if self.is_baseline(&after) => Attempt::Same,
+            Ok(Some(Ok(None))) => Attempt::Left(after),
+            _ => Attempt::Crashed,
+        })
+    }
+
+    /// What `write` leaves in a copy of the memory.
+    pub fn leave<T>(&mut self, write: impl FnOnce(&mut Memory) -> T) -> Result<(T, Aftermath)> {
+        Ok((write(self.work), changes(self.before, self.work)?))
+    }
+
+    pub fn evidence<'a>(&'a self, after: &'a Aftermath) -> Evidence<'a> {
+        Evidence { call: self.call, before: self.before, after }
+    }
+
+    /// What the suite says is wrong. A failure of the baseline is an error, since it would pass for a catch.
+    pub fn findings(&self, mutant: &Mutant, attempt: &Attempt) -> Result<Vec<String>> {
+        match attempt {
+            Attempt::Unreached | Attempt::Same => Ok(Vec::new()),
+            Attempt::Crashed => Ok(vec!["it crashes".into()]),
+            Attempt::Answered(answer) => {
+                Ok(self.call.operation()?.faults_of_answer(&self.call.params, answer))
+            }
+            Attempt::Left(after) if mutant.class == DECLARED => {
+                let mut scope = self.scope.clone();
+                scope.precision.partials = Some(DType::F32);
+                scope.precision.intermediates = Some(DType::F32);
+                self.judge(&self.call.expect(self.before, &scope)?, after, true)
+            }
+            Attempt::Left(after) => {
+                self.judge(self.expected()?, after, !self.baseline_passes.replace(true))
+            }
+        }
+    }
+
+    fn judge(
+        &self,
+        expected: &[Expected],
+        after: &Aftermath,
+        checks_baseline: bool,
+    ) -> Result<Vec<String>> {
+        if checks_baseline {
+            let findings = self.evidence(&self.baseline).judge(expected)?.findings;
+            ensure!(findings.is_empty(), "the kernel without edits fails: {}", findings.join("; "));
+        }
+        Ok(self.evidence(after).judge(expected)?.findings)
+    }
+
+    fn is_baseline(&self, after: &Aftermath) -> bool {
+        let mut pairs = after.buffers.values().zip(self.baseline.buffers.values());
+        after.buffers.keys().eq(self.baseline.buffers.keys())
+            && pairs.all(|(a, b)| {
+                a.extents()
+                    .iter()
+                    .all(|extent| a.bytes()[extent.clone()] == b.bytes()[extent.clone()])
+            })
+    }
+}

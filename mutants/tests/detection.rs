@@ -1,0 +1,168 @@
+//! Replays the record. The checks take turns, since the process has one switch.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use kernproof_cases::{Catalog, Tier};
+use kernproof_mutants::record::{self, HonestRow, Row};
+use kernproof_mutants::{Family, cover, cuda, earned, honest, matrix, mutants, page, proofs};
+use kernproof_reference::Operation;
+use libtest_mimic::{Arguments, Trial};
+
+macro_rules! trials {
+    ($($check:ident),* $(,)?) => {
+        vec![$(Trial::test(stringify!($check), || $check().map_err(|error| format!("{error:#}").into()))),*]
+    };
+}
+
+fn main() {
+    // Some mutants are caught by crashing.
+    std::panic::set_hook(Box::new(|_| {}));
+    let trials = trials![
+        each_mutant_is_caught_by_its_recorded_case,
+        a_case_that_lacks_the_trigger_misses_its_mutant,
+        each_mutant_is_recorded_as_caught_or_has_a_proof,
+        the_mutants_cover_every_report_and_operation,
+        smoke_catches_nine_in_ten,
+        each_cuda_patch_applies,
+        no_honest_variant_is_accused,
+        each_case_earns_its_place,
+        an_idle_feature_is_noticed,
+        every_pair_of_levels_has_a_case_or_a_note,
+        the_manual_follows_the_record,
+    ];
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, trials).exit();
+}
+
+fn rows() -> Result<Vec<Row>> {
+    Ok([record::read("cpu")?, record::read("cuda")?].concat())
+}
+
+fn none(what: &str, found: impl IntoIterator<Item = impl ToString>) -> Result<()> {
+    let found = Vec::from_iter(found.into_iter().map(|item| item.to_string()));
+    ensure!(found.is_empty(), "{what}:\n{}", found.join("\n"));
+    Ok(())
+}
+
+fn each_mutant_is_caught_by_its_recorded_case() -> Result<()> {
+    let (mutants, mut by_case) = (mutants()?, BTreeMap::<_, Vec<usize>>::new());
+    for row in record::read::<Row>("cpu")? {
+        let at = mutants.iter().position(|mutant| mutant.name == row.mutant);
+        if let Some((catch, at)) = row.caught.zip(at) {
+            by_case.entry(catch.case).or_default().push(at);
+        }
+    }
+    let mut missed = Vec::new();
+    for case in Catalog::load(&[])?.select(&[], Tier::Stress)? {
+        missed.extend(matrix::missed_by(
+            &case,
+            &mutants,
+            by_case.remove(&case.id).unwrap_or_default(),
+        )?);
+    }
+    none("cases that are gone", by_case.keys())?;
+    none("missed", missed)
+}
+
+fn a_case_that_lacks_the_trigger_misses_its_mutant() -> Result<()> {
+    let (mutants, catalog) = (mutants()?, Catalog::load(&[])?);
+    let at = mutants.iter().position(|mutant| mutant.name.starts_with("attention: F1 "));
+    for (keys, misses) in [(10, 1), (11, 0)] {
+        let case =
+            catalog.unlisted(&format!("attention/2q1kv-d64/decode-{keys}/bf16/left9/flat"))?;
+        ensure!(
+            matrix::missed_by(&case, &mutants, at.into_iter().collect())?.len() == misses,
+            "{}",
+            case.id
+        );
+    }
+    Ok(())
+}
+
+fn each_mutant_is_recorded_as_caught_or_has_a_proof() -> Result<()> {
+    let (rows, proofs) = (rows()?, proofs()?);
+    let names =
+        mutants()?.into_iter().map(|mutant| mutant.name).chain(cuda::patches()?.into_keys());
+    let (names, recorded) =
+        (BTreeSet::from_iter(names), rows.iter().map(|row| row.mutant.clone()).collect());
+    none("the record is out of date for", names.symmetric_difference(&recorded))?;
+    none("proofs without a mutant", proofs.keys().filter(|name| !names.contains(*name)))?;
+    let unsettled =
+        rows.iter().filter(|row| row.caught.is_some() == proofs.contains_key(&row.mutant));
+    none("missed, or caught despite a proof", unsettled.map(|row| &row.mutant))?;
+    let cases = Catalog::load(&[])?.select(&[], Tier::Stress)?;
+    let tiers = BTreeMap::from_iter(cases.iter().map(|case| (&case.id, case.tier)));
+    let moved = rows
+        .iter()
+        .flat_map(|row| &row.caught)
+        .filter(|catch| tiers.get(&catch.case) != Some(&catch.tier));
+    none("cases that left their tier", moved.map(|catch| &catch.case))
+}
+
+fn the_mutants_cover_every_report_and_operation() -> Result<()> {
+    let (mut rows, reports) = (rows()?, page::reports()?);
+    rows.retain(|row| row.caught.is_some());
+    ensure!(reports.len() >= 40);
+    none(
+        "reports without a mutant",
+        reports.keys().filter(|fault| rows.iter().all(|row| row.fault() != Some(fault))),
+    )?;
+    let count = |family| rows.iter().filter(|row| row.family == family).count();
+    ensure!(count(Family::Systematic) >= 150 && count(Family::Cuda) >= 20);
+    let has_mutant = |op: &&str| {
+        rows.iter().any(|row| {
+            row.family == Family::Systematic && row.mutant.starts_with(&format!("{op}: "))
+        })
+    };
+    none(
+        "operations without a mutant",
+        Operation::all().iter().map(Operation::name).filter(|op| !has_mutant(op)),
+    )
+}
+
+fn smoke_catches_nine_in_ten() -> Result<()> {
+    let rows = rows()?;
+    let caught = rows.iter().filter(|row| row.tier() == Some(Tier::Smoke)).count();
+    let wrong = rows.len() - proofs()?.len();
+    ensure!(10 * caught >= 9 * wrong, "{caught} of {wrong}");
+    Ok(())
+}
+
+fn each_cuda_patch_applies() -> Result<()> {
+    cuda::patches()?.values().try_for_each(|patch| patch.sources().map(drop))
+}
+
+fn no_honest_variant_is_accused() -> Result<()> {
+    let (recorded, fresh) = (record::read::<HonestRow>("honest")?, honest::run(Tier::Smoke, 0..1)?);
+    let names = |rows: &[HonestRow]| Vec::from_iter(rows.iter().map(|row| row.variant.clone()));
+    ensure!(fresh.len() >= 30 && names(&fresh) == names(&recorded), "the record is out of date");
+    let idle = recorded.iter().filter(|row| row.changed == 0 || row.seeds < 20);
+    none("variants that show nothing", idle.map(|row| &row.variant))?;
+    none("accused", recorded.iter().chain(&fresh).flat_map(|row| &row.accusations))
+}
+
+fn each_case_earns_its_place() -> Result<()> {
+    let catalog = Catalog::load(&[])?;
+    none("idle cases", earned::idle_cases(&catalog, &catalog.select(&[], Tier::Full)?))
+}
+
+fn an_idle_feature_is_noticed() -> Result<()> {
+    let catalog = Catalog::load(&[])?;
+    let case = catalog.unlisted("attention/2q1kv-d64/prefill-9/bf16/left99/softcap1/normal")?;
+    let found = earned::shortcomings(&catalog, &case)?;
+    ensure!(found == ["the result without `left99`"], "{found:?}");
+    Ok(())
+}
+
+fn every_pair_of_levels_has_a_case_or_a_note() -> Result<()> {
+    none("run `cargo xtask mutants cover` for", cover::missing()?)
+}
+
+fn the_manual_follows_the_record() -> Result<()> {
+    let files = page::files()?;
+    let stale = files
+        .iter()
+        .filter(|(path, text)| std::fs::read_to_string(path).ok().as_ref() != Some(text));
+    none("run `cargo xtask mutants page` for", stale.map(|(path, _)| path.display()))
+}
