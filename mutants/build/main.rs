@@ -55,10 +55,9 @@ fn main() -> Result<()> {
     let rows = variants
         .iter()
         .map(|Variant { family, op, class, what, .. }| quote!([#family, #op, #class, #what]));
-    let count = variants.len();
     let file = syn::parse2(quote! {
         /// The family, operation, class and description of each switch.
-        pub const SWITCHES: [[&str; 4]; #count] = [#(#rows),*];
+        const SWITCHES: &[[&str; 4]] = &[#(#rows),*];
         #[allow(warnings, clippy::all)]
         pub mod cpu { use crate::toolbox::*; #(#inner)* #(#root)* }
     })?;

@@ -49,7 +49,7 @@ impl Mutant {
 }
 
 pub(crate) fn of_family(wanted: &[Family]) -> Result<Vec<Mutant>> {
-    let woven = SWITCHES.into_iter().enumerate().map(|(switch, [family, op, class, what])| {
+    let woven = SWITCHES.iter().enumerate().map(|(switch, &[family, op, class, what])| {
         Ok(Mutant::new(
             typed::decode(serde_json::Value::from(family))?,
             [op, class, what],

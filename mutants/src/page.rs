@@ -17,6 +17,8 @@ const PEERS: [(&str, &str); 4] = [
     ("llama-cpp", "llama.cpp"),
 ];
 
+/// A line of the summary, and which mutants it counts.
+type Kind<'a> = (&'a str, &'a dyn Fn(&Row) -> bool);
 type Catches = fn(&Row, &Score) -> bool;
 
 const WAYS: [(&str, Catches); 4] = [
@@ -68,7 +70,7 @@ fn summary(rows: &[Row]) -> Result<String> {
             .and_then(|fault| reports.get(fault))
             .is_some_and(|report| report.state == "merged")
     };
-    let groups: [(&str, &dyn Fn(&Row) -> bool); 6] = [
+    let groups: [Kind; 6] = [
         ("reported, with a merged fix", &is_merged),
         ("reported, unconfirmed", &|row| row.family == Family::Reported && !is_merged(row)),
         ("systematic", &|row| row.family == Family::Systematic),
@@ -76,7 +78,7 @@ fn summary(rows: &[Row]) -> Result<String> {
         ("patched CUDA, on an H100", &|row| row.family == Family::Cuda),
         ("all", &|_| true),
     ];
-    let line = |(name, has): (&str, &dyn Fn(&Row) -> bool)| {
+    let line = |(name, has): Kind| {
         let (right, wrong): (Vec<&Row>, Vec<&Row>) =
             rows.iter().filter(|row| has(row)).partition(|row| proofs.contains_key(&row.mutant));
         let up_to =
