@@ -12,8 +12,8 @@ use crate::{Family, progress};
 /// A case is small if its tensors take at most this.
 const SMALL_BYTES: usize = 1 << 20;
 
-/// Runs each variant on the small cases of the tier, with each seed.
-pub fn run(tier: Tier, seeds: std::ops::Range<u64>) -> Result<Vec<HonestRow>> {
+/// Runs each variant on the small ones of the chosen cases, with each seed.
+pub fn run(filters: &[String], tier: Tier, seeds: std::ops::Range<u64>) -> Result<Vec<HonestRow>> {
     let variants = of_family(&[Family::Honest])?;
     let count = seeds.end - seeds.start;
     let row = |name: &String| HonestRow {
@@ -24,7 +24,7 @@ pub fn run(tier: Tier, seeds: std::ops::Range<u64>) -> Result<Vec<HonestRow>> {
         accusations: Vec::new(),
     };
     let mut rows = Vec::from_iter(variants.iter().map(|variant| row(&variant.name)));
-    let mut cases = Catalog::load(&[])?.select(&[], tier)?;
+    let mut cases = Catalog::load(&[])?.select(filters, tier)?;
     cases.retain(|case| variants.iter().any(|variant| case.steps().contains(&&*variant.op)));
     for case in cases.iter().progress_with(progress("honest", cases.len())) {
         for seed in seeds.clone() {

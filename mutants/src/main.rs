@@ -88,7 +88,8 @@ fn main() -> Result<ExitCode> {
             choice.finish("cuda", &cuda::run(&kernproof, |name| choice.wants(name))?)?
         }
         Some(Task::Honest { seed, seeds, record }) => {
-            let rows = honest::run(Tier::Full, seed.into()..u64::from(seed) + u64::from(seeds))?;
+            let rows =
+                honest::run(&[], Tier::Full, seed.into()..u64::from(seed) + u64::from(seeds))?;
             for row in &rows {
                 println!(
                     "{}: {} calls, {} changed, {} accused",

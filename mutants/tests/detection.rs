@@ -26,6 +26,7 @@ fn main() {
         smoke_catches_nine_in_ten,
         each_cuda_patch_applies,
         no_honest_variant_is_accused,
+        a_rounded_key_or_a_subnormal_intermediate_is_not_accused,
         each_case_earns_its_place,
         an_idle_feature_is_noticed,
         every_pair_of_levels_has_a_case_or_a_note,
@@ -133,13 +134,27 @@ fn each_cuda_patch_applies() -> Result<()> {
     cuda::patches()?.values().try_for_each(|patch| patch.sources().map(drop))
 }
 
+/// On a seed that the record does not have.
 fn no_honest_variant_is_accused() -> Result<()> {
-    let (recorded, fresh) = (record::read::<HonestRow>("honest")?, honest::run(Tier::Smoke, 0..1)?);
+    let (recorded, fresh) =
+        (record::read::<HonestRow>("honest")?, honest::run(&[], Tier::Smoke, 20..21)?);
     let names = |rows: &[HonestRow]| Vec::from_iter(rows.iter().map(|row| row.variant.clone()));
     ensure!(fresh.len() >= 30 && names(&fresh) == names(&recorded), "the record is out of date");
     let idle = recorded.iter().filter(|row| row.changed == 0 || row.seeds < 20);
     none("variants that show nothing", idle.map(|row| &row.variant))?;
     none("accused", recorded.iter().chain(&fresh).flat_map(|row| &row.accusations))
+}
+
+fn a_rounded_key_or_a_subnormal_intermediate_is_not_accused() -> Result<()> {
+    let ids = [
+        "attention/8q2kv-d128/empty-rows/bf16/paged16/kv-e4m3/p-fp8/normal",
+        "inkling_qkv_prep/4q2kv-d128/batch-2x1of6/f16/extent40/tau3/rel_rank=5/fenced/faint",
+    ];
+    let rows = honest::run(&ids.map(str::to_owned), Tier::Smoke, 0..1)?;
+    for name in ["dequantized to 16 bits", "16-bit results of the convolution"] {
+        ensure!(rows.iter().any(|row| row.variant.ends_with(name) && row.changed == 1), "{name}");
+    }
+    none("accused", rows.iter().flat_map(|row| &row.accusations))
 }
 
 fn each_case_earns_its_place() -> Result<()> {

@@ -45,6 +45,8 @@ def attend(seq: kernproof.Sequence, params: dict[str, Any]) -> tuple[torch.Tenso
     for tensor in q, k, v:
         torch._dynamo.mark_static(tensor, [0, 1, 3])
     fits = q.shape[3] <= 256 if bias is None else q.shape[3] == 128
+    if not fits and rows == 1 and len(seq.q) > SMALL_TILES["BLOCK_M"] * len(seq.k):
+        raise kernproof.Unsupported("decode with more heads in a group than a small tile has rows")
     out, aux = compiled(
         q,
         k,
