@@ -161,8 +161,8 @@ impl Catalog {
         }
         let of_kind = || self.segments.iter().filter(|segment| segment.kind == kind);
         let own = of_kind().filter(|segment| segment.file == file);
-        let users =
-            of_kind().filter(|segment| !SUITES.contains(file) && !SUITES.contains(&segment.file));
+        let is_users = !SUITES.contains(file);
+        let users = of_kind().filter(|segment| is_users && !SUITES.contains(&segment.file));
         let mut candidates = own.chain(users).chain(of_kind());
         let found = candidates
             .find_map(|segment| Some((segment.named(name)?, SUITES.contains(&segment.file))));

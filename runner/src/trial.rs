@@ -147,13 +147,13 @@ impl Trial {
         if runs.len() == 1 {
             return Ok(false);
         }
-        for run in &runs[1..] {
+        for run in &runs {
             self.worker.restart();
             if self.attempt(run, false)?.0.status != Status::Pass {
                 return Ok(false);
             }
         }
-        Ok(self.attempt(&runs[0], false)?.0.status == Status::Pass)
+        Ok(true)
     }
 
     /// Runs the same values without each demand that goes beyond the maths.

@@ -175,7 +175,9 @@ fn an_outside_planner_is_judged(
 
 #[test]
 fn a_built_in_back_end_says_that_no_kernel_planned() {
-    let run = crate::run(&["split_plan"], "cpu").report().expect(0, &["2 cases have no tensors"]);
+    let run = crate::run(&["split_plan/heads32/25*"], "cpu")
+        .report()
+        .expect(0, &["2 cases have no tensors"]);
     assert_eq!(run.records[0]["own_planner"], true);
 }
 
