@@ -123,7 +123,7 @@ impl Compiler {
             format!("--gpu-architecture={family}_{capability}{suffix}"),
             "--std=c++17".to_owned(),
         ];
-        options.extend(self.hasty.then(|| "--Ofast-compile=min".to_owned()));
+        options.extend(self.hasty.then(|| "--Ofast-compile=max".to_owned()));
         let key = xxh3_128(format!("{} {options:?}\n{source}", self.nvrtc.version).as_bytes());
         let name = format!("{}-sm{capability}-{key:032x}.cubin", kernel.name);
         if let Some(cubin) = self.read_cached(&name) {
