@@ -4,6 +4,7 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod wgpu;
 
 use std::fmt;
 
@@ -14,6 +15,11 @@ use kernproof_reference::{DType, Memory, Precision};
 pub trait Backend {
     /// What the kernels run on.
     fn device(&self) -> String;
+
+    /// The GPU, for reports and known failures.
+    fn hardware(&self) -> Option<Hardware> {
+        None
+    }
 
     /// The compute capability that kernels are chosen for, as 10 * major + minor.
     fn capability(&self) -> Option<u32> {
@@ -30,6 +36,19 @@ pub trait Backend {
     fn time(&mut self, _call: &Call, _memory: &mut Memory) -> Result<f64> {
         unsupported!("this back end does not time its kernels");
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hardware {
+    /// `nvidia`, `amd`, `intel`, `apple`, `mesa`, or the PCI id in hexadecimal.
+    pub vendor: String,
+    pub name: String,
+    /// The driver's own version, such as `580.95.05`.
+    pub driver: String,
+    /// What turns the kernels' source into code, with its version.
+    pub compiler: String,
+    /// A CPU stands in for the GPU.
+    pub software: bool,
 }
 
 /// Why a back end does not serve a call.

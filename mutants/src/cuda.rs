@@ -49,13 +49,13 @@ pub fn serve(name: &str) -> Result<()> {
     let sources =
         patches()?.get(name).with_context(|| format!("no mutant is named `{name}`"))?.sources()?;
     kernproof::serve(
-        Cuda::open(None).map(|cuda| Box::new(cuda.with_sources(sources)) as Box<dyn Backend>),
+        Cuda::open(None, None).map(|cuda| Box::new(cuda.with_sources(sources)) as Box<dyn Backend>),
     )
 }
 
 /// `kernproof` is the path of that program.
 pub fn run(kernproof: &Path, is_wanted: impl Fn(&str) -> bool + Sync) -> Result<Vec<Row>> {
-    drop(Cuda::open(None)?);
+    drop(Cuda::open(None, None)?);
     let patches = Vec::from_iter(patches()?.into_iter().filter(|(name, _)| is_wanted(name)));
     let row = |(name, patch): &(String, Patch)| {
         let tiers = [Tier::Smoke, Tier::Full, Tier::Stress].into_iter();

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +16,7 @@ use rayon::prelude::*;
 use super::allocation::{Allocation, Scratch, describe};
 use super::ops::{self, Launch};
 use super::{Capability, Compiler, Kernel, Sources, Target};
-use crate::Backend;
+use crate::{Backend, Hardware};
 
 /// Several times any L2 cache.
 const FLUSH_BYTES: usize = 512 << 20;
@@ -49,6 +50,8 @@ pub fn gpus() -> Result<Vec<Target>> {
 fn open_gpu(number: usize) -> Result<(Arc<CudaContext>, Target)> {
     // SAFETY: this only tries to open the library.
     ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver (libcuda) was found");
+    let count = CudaContext::device_count().map_err(describe).context("no usable CUDA device")?;
+    ensure!(number < count as usize, "there is no GPU {number}: CUDA sees {count}, from 0 on");
     let context = CudaContext::new(number).map_err(describe).context("no usable CUDA device")?;
     let (major, minor) = context.compute_capability()?;
     let attribute = |attribute| context.attribute(attribute).map(|value| value as usize);
@@ -61,11 +64,22 @@ fn open_gpu(number: usize) -> Result<(Arc<CudaContext>, Target)> {
     Ok((context, target))
 }
 
+/// CUDA's own interface tells only which CUDA the driver supports.
+fn driver_version() -> Option<String> {
+    let query = ["--query-gpu=driver_version", "--format=csv,noheader"];
+    let text = std::fs::read_to_string("/proc/driver/nvidia/version").ok().or_else(|| {
+        String::from_utf8(Command::new("nvidia-smi").args(query).output().ok()?.stdout).ok()
+    })?;
+    let is_version =
+        |word: &&str| word.contains('.') && word.chars().all(|c| c == '.' || c.is_ascii_digit());
+    text.split_whitespace().find(is_version).map(String::from)
+}
+
 impl Cuda {
-    /// Opens the first visible GPU, or says why there is none to use. With a capability, kernels
+    /// Opens a visible GPU, by default the first, or says why it cannot. With a capability, kernels
     /// are chosen and compiled as for that one.
-    pub fn open(capability: Option<Capability>) -> Result<Self> {
-        let (context, real) = open_gpu(0)?;
+    pub fn open(device: Option<usize>, capability: Option<Capability>) -> Result<Self> {
+        let (context, real) = open_gpu(device.unwrap_or(0))?;
         let target = capability.map_or(Ok(real), |capability| real.emulating(capability))?;
         ops::require_baseline(&target)?;
         ops::check_own_configs()?;
@@ -254,6 +268,16 @@ impl Backend for Cuda {
         let (real, target) = (self.real.name(), self.target.name());
         let emulated = if real == target { String::new() } else { format!(" emulating {target}") };
         format!("{}, {real}{emulated}, NVRTC {}", self.real.device, self.compiler.version())
+    }
+
+    fn hardware(&self) -> Option<Hardware> {
+        Some(Hardware {
+            vendor: "nvidia".into(),
+            name: self.real.device.into(),
+            driver: driver_version().unwrap_or_default(),
+            compiler: format!("NVRTC {}", self.compiler.version()),
+            software: false,
+        })
     }
 
     fn capability(&self) -> Option<u32> {

@@ -56,7 +56,8 @@ pub fn execute(Subject::Moe(args): &Subject) -> Result<Exit> {
         "fp8_w8a16" => Some(FileType::Fp8W8a16),
         _ => None,
     };
-    let (mut gpu, catalog) = (Cuda::open(None).context("tuning needs a GPU")?, Catalog::load(&[])?);
+    let (mut gpu, catalog) =
+        (Cuda::open(None, None).context("tuning needs a GPU")?, Catalog::load(&[])?);
     let (target, operands) = (gpu.target(), Operands::new(dtype, dtype.map(|_| [128, 128])));
     let file = FileName {
         experts: args.experts,

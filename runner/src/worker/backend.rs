@@ -7,6 +7,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_gpu::cpu::Cpu;
 use kernproof_gpu::cuda::{Capability, Cuda};
+use kernproof_gpu::wgpu::Wgpu;
 use kernproof_reference::typed;
 
 use crate::python::{Package, READY};
@@ -15,6 +16,7 @@ use crate::python::{Package, READY};
 pub enum Builtin {
     Cpu,
     Cuda,
+    Wgpu,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,7 +34,8 @@ impl Builtin {
     pub fn open(self, capability: Option<Capability>) -> Result<Box<dyn kernproof_gpu::Backend>> {
         Ok(match self {
             Self::Cpu => Box::new(Cpu),
-            Self::Cuda => Box::new(Cuda::open(capability)?),
+            Self::Cuda => Box::new(Cuda::open(None, capability)?),
+            Self::Wgpu => Box::new(Wgpu::open(None)?),
         })
     }
 }
@@ -71,6 +74,7 @@ impl FromStr for BackendName {
         Ok(match (name, name.split_once(':')) {
             ("cpu", _) => Self::Builtin(Builtin::Cpu),
             ("cuda", _) => Self::Builtin(Builtin::Cuda),
+            ("wgpu", _) => Self::Builtin(Builtin::Wgpu),
             (_, Some(("cuda", capability))) => Self::Emulated(capability.parse()?),
             (_, Some(("python", target))) => {
                 ensure!(!target.is_empty(), "`python:` needs a file or a module");
@@ -84,7 +88,7 @@ impl FromStr for BackendName {
             _ if ready().any(|ready| ready == name) => Self::Python(name.into()),
             _ if name.ends_with(".py") => bail!("a Python adapter is named `python:{name}`"),
             _ => {
-                let kinds = ["cpu", "cuda", "python:FILE_OR_MODULE", "exec:COMMAND"];
+                let kinds = ["cpu", "cuda", "wgpu", "python:FILE_OR_MODULE", "exec:COMMAND"];
                 bail!(typed::unknown("back end", name, kinds.into_iter().chain(ready())))
             }
         })
@@ -96,6 +100,7 @@ impl fmt::Display for BackendName {
         match self {
             Self::Builtin(Builtin::Cpu) => f.write_str("cpu"),
             Self::Builtin(Builtin::Cuda) => f.write_str("cuda"),
+            Self::Builtin(Builtin::Wgpu) => f.write_str("wgpu"),
             Self::Emulated(capability) => write!(f, "cuda:{capability}"),
             Self::Python(target) => write!(f, "python:{target}"),
             Self::Exec(words) => write!(f, "exec:{}", shell_words::join(words)),
