@@ -30,6 +30,8 @@ pub struct Workload {
     pub id: String,
     pub peer: String,
     pub case: Case,
+    pub target: Option<f64>,
+    pub times_reference: bool,
 }
 
 impl Catalog {
@@ -106,7 +108,13 @@ impl Catalog {
         for bench in &suite.bench {
             let case = self.case(&source.name, bench.case.get_ref());
             let case = case.with_context(|| source.place(bench.case.span().start))?;
-            self.workloads.push(Workload { id: bench.id.clone(), peer: bench.peer.clone(), case });
+            self.workloads.push(Workload {
+                id: bench.id.clone(),
+                peer: bench.peer.clone(),
+                case,
+                target: bench.target,
+                times_reference: bench.times_reference,
+            });
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ mod space;
 mod suite;
 mod tags;
 mod tuned;
+mod work;
 
 pub use build::Instance;
 pub use case::Case;
@@ -33,6 +34,7 @@ pub use space::Space;
 pub use suite::Tier;
 pub use tags::Tag;
 pub use tuned::ExpertLayer;
+pub use work::Work;
 
 /// With the id and the seed, this fixes a case's inputs bit for bit. Raise it when they change.
 pub const GENERATOR_VERSION: u32 = 1;

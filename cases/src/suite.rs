@@ -70,6 +70,11 @@ pub struct Bench {
     #[schemars(with = "String")]
     pub case: Spanned<String>,
     pub peer: String,
+    /// The least that the peer's time over ours should be.
+    pub target: Option<f64>,
+    /// The reference is timed, on the CPU, in place of a kernel.
+    #[serde(default)]
+    pub times_reference: bool,
 }
 
 /// A suite's text, and what to call it in errors.

@@ -19,8 +19,12 @@ const FENCE_ALIGNMENT: usize = 256;
 pub const MAX_RESIDENT_BYTES: usize = 8 << 30;
 /// The most address space that one sparse buffer may span.
 const MAX_SPAN_BYTES: usize = 64 << 30;
-/// Rows are encoded in batches of this size, which stay in the cache.
-const BATCH_BYTES: usize = 1 << 20;
+/// Rows are encoded in batches of this size for each thread, which stay in its cache.
+const BATCH_BYTES: usize = 1 << 19;
+/// Less than this is not worth handing to another thread.
+const LEAST_SHARE_BYTES: usize = 1 << 12;
+/// A page is mapped when it is first written, which is most of what poisoning costs.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A set of buffers, numbered in the order in which they were added.
 #[derive(Debug, Default)]
@@ -88,7 +92,9 @@ impl Memory {
             _ => extents.push(len - GUARD_BYTES..len),
         }
         let index = self.add_buffer(len, extents)?;
-        self.buffers[index].extents_mut().for_each(|(_, bytes)| bytes.fill(POISON));
+        for (_, bytes) in self.buffers[index].extents_mut() {
+            bytes.par_chunks_mut(HUGE_PAGE_BYTES).for_each(|page| page.fill(POISON));
+        }
         Ok(index)
     }
 
@@ -144,12 +150,13 @@ impl Memory {
         if row_bytes == 0 {
             return;
         }
-        let batch = BATCH_BYTES.div_ceil(row_bytes).min(count).max(1);
+        let batch =
+            (BATCH_BYTES.div_ceil(row_bytes) * rayon::current_num_threads()).min(count).max(1);
         let (mut encoded, mut rows) = (vec![0; batch * row_bytes], vec![0; batch]);
         for first in (0..count).step_by(batch) {
             let rows = &mut rows[..batch.min(count - first)];
             let work = encoded.par_chunks_mut(row_bytes).zip(&mut *rows).enumerate();
-            work.with_min_len(16).for_each_init(
+            work.with_min_len(LEAST_SHARE_BYTES.div_ceil(row_bytes)).for_each_init(
                 || vec![T::default(); width],
                 |values, (at, (bytes, row))| {
                     *row = fill(first + at, values);

@@ -1,8 +1,6 @@
 //! Inputs of `sparse_attention`. With a window, the first list is that window and the second one
 //! holds pooled rows. Otherwise the one list is a sample of the earlier tokens.
 
-use std::collections::HashSet;
-
 use anyhow::{Result, ensure};
 use kernproof_reference::DType;
 use kernproof_reference::mla::Page;
@@ -123,11 +121,12 @@ impl Source<'_> {
             let lists: Vec<(Vec<Entry>, f64)> = rows.par_iter().enumerate().map(list).collect();
 
             if !is_given {
-                let named = rows.iter().zip(&lists).flat_map(|(row, list)| {
-                    list.0.iter().filter_map(|entry| Some((row.sequence, entry.key()?)))
-                });
-                let named: HashSet<(usize, usize)> = named.collect();
-                let is_named = |place: Place| named.contains(&(place.sequence, place.token));
+                let mut named = Vec::from_iter(self.lengths.iter().map(|of| vec![false; of.k]));
+                for (row, list) in rows.iter().zip(&lists) {
+                    let keys = list.0.iter().filter_map(Entry::key);
+                    keys.for_each(|key| named[row.sequence][key] = true);
+                }
+                let is_named = |place: Place| named[place.sequence].get(place.token) == Some(&true);
                 scene.latent_cache(cache, (&paging, self.page), self.designer, is_named)?;
             }
             let slots = paging.pool_pages() * paging.page_size;

@@ -44,6 +44,12 @@ impl Problem<'_> {
         start as usize..(position + ahead + 1).clamp(start, keys) as usize
     }
 
+    /// How many keys the queries see, in all.
+    pub fn visible_pairs(&self) -> f64 {
+        let rows = self.sequences.iter().flat_map(|of| of.queries.clone().map(move |at| (of, at)));
+        rows.map(|(sequence, token)| self.visible(sequence, token).len() as f64).sum()
+    }
+
     /// The factor between a product of stored values and a score.
     pub(super) fn product_scale(&self) -> f64 {
         self.scale * self.settings.q_scale * self.settings.k_scale

@@ -1,0 +1,100 @@
+//! Has PyTorch time the peers, and measure what the hardware can do.
+
+use std::collections::BTreeMap;
+use std::process::Stdio;
+
+use anyhow::Result;
+use kernproof_cases::{Work, Workload};
+use kernproof_reference::call::Call;
+use kernproof_reference::{DType, Memory, Params};
+use serde::{Deserialize, Serialize};
+
+use crate::python::{self, Package};
+use crate::worker::interrupted;
+
+/// Longer vectors would not fit on a command line.
+const MAX_LISTED_VALUES: usize = 256;
+
+/// A call without its data.
+#[derive(Serialize)]
+pub struct Request {
+    id: String,
+    peer: String,
+    params: Params,
+    inputs: BTreeMap<String, Input>,
+    flop: f64,
+    /// For a peer on the CPU, as many as the reference has.
+    threads: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct Input {
+    dtype: DType,
+    shape: Vec<usize>,
+    used_bytes: f64,
+    /// Of a short vector of integers, such as sequence lengths.
+    values: Vec<f64>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Reply {
+    pub ms: Option<f64>,
+    pub version: Option<String>,
+    /// The fastest of the settings that were tried.
+    pub settings: Option<String>,
+    pub error: Option<String>,
+    pub limits: Option<Limits>,
+}
+
+/// The rates of cuBLAS and of a copy on this GPU, per second.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Limits {
+    pub bf16_flop: f64,
+    /// `None` without FP8 tensor cores.
+    pub fp8_flop: Option<f64>,
+    /// Read and written.
+    pub bytes: f64,
+}
+
+impl Request {
+    pub fn new(workload: &Workload, call: &Call, memory: &Memory, work: &Work) -> Result<Self> {
+        let mut inputs = BTreeMap::new();
+        for (name, view) in &call.inputs {
+            let (dtype, shape) = (view.dtype, view.shape.clone());
+            let is_listed = !dtype.is_float() && matches!(shape[..], [..=MAX_LISTED_VALUES]);
+            let values = if is_listed { memory.tensor(view)?.to_vec() } else { Vec::new() };
+            inputs
+                .insert(name.clone(), Input { dtype, shape, used_bytes: work.bytes[name], values });
+        }
+        Ok(Self {
+            id: workload.id.clone(),
+            peer: workload.peer.clone(),
+            params: call.params.clone(),
+            inputs,
+            flop: work.flop,
+            threads: workload.times_reference.then(rayon::current_num_threads),
+        })
+    }
+}
+
+/// A reply for each request, unless interrupted. A peer that ends the process loses only its own row.
+pub fn time(requests: &[Request]) -> Result<Vec<Reply>> {
+    let (package, python, mut replies) = (Package::unpack()?, python::interpreter(), Vec::new());
+    while replies.len() < requests.len() && !interrupted() {
+        let (mut command, answered) = (package.command("_peers")?, replies.len());
+        command.arg(serde_json::to_string(&requests[answered..])?).stderr(Stdio::inherit());
+        let error = match command.output() {
+            Ok(output) => {
+                let lines = output.stdout.split(|byte| *byte == b'\n');
+                replies.extend(lines.filter_map(|line| serde_json::from_slice(line).ok()));
+                format!("{python:?} ended with {}", output.status)
+            }
+            Err(cause) => format!("cannot start {python:?}: {cause}; set KERNPROOF_PYTHON"),
+        };
+        // Only the first request of a process is to blame: a later one may suffer from an earlier.
+        if replies.len() == answered && !interrupted() {
+            replies.push(Reply { error: Some(error), ..Reply::default() });
+        }
+    }
+    Ok(replies)
+}
