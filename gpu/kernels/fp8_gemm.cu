@@ -5,14 +5,14 @@
 constexpr int TILE = 128, STAGES = 3, THREADS = 256;
 
 struct Stage {
-    Fp8Tile<TILE> a, w;
+    SwizzledTile<TILE> a, w;
 };
 static_assert(STAGES * sizeof(Stage) + 1024 <= SHARED_BYTES);
 
 extern "C" __global__ __launch_bounds__(THREADS) void fp8_gemm(const Args args) {
     extern __shared__ char shared[];
     Stage* stages = (Stage*)(shared + (1024 - shared_address(shared) % 1024) % 1024);
-    const TilePlace tile = tile_of_block(args.tiles_m, args.tiles_n, args.group);
+    const TilePlace tile = tile_of(blockIdx.x, args.tiles_m, args.tiles_n, args.group);
     const int first_token = tile.m * TILE, first_row = tile.n * TILE, steps = (args.depth + TILE - 1) / TILE;
 
     const auto start_loading = [&](int step) {

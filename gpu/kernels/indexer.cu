@@ -13,7 +13,7 @@
 constexpr int THREADS = 128, TILE = 64, DEPTH = 128;
 
 #if IS_FP8
-typedef Fp8Tile<TILE> Operand;
+typedef SwizzledTile<TILE> Operand;
 #else
 typedef Tile<TILE, DEPTH> Operand;
 #endif

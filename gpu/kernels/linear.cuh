@@ -19,10 +19,10 @@ struct TilePlace {
     int m, n;
 };
 
-// Neighbouring blocks take `group` tiles of tokens against the same weights, which stay in the cache.
-__device__ inline TilePlace tile_of_block(int tiles_m, int tiles_n, int group) {
+// Neighbouring numbers take `group` tiles of tokens against the same weights, which stay in the cache.
+__device__ inline TilePlace tile_of(int number, int tiles_m, int tiles_n, int group) {
     group = min(group, tiles_m);
-    const int first = blockIdx.x / (group * tiles_n) * group, within = blockIdx.x % (group * tiles_n);
+    const int first = number / (group * tiles_n) * group, within = number % (group * tiles_n);
     const int height = min(group, tiles_m - first);
     return {first + within % height, within / height};
 }

@@ -32,6 +32,13 @@ __device__ inline void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, u
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// Rounds the fragments of a product into the first operand of the next.
+template <int N>
+__device__ inline void round_weights(unsigned (&p)[N / 2][4], const float (&s)[N][4]) {
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i) p[i / 4][i % 4] = pack(s[i / 2][i % 2 * 2], s[i / 2][i % 2 * 2 + 1]);
+}
+
 // s += Q K^T over DEPTH dims. Both point at a tile's first row and dim, in shared memory.
 template <int DEPTH, int PITCH, int M, int N>
 __device__ inline void multiply_keys(float (&s)[M][N][4], const Element* q, const Element* k) {

@@ -16,6 +16,15 @@ __device__ inline float quad_max(float x) {
     return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
+// The largest of this lane's scores in one row.
+template <int N>
+__device__ inline float lane_max(const float (&s)[N][4], int half) {
+    float largest = -INFINITY_F32;
+#pragma unroll
+    for (int c = 0; c < 2 * N; ++c) largest = fmaxf(largest, s[c / 2][2 * half + c % 2]);
+    return largest;
+}
+
 // The state of the 2 * M rows that a lane has a part of.
 template <int M>
 struct Softmax {
@@ -34,9 +43,19 @@ struct Softmax {
         }
     }
 
-    // Turns scores into weights. `to_log2` is positive, and scales them to base 2.
+    // Turns scores into weights, and brings the sums `o` to their scale.
     template <int N, int D>
     __device__ void absorb(float (&s)[M][N][4], float to_log2, float (&o)[M][D][4]) {
+        weigh(s, to_log2, [&](int m, int half, float shrink) {
+#pragma unroll
+            for (int c = 0; c < 2 * D; ++c) o[m][c / 2][2 * half + c % 2] *= shrink;
+        });
+    }
+
+    // `to_log2` is positive, and scales the scores to base 2. If earlier weights must shrink, calls
+    // on_shrink(m, half, factor) for each row.
+    template <int N, typename OnShrink>
+    __device__ void weigh(float (&s)[M][N][4], float to_log2, OnShrink on_shrink) {
         float tile_top[M][2];
         bool raised = false;
 #pragma unroll
@@ -49,9 +68,7 @@ struct Softmax {
 #pragma unroll
             for (int r = 0; r < 2 * M; ++r) {
                 const int m = r / 2, half = r % 2;
-                const float shrink = raise(m, half, quad_max(tile_top[m][half]));
-#pragma unroll
-                for (int c = 0; c < 2 * D; ++c) o[m][c / 2][2 * half + c % 2] *= shrink;
+                on_shrink(m, half, raise(m, half, quad_max(tile_top[m][half])));
             }
         }
 #pragma unroll
@@ -93,10 +110,7 @@ struct Softmax {
 private:
     template <int N>
     __device__ static float lane_top(const float (&s)[M][N][4], int m, int half, float to_log2) {
-        float largest = -INFINITY_F32;
-#pragma unroll
-        for (int c = 0; c < 2 * N; ++c) largest = fmaxf(largest, s[m][c / 2][2 * half + c % 2]);
-        return __fmul_rn(largest, to_log2);
+        return __fmul_rn(lane_max(s[m], half), to_log2);
     }
 
     // A row that has seen no key must not compute -inf - -inf.

@@ -2,12 +2,12 @@
 //
 // A block takes BLOCK_HEADS heads of one query row, and one split of its lists. The gathered tile
 // serves as both K and V. The launch depends on shapes alone, so a CUDA graph can replay it.
-#include "packed.cuh"
+constexpr int DK = 576, DV = 512, BLOCK_HEADS = 16 * WARPS_M, THREADS = 32 * WARPS_M * WARPS_D;
+
 #include "partial_scores.cuh"
-#include "sparse_finish.cuh"
+#include "sparse_share.cuh"
 #include "tile.cuh"
 
-constexpr int DK = 576, DV = 512, BLOCK_HEADS = 16 * WARPS_M, THREADS = 32 * WARPS_M * WARPS_D;
 constexpr int N_TILES = BLOCK_KEYS / 8, D_TILES = DV / WARPS_D / 8, WARP_DK = DK / WARPS_D;
 
 // Where the keys of a tile lie. A dead entry has null codes.
@@ -25,30 +25,6 @@ struct Shared {
     int ends[4];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host sizes shared memory differently");
-
-// A block's share of one list.
-struct Stretch {
-    int start, end;
-
-    __device__ int tiles() const { return max(end - start + BLOCK_KEYS - 1, 0) / BLOCK_KEYS; }
-};
-
-// `offset` entries of another list come before this one. `end` is a word of shared memory.
-__device__ inline Stretch stretch_of(const Args& args, const Tensor& indices, const Tensor& lengths,
-                                     int width, int offset, int row, int split, int& end) {
-    int length = min(width, (split + 1) * args.split_entries - offset);
-    if (lengths.data) length = max(min(load_index(lengths, row), (long long)length), 0LL);
-    if (args.stops) {
-        if (threadIdx.x == 0) end = length;
-        __syncthreads();
-        for (int entry = threadIdx.x; entry < length; entry += THREADS) {
-            if (load_index(indices, row, entry) < 0) atomicMin(&end, entry);
-        }
-        __syncthreads();
-        length = end;
-    }
-    return {max(split * args.split_entries - offset, 0), length};
-}
 
 __device__ inline void load_packed(Tile<BLOCK_KEYS, DK>& tile, const Keys& keys, const Packed& cache) {
 #pragma unroll 3
@@ -68,31 +44,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) sparse_attention(const __g
     Shared& shared = *(Shared*)shared_bytes;
     const int thread = threadIdx.x, lane = thread % 32, warp_m = thread / 32 / WARPS_D,
               warp_d = thread / 32 % WARPS_D;
-    const int head_blocks = (args.heads + BLOCK_HEADS - 1) / BLOCK_HEADS;
-    const int first_head = blockIdx.x % head_blocks * BLOCK_HEADS;
-    const int split = blockIdx.x / head_blocks % args.splits, row = blockIdx.x / head_blocks / args.splits;
-
-    const Stretch first =
-        stretch_of(args, args.indices, args.lengths, args.entries, 0, row, split, shared.ends[0]);
-    const Stretch extra = stretch_of(args, args.extra_indices, args.extra_lengths, args.extra_entries,
-                                     args.entries, row, split, shared.ends[1]);
-    const int first_tiles = first.tiles(), tiles = first_tiles + extra.tiles();
+    const Share share(args, shared.ends);
+    const int tiles = share.tiles;
 
     const auto find_keys = [&](int tile) {
         if (thread >= BLOCK_KEYS || tile >= tiles) return;
-        const bool in_first = tile < first_tiles;
-        const Packed& cache = in_first ? args.kv : args.extra_kv;
-        const Stretch stretch = in_first ? first : extra;
-        const int entry = stretch.start + (in_first ? tile : tile - first_tiles) * BLOCK_KEYS + thread;
-        const long long slot =
-            entry < stretch.end ? load_index(in_first ? args.indices : args.extra_indices, row, entry) : -1;
-        const PackedRow found = slot >= 0 && slot < cache.slots ? locate(cache, slot) : PackedRow{};
+        const PackedRow found = locate_if_live(share.cache(args, tile), share.slot(args, tile, thread));
         shared.keys[tile % 3].codes[thread] = found.codes;
         shared.keys[tile % 3].scales[thread] = found.scales;
     };
     const auto load_keys = [&](int tile) {
         if (tile >= tiles) return;
-        const Packed& cache = tile < first_tiles ? args.kv : args.extra_kv;
+        const Packed& cache = share.cache(args, tile);
         if (cache.coded)
             load_packed(shared.kv[tile % 2], shared.keys[tile % 3], cache);
         else
@@ -101,8 +64,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sparse_attention(const __g
     };
 
     if (thread < BLOCK_HEADS) {
-        shared.q_rows[thread] =
-            first_head + thread < args.heads ? address(args.q, row, first_head + thread) : nullptr;
+        const int head = share.first_head + thread;
+        shared.q_rows[thread] = head < args.heads ? address(args.q, share.row, head) : nullptr;
     }
     find_keys(0);
     find_keys(1);
@@ -138,21 +101,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) sparse_attention(const __g
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const int head = first_head + warp_m * 16 + half * 8 + lane / 4;
-        const auto total = softmax.finish(0, half, -INFINITY_F32);
-        const float largest = quad_max(top[half]);
-        if (head >= args.heads) continue;
-
-        const bool stores = warp_d == 0 && lane % 4 == 0;
-        char* out =
-            args.splits > 1 ? address(args.partial_out, row, split, head) : address(args.out, row, head);
-        float factor = total.normaliser;
-        if (args.splits == 1) {
-            factor *= finish_row(args, row, head, total.log2_sum, largest, stores);
-        } else if (stores) {
-            *(float*)address(args.partial_lse, row, split, head) = total.log2_sum;
-            *(float*)(out + 2 * args.v_dim) = largest;
-        }
+        const int head = share.first_head + warp_m * 16 + half * 8 + lane / 4;
+        const float factor = share.finish(args, head, softmax, half, top[half], warp_d == 0);
+        char* out = share.out(args, head);
+        if (!out) continue;
 #pragma unroll
         for (int d = 0; d < D_TILES; ++d) {
             const int column = (warp_d * D_TILES + d) * 8 + lane % 4 * 2;

@@ -99,7 +99,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void tiled_gemm(const Args a
     int *slots = (int*)shared, *sources = slots + TILE_M;
     char* stages = (char*)(sources + TILE_M);
 
-    const TilePlace tile = tile_of_block(args.tiles_m, args.tiles_n, args.group);
+    const TilePlace tile = tile_of(blockIdx.x, args.tiles_m, args.tiles_n, args.group);
     const int expert = args.expert_ids.data ? load_index(args.expert_ids, tile.m) : 0;
     if (expert < 0) return;
     for (int at = threadIdx.x; at < TILE_M; at += 32 * WARPS) {

@@ -4,9 +4,8 @@
 // stay rotated, and the queries are rotated instead. Each key's norm scales its score in f32.
 #include "partial_scores.cuh"
 #include "reduce.cuh"
-#include "softmax.cuh"
 #include "tile.cuh"
-#include "turboquant.cuh"
+#include "turboquant_work.cuh"
 
 constexpr int THREADS = 32 * WARPS_D, ROWS = 16, BLOCK_KEYS = 32;
 constexpr int N_TILES = BLOCK_KEYS / 8, WARP_WIDTH = MAX_WIDTH / WARPS_D, D_TILES = WARP_WIDTH / 8;
@@ -41,7 +40,7 @@ __device__ inline void load_queries(Shared& shared, const Args& args, int reques
         const float* x = &shared.raw_q[row * width];
         float largest = 0.0f;
         for (int c = lane; c < width; c += 32) largest = fmaxf(largest, fabsf(x[c]));
-        const float unit = power_of_two_from(fmaxf(warp_max(largest) / 4096.0f, 1e-30f));
+        const float unit = query_unit(warp_max(largest));
         for (int c = lane; c < MAX_WIDTH; c += 32)
             shared.q.at[row][c] = pack(c < width ? x[c] / unit : 0.0f, 0.0f);
         if (lane == 0)
@@ -96,27 +95,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     turboquant_attention(const __grid_constant__ Args args) {
     extern __shared__ __align__(16) char shared_bytes[];
     Shared& shared = *(Shared*)shared_bytes;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, row_blocks = (args.group + ROWS - 1) / ROWS;
-    const int first_row = blockIdx.x % row_blocks * ROWS, kv_head = blockIdx.x / row_blocks % args.heads;
-    const int rest = blockIdx.x / row_blocks / args.heads, split = rest % args.splits,
-              request = rest / args.splits;
-    const int first_head = kv_head * args.group + first_row, heads = min(args.group - first_row, ROWS);
-    const int length = load_index(args.seq_lens, request), tiles = (length + BLOCK_KEYS - 1) / BLOCK_KEYS;
-    const int start = tiles * split / args.splits * BLOCK_KEYS,
-              end = min(tiles * (split + 1) / args.splits * BLOCK_KEYS, length);
-    load_queries(shared, args, request, first_head, heads);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const TurboWork work(args, blockIdx.x, ROWS, BLOCK_KEYS);
+    load_queries(shared, args, work.request, work.first_head, work.heads);
 
     Softmax<1> softmax;
     float o[1][D_TILES][4] = {};
-    for (int first = start; first < end; first += BLOCK_KEYS) {
+    for (int first = work.start; first < work.end; first += BLOCK_KEYS) {
         const int key = first + threadIdx.x / KEY_LANES;
-        Bytes bytes = nullptr;
-        if (key < end) {
-            const long long block = load_index(args.block_table, request, key / args.block_size);
-            bytes =
-                (Bytes)address(args.cache, block,
-                               ((long long)(key % args.block_size) * args.heads + kv_head) * args.slot.bytes);
-        }
+        const Bytes bytes = key < work.end ? work.locate(args, key) : nullptr;
         __syncthreads();
         load_keys(shared, args.slot, bytes);
         __syncthreads();
@@ -131,27 +118,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         for (int c = 0; c < 4 * N_TILES; ++c) {
             const int column = c / 4 * 8 + lane % 4 * 2 + c % 2;
             float& score = s[0][c / 4][c % 4];
-            score = first + column < end
+            score = first + column < work.end
                         ? score * shared.k_scales[column] * shared.q_scales[c % 4 / 2 * 8 + lane / 4]
                         : -INFINITY_F32;
         }
         softmax.absorb(s, LOG2_E, o);
         multiply_values<MAX_WIDTH + 8>(o, s, &shared.v.at[0][warp * WARP_WIDTH]);
     }
-
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int row = half * 8 + lane / 4;
-        const auto total = softmax.finish(0, half, -INFINITY_F32);
-        if (row >= heads) continue;
-        if (warp == 0 && lane % 4 == 0)
-            *(float*)address(args.lses, split, request, first_head + row) = total.log2_sum / LOG2_E;
-#pragma unroll
-        for (int c = 0; c < 2 * D_TILES; ++c) {
-            const int channel = warp * WARP_WIDTH + c / 2 * 8 + lane % 4 * 2 + c % 2;
-            if (channel >= args.slot.width) continue;
-            *(float*)address(args.outs, split, request, first_head + row, channel) =
-                o[0][c / 2][2 * half + c % 2] * total.normaliser;
-        }
-    }
+    work.store(args, softmax, o[0], warp == 0, [&](int d, int column) { return warp * WARP_WIDTH + d * 8 + column; });
 }

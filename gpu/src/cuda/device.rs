@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::ffi::c_void;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use rayon::prelude::*;
 
 use super::allocation::{Allocation, Scratch, describe};
 use super::ops::{self, Launch};
+use super::tensor_map::TensorMap;
 use super::{Capability, Compiler, Kernel, Sources, Target};
 use crate::{Backend, Hardware};
 
@@ -224,8 +226,12 @@ impl Cuda {
 
     fn launch(&self, stream: &CudaStream, launches: &[Launch]) -> Result<()> {
         for launch in launches.iter().filter(|launch| launch.blocks > 0) {
-            // SAFETY: the argument was built from the struct that the kernel was compiled with, and
-            // the driver copies it. A wrong kernel can only spoil this worker's own context.
+            let maps = launch.maps.iter().map(TensorMap::encode).collect::<Result<Vec<_>>>()?;
+            let mut arguments = vec![launch.args.as_ptr().cast_mut().cast()];
+            arguments
+                .extend(maps.iter().map(|map| std::ptr::from_ref(map).cast_mut().cast::<c_void>()));
+            // SAFETY: the arguments were built from the struct that the kernel was compiled with, and
+            // the driver copies them. A wrong kernel can only spoil this worker's own context.
             let launched = unsafe {
                 result::launch_kernel(
                     self.functions[&launch.kernel].cu_function(),
@@ -233,7 +239,7 @@ impl Cuda {
                     (launch.threads as u32, 1, 1),
                     launch.shared_bytes as u32,
                     stream.cu_stream(),
-                    &mut [launch.args.as_ptr().cast_mut().cast()],
+                    &mut arguments,
                 )
             };
             launched.map_err(describe).with_context(|| format!("launching {}", launch.kernel))?;

@@ -13,19 +13,20 @@ use super::nvrtc::Nvrtc;
 
 static SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
 
-/// The text of each `.cu` and `.cuh` file, by name.
+/// The text of each `.cu` and `.cuh` file, by its path in `kernels/`.
 pub type Sources = BTreeMap<String, String>;
 
 pub fn embedded_sources() -> Sources {
     let text = |file: &File| String::from_utf8_lossy(file.contents()).into_owned();
-    SOURCES.files().map(|file| (file.path().display().to_string(), text(file))).collect()
+    let files = SOURCES.files().chain(SOURCES.dirs().flat_map(Dir::files));
+    files.map(|file| (file.path().to_string_lossy().replace('\\', "/"), text(file))).collect()
 }
 
-/// One build of `kernels/NAME.cu`, whose entry point is NAME.
+/// One build of `kernels/NAME.cu`, whose entry point is NAME. `hopper_NAME` is in `kernels/hopper/`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
     pub(super) name: &'static str,
-    /// The declaration of `Args`.
+    /// The declaration of `Args`, and of any other code that the host writes.
     pub(super) args: String,
     pub(super) defines: Vec<(&'static str, usize)>,
 }
@@ -50,7 +51,7 @@ impl Kernel {
     fn source(&self, sources: &Sources) -> Result<String> {
         let defines = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
         let mut text = args::prelude() + &self.args + &defines.collect::<String>();
-        paste(sources, &format!("{}.cu", self.name), &mut text)?;
+        paste(sources, &format!("{}.cu", self.name.replace("hopper_", "hopper/")), &mut text)?;
         Ok(text)
     }
 }
@@ -58,7 +59,7 @@ impl Kernel {
 /// Pasting knows nothing of `#if`, so each copy of a file gets a guard for its `#pragma once`.
 fn paste(sources: &Sources, file: &str, text: &mut String) -> Result<()> {
     let source = sources.get(file).with_context(|| format!("no kernel source {file}"))?;
-    let guard = file.replace('.', "_");
+    let guard = file.replace(['.', '/'], "_");
     *text += &format!("#ifndef {guard}\n#define {guard}\n#line 1 \"{file}\"\n");
     for (number, line) in (1..).zip(source.lines()) {
         if let Some(header) = line.strip_prefix("#include ") {

@@ -10,6 +10,9 @@ mod kernel;
 mod nvrtc;
 mod ops;
 mod target;
+#[allow(unsafe_code)]
+mod tensor_map;
+mod wgmma;
 
 pub use device::{Cuda, gpus};
 pub use kernel::{Compiler, Kernel, Sources, embedded_sources};

@@ -38,6 +38,11 @@ impl Target {
         self.capability >= 89
     }
 
+    /// Whether it has `wgmma`, which no later GPU does.
+    pub fn is_hopper(&self) -> bool {
+        self.capability == 90
+    }
+
     pub fn name(&self) -> String {
         format!("SM {}", Capability(self.capability))
     }

@@ -1,19 +1,25 @@
 //! FP8 operands go to FP8 tensor cores where there are any, and are widened exactly otherwise.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use kernproof_reference::ops::sparse::indexer::{
     Indexer, KeySource, PagedSettings, Queries, Settings,
 };
 use kernproof_reference::{DType, typed};
 
-use super::{Launch, Planner, int, require_aligned, require_operands};
+use super::{Launch, Planner, hopper, int, require_aligned, require_operands};
 use crate::cuda::args::{Packed, PageMap, Tensor, Window, c_struct};
-use crate::cuda::{Kernel, Target};
+use crate::cuda::tensor_map::{Axis, TensorMap};
+use crate::cuda::{Kernel, Target, wgmma};
 use crate::unsupported;
 
 const MAX_HEADS: usize = 64;
 const MAX_WIDTH: usize = 128;
 const BLOCK_COLUMNS: usize = 1024;
+/// Of the Hopper kernel: 64 keys for each of three groups of warps, and the most that one task has.
+const TILE_KEYS: usize = 192;
+const TASK_COLUMNS: usize = 48 * TILE_KEYS;
 
 c_struct!(Args {
     q: Tensor,
@@ -25,6 +31,9 @@ c_struct!(Args {
     logits: Tensor,
     heads: i32,
     scale: f32,
+    /// These are read only by the Hopper kernel.
+    rows: i32,
+    tasks: i32,
 });
 
 /// The logits of a call, before they have a place.
@@ -33,6 +42,8 @@ pub struct Logits {
     /// What the tensor cores multiply.
     dtype: DType,
     pub args: Args,
+    /// Present if the Hopper kernel serves.
+    keys_map: Option<TensorMap>,
 }
 
 fn shared_bytes(dtype: DType) -> usize {
@@ -46,7 +57,29 @@ fn kernel(dtype: DType) -> Kernel {
         ("BLOCK_COLUMNS", BLOCK_COLUMNS),
         ("SHARED_BYTES", shared_bytes(dtype)),
     ];
-    Kernel { name: "indexer", args: Args::declaration(), defines }
+    let args = Args::declaration() + &wgmma::declarations(DType::E4M3, &[MAX_HEADS]);
+    Kernel { name: "indexer", args, defines }
+}
+
+fn hopper_kernel() -> Kernel {
+    let defines = vec![
+        ("TILE_KEYS", TILE_KEYS),
+        ("TASK_COLUMNS", TASK_COLUMNS),
+        ("SHARED_BYTES", hopper::SHARED_BYTES),
+    ];
+    let args = Args::declaration() + &wgmma::declarations(DType::E4M3, &[2 * MAX_HEADS]);
+    Kernel { name: "hopper_indexer", args, defines }
+}
+
+/// Q by dim, head and row. A box has two rows.
+fn queries_map(args: &Args, rows: usize) -> Option<TensorMap> {
+    let heads = Axis { index: 1, size: args.heads as usize, in_box: MAX_HEADS };
+    TensorMap::new(
+        args.q,
+        1,
+        args.k.width as usize,
+        &[heads, Axis { index: 0, size: rows, in_box: 2 }],
+    )
 }
 
 pub fn kernels(target: &Target) -> Vec<Kernel> {
@@ -54,6 +87,7 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
         .into_iter()
         .chain(target.has_fp8().then_some(DType::E4M3))
         .map(kernel)
+        .chain(target.is_hopper().then(hopper_kernel))
         .collect()
 }
 
@@ -68,9 +102,8 @@ pub fn paged(planner: &Planner) -> Result<Vec<Launch>> {
 }
 
 fn into_output(planner: &Planner, indexer: &Indexer) -> Result<Vec<Launch>> {
-    Ok(vec![
-        Logits::of(planner, indexer)?.launch(0..indexer.queries.rows, planner.output("logits")?),
-    ])
+    let (rows, logits) = (0..indexer.queries.rows, planner.output("logits")?);
+    Ok(vec![Logits::of(planner, indexer)?.launch(rows, logits, planner.target)?])
 }
 
 impl Planner<'_> {
@@ -114,11 +147,11 @@ impl Logits {
             scale: queries.scale as f32,
             ..Args::default()
         };
-        Ok(Self { dtype, args })
+        Ok(Self { dtype, args, keys_map: None })
     }
 
     pub fn of(planner: &Planner, indexer: &Indexer) -> Result<Self> {
-        let Self { dtype, mut args } =
+        let Self { dtype, mut args, .. } =
             Self::without_keys(planner, &indexer.queries, indexer.key_type())?;
         let (name, keys, page, end) = match indexer.keys {
             KeySource::Contiguous { k, .. } => ("k", k, None, "k_end"),
@@ -130,21 +163,38 @@ impl Logits {
         require_aligned(name, keys.view, 16 / dtype.size())?;
         (args.k, args.k_scale) = (planner.packed(name, keys.view, page)?, planner.input("k_scale"));
         args.window = planner.window("k_start", end, indexer.window.columns)?;
-        Ok(Self { dtype, args })
+
+        let tile = Axis { index: 0, size: indexer.window.columns, in_box: TILE_KEYS };
+        let keys_map = TensorMap::new(args.k.pages, 1, indexer.queries.width, &[tile]);
+        let scales = planner.call.inputs.get("k_scale");
+        let needs = [
+            (dtype.is_fp8() && page.is_none() && keys_map.is_some(), "contiguous FP8 keys"),
+            (
+                scales.is_none_or(|scales| scales.dtype == DType::F32 && scales.strides == [1]),
+                "contiguous f32 scales",
+            ),
+        ];
+        let takes_hopper = planner.takes_hopper("indexer", &needs)?;
+        Ok(Self { dtype, args, keys_map: keys_map.filter(|_| takes_hopper) })
     }
 
     /// Writes these rows to the first ones of `logits`. Only contiguous keys may skip rows.
-    pub fn launch(&self, rows: std::ops::Range<usize>, logits: Tensor) -> Launch {
+    pub fn launch(&self, rows: Range<usize>, logits: Tensor, target: &Target) -> Result<Launch> {
         let Args { q, weights, window, .. } = self.args;
         let (q, weights, window) =
             (q.skip(rows.start), weights.skip(rows.start), window.skip(rows.start));
-        let blocks = rows.len() * (window.columns as usize).div_ceil(BLOCK_COLUMNS);
-        let launch = Launch::simple(
-            kernel(self.dtype),
-            blocks,
-            128,
-            &Args { q, weights, window, logits, ..self.args },
-        );
-        Launch { shared_bytes: shared_bytes(self.dtype), ..launch }
+        let (args, columns) =
+            (Args { q, weights, window, logits, ..self.args }, window.columns as usize);
+        let maps = queries_map(&args, rows.len()).zip(self.keys_map);
+        if let Some(maps) = maps.filter(|_| logits.byte_strides[1] == 4) {
+            let tasks = rows.len().div_ceil(2) * columns.div_ceil(TASK_COLUMNS);
+            let args = Args { rows: int(rows.len())?, tasks: int(tasks)?, ..args };
+            let launch =
+                Launch::persistent(hopper_kernel(), (tasks, 1), target, &args, maps.into());
+            return Ok(Launch { threads: 128 + 2 * TILE_KEYS, ..launch });
+        }
+        let blocks = rows.len() * columns.div_ceil(BLOCK_COLUMNS);
+        let launch = Launch::simple(kernel(self.dtype), blocks, 128, &args);
+        Ok(Launch { shared_bytes: shared_bytes(self.dtype), ..launch })
     }
 }

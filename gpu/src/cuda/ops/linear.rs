@@ -1,4 +1,4 @@
-//! Products with weights: a wide W8A8 kernel, and one with free tiles for everything else.
+//! Products with weights: wide W8A8 kernels, and one with free tiles for everything else.
 
 use anyhow::Result;
 use kernproof_reference::ops::fp8::gemm::Problem;
@@ -6,14 +6,17 @@ use kernproof_reference::ops::fp8::product::{Arithmetic, PROMOTED_TERMS, Weights
 use kernproof_reference::ops::moe::tiles::Tiles;
 use kernproof_reference::{DType, Selection};
 
-use super::{Launch, Planner, int, require_aligned};
+use super::{Launch, Planner, hopper, int, require_aligned};
 use crate::cuda::args::{Tensor, c_struct};
-use crate::cuda::{Kernel, Target};
+use crate::cuda::tensor_map::{Axis, TensorMap};
+use crate::cuda::{Kernel, Target, wgmma};
 use crate::unsupported;
 
 const WIDE: &str = "wide W8A8";
 const WIDE_TILE: usize = 128;
 const WIDE_SHARED_BYTES: usize = 97 << 10;
+/// Of a cluster of two blocks.
+const HOPPER_TILES: Tiles = Tiles { m: 256, n: 256, ..DENSE_TILES };
 const DENSE_TILES: Tiles = Tiles { m: 64, n: 64, k: 64, group: 8, warps: 4, stages: 4 };
 const MAX_STAGES: usize = 8;
 /// Past this, a tile's sums and fragments would take minutes to compile.
@@ -60,8 +63,19 @@ pub struct Tiled {
 fn wide_kernel() -> Kernel {
     Kernel {
         name: "fp8_gemm",
-        args: Args::declaration(),
+        args: Args::declaration() + &wgmma::declarations(DType::E4M3, &[64]),
         defines: vec![("SHARED_BYTES", WIDE_SHARED_BYTES)],
+    }
+}
+
+fn hopper_kernel(out: DType) -> Kernel {
+    Kernel {
+        name: "hopper_fp8_gemm",
+        args: Args::declaration() + &wgmma::declarations(DType::E4M3, &[WIDE_TILE]),
+        defines: vec![
+            ("IS_BF16", usize::from(out == DType::BF16)),
+            ("SHARED_BYTES", hopper::SHARED_BYTES),
+        ],
     }
 }
 
@@ -73,7 +87,9 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
     let tiled = kinds.map(|(dtype, has_fp8_weights)| {
         Tiled { dtype, has_fp8_weights, tiles: DENSE_TILES }.kernel()
     });
-    tiled.chain(target.has_fp8().then(wide_kernel)).collect()
+    let hopper =
+        [DType::BF16, DType::F16].into_iter().filter(|_| target.is_hopper()).map(hopper_kernel);
+    tiled.chain(target.has_fp8().then(wide_kernel)).chain(hopper).collect()
 }
 
 /// Whether tiles of this depth each lie within one scale.
@@ -137,12 +153,44 @@ pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
             Tiled::new(&weights, DENSE_TILES, planner.target)?.launch(&weights, tokens, args)?,
         ]);
     }
+    if let Some(launch) = hopper_launch(planner, &weights, tokens, args)? {
+        return Ok(vec![launch]);
+    }
     let (blocks, args) =
         gridded(&weights, tokens, Tiles { m: WIDE_TILE, n: WIDE_TILE, ..DENSE_TILES }, args)?;
     Ok(vec![Launch {
         shared_bytes: WIDE_SHARED_BYTES,
         ..Launch::simple(wide_kernel(), blocks, 256, &args)
     }])
+}
+
+/// For a call that the wide kernel takes too.
+fn hopper_launch(
+    planner: &Planner,
+    weights: &Weights,
+    tokens: usize,
+    args: Args,
+) -> Result<Option<Launch>> {
+    let map = |tensor, index, size| {
+        TensorMap::new(tensor, 1, weights.depth(), &[Axis { index, size, in_box: WIDE_TILE }])
+    };
+    let (maps, y) =
+        (map(args.a, 0, tokens).zip(map(args.w, 1, weights.rows())), planner.call.output("y")?);
+    let has_whole_pieces = weights.rows() % 8 == 0 && require_aligned("y", y, 8).is_ok();
+    let needs = [
+        (tokens > WIDE_TILE && maps.is_some(), "more than 128 tokens"),
+        (y.dtype.size() == 2 && has_whole_pieces, "a 16-bit output in multiples of 16 bytes"),
+    ];
+    let (true, Some(maps)) = (planner.takes_hopper("W8A8", &needs)?, maps) else { return Ok(None) };
+    let (tasks, args) = gridded(weights, tokens, HOPPER_TILES, args)?;
+    int(tasks)?;
+    Ok(Some(Launch::persistent(
+        hopper_kernel(y.dtype),
+        (tasks, 2),
+        planner.target,
+        &args,
+        maps.into(),
+    )))
 }
 
 /// The number of blocks for so many places of tokens, and the arguments with all sizes.

@@ -6,6 +6,7 @@ mod cache_qdq;
 mod cache_write;
 mod cast;
 mod fp8_quantize;
+mod hopper;
 mod indexer;
 mod inkling_prep;
 mod linear;
@@ -18,7 +19,6 @@ mod nvfp4_qdq;
 mod pool;
 mod routing;
 mod sparse_attention;
-mod tiling;
 mod topk;
 mod turboquant;
 
@@ -32,6 +32,7 @@ use kernproof_reference::{DType, Inputs, Memory, Selection, View};
 pub use moe::check_own_configs;
 
 use super::args::{self, Tensor};
+use super::tensor_map::TensorMap;
 use super::{Kernel, Target};
 use crate::unsupported;
 
@@ -41,6 +42,8 @@ pub struct Launch {
     pub threads: usize,
     pub shared_bytes: usize,
     pub args: Vec<u8>,
+    /// Further arguments.
+    pub maps: Vec<TensorMap>,
 }
 
 struct Planner<'a> {
@@ -65,11 +68,11 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
         cache_qdq::kernel(),
         nvfp4_qdq::kernel(),
         nm_sparsify::kernel(),
-        topk::kernel(),
         fp8_quantize::kernel(),
     ];
     let families = [
-        turboquant::kernels(),
+        topk::kernels(),
+        turboquant::kernels(target),
         sparse_attention::kernels(target),
         indexer::kernels(target),
         mla_cache::kernels(),
@@ -213,7 +216,7 @@ impl Launch {
         threads: usize,
         args: &impl bytemuck::NoUninit,
     ) -> Self {
-        Self { kernel, blocks, threads, shared_bytes: 0, args: args::bytes(args) }
+        Self { kernel, blocks, threads, shared_bytes: 0, args: args::bytes(args), maps: Vec::new() }
     }
 }
 

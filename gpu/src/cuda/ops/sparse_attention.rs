@@ -6,17 +6,18 @@ use kernproof_reference::ops::sparse::attention::{NegativeIndex, Problem};
 use kernproof_reference::ops::sparse::planning::{Scratch, Split};
 use kernproof_reference::{DType, View};
 
-use super::{Launch, Planner, int, require_operands};
+use super::{Launch, Planner, hopper, int, require_aligned, require_operands};
 use crate::cuda::args::{Packed, Tensor, c_struct};
-use crate::cuda::{Kernel, Target};
+use crate::cuda::{Kernel, Target, wgmma};
 use crate::unsupported;
 
 const MAX_WIDTH: usize = 576;
 const MAX_V_DIM: usize = 512;
 /// A shorter chunk costs more to merge than it saves.
 const LEAST_CHUNK: usize = 64;
-/// A partial output ends with its largest score, in the room of so many more channels.
-const SCORE_CHANNELS: usize = 2;
+/// A partial output ends with its largest score, in the room of so many more channels as keep rows aligned.
+const SCORE_CHANNELS: usize = 8;
+const HOPPER_HEADS: usize = 64;
 
 c_struct!(Args {
     q: Tensor,
@@ -69,6 +70,10 @@ impl Tiling {
         16 * self.warps.0
     }
 
+    fn threads(self) -> usize {
+        32 * self.warps.0 * self.warps.1
+    }
+
     /// The size of the kernel's `Shared`, which asserts it.
     fn shared_bytes(self) -> usize {
         let (heads, keys) = (self.heads(), self.keys);
@@ -92,6 +97,34 @@ impl Tiling {
     }
 }
 
+fn hopper_kernel(dtype: DType, is_packed: bool) -> Kernel {
+    let defines = vec![
+        ("IS_BF16", usize::from(dtype == DType::BF16)),
+        ("LOSSY", 0),
+        ("PACKED", usize::from(is_packed)),
+        ("SHARED_BYTES", hopper::SHARED_BYTES),
+    ];
+    let args = Args::declaration() + &wgmma::declarations(dtype, &[64, 256]);
+    Kernel { name: "hopper_sparse", args, defines }
+}
+
+/// The Hopper kernel, if it serves the call.
+fn hopper_choice(planner: &Planner, problem: &Problem, args: &Args) -> Result<Option<Kernel>> {
+    let caches = || problem.lists.iter().map(|list| list.cache).zip([args.kv, args.extra_kv]);
+    let are_plain = caches().all(|(cache, _)| cache.dtype() == problem.out_type());
+    let are_packed = caches().all(|(cache, rows)| {
+        (rows.coded, rows.group_log2, rows.scale_type) == (512, 7, DType::F32 as i32)
+            && require_aligned("kv", cache.view, 16).is_ok()
+    });
+    let needs = [
+        (problem.heads > NARROW.heads(), "more than 16 heads"),
+        (!problem.q.dtype().is_fp8() && args.scale > 0.0, "a 16-bit `q` and a positive scale"),
+        (are_plain || are_packed, "16-bit rows, or `v32_fp8` or `glm_fp8` aligned to 16 bytes"),
+    ];
+    let takes = planner.takes_hopper("sparse attention", &needs)?;
+    Ok(takes.then(|| hopper_kernel(problem.out_type(), are_packed)))
+}
+
 fn merge_kernel() -> Kernel {
     Kernel { name: "sparse_merge", args: Args::declaration(), defines: vec![("LOSSY", 0)] }
 }
@@ -100,26 +133,32 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
     let tilings = [NARROW, Tiling::choose(usize::MAX, target)].into_iter();
     let attend =
         tilings.flat_map(|tiling| [DType::BF16, DType::F16].map(|dtype| tiling.kernel(dtype)));
-    attend.chain([merge_kernel()]).collect()
+    let dtypes = [DType::BF16, DType::F16].into_iter().filter(|_| target.is_hopper());
+    let hopper = dtypes.flat_map(|dtype| [false, true].map(|packed| hopper_kernel(dtype, packed)));
+    attend.chain(hopper).chain([merge_kernel()]).collect()
 }
 
 pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = &Problem::bind(&planner.call.params, &planner.inputs)?;
     let mut args = arguments(planner, problem)?;
     let tiling = Tiling::choose(problem.heads, planner.target);
-    let blocks = problem.rows * problem.heads.div_ceil(tiling.heads());
-    let resident = planner.target.shared_bytes / tiling.shared_bytes();
+    let (kernel, heads, threads, shared_bytes) = match hopper_choice(planner, problem, &args)? {
+        Some(kernel) => (kernel, HOPPER_HEADS, hopper::THREADS, hopper::SHARED_BYTES),
+        None => (
+            tiling.kernel(problem.out_type()),
+            tiling.heads(),
+            tiling.threads(),
+            tiling.shared_bytes(),
+        ),
+    };
+    let blocks = problem.rows * problem.heads.div_ceil(heads);
+    let resident = planner.target.shared_bytes / shared_bytes;
     split(planner, problem, planner.target.multiprocessors * resident / blocks.max(1), &mut args)?;
 
-    let (kernel, threads) =
-        (tiling.kernel(problem.out_type()), 32 * tiling.warps.0 * tiling.warps.1);
     let attend = Launch::simple(kernel, blocks * args.splits as usize, threads, &args);
     let merge = (args.splits > 1)
         .then(|| Launch::simple(merge_kernel(), problem.rows * problem.heads, 128, &args));
-    Ok([Launch { shared_bytes: tiling.shared_bytes(), ..attend }]
-        .into_iter()
-        .chain(merge)
-        .collect())
+    Ok([Launch { shared_bytes, ..attend }].into_iter().chain(merge).collect())
 }
 
 /// Joins the planner's chunks into at most `room` splits.

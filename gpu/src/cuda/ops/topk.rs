@@ -1,4 +1,5 @@
-//! A block selects from one row. Where rows are long and few, blocks first select from its tiles.
+//! A block selects from one row. A long row is first narrowed down to its best groups of columns.
+//! Past the limits of that, where rows are few, blocks first select from its tiles.
 
 use anyhow::Result;
 use kernproof_reference::DType;
@@ -12,6 +13,11 @@ use crate::cuda::args::{Tensor, Window, c_struct};
 /// A tile has at least so many columns, and so many for each one that it keeps.
 const LEAST_TILE: usize = 8192;
 const LEAST_REDUCTION: usize = 8;
+const THREADS: usize = 1024;
+/// The columns of a group, the most groups that are kept, and the maxima that a thread can hold.
+const GROUP: usize = 8;
+const MAX_GROUPED_K: usize = 2048;
+const OWN_MAXIMA: [usize; 2] = [16, 32];
 /// Logits that are only selected from are computed for so many rows at a time as fit in this.
 const LOGITS_BYTES: usize = 128 << 20;
 
@@ -23,21 +29,43 @@ c_struct!(Args {
     /// Each tile fills `k` columns. `values` may be absent.
     indices: Tensor,
     values: Tensor,
+    /// The rank of the best score in each of `groups` groups of a row.
+    maxima: Tensor,
+    groups: i32,
     k: i32,
     tiles: i32,
     tile_columns: i32,
-    padding: i32,
 });
 
-pub fn kernel() -> Kernel {
+/// How the rows are narrowed down, with the scratch that every batch of them uses.
+enum Narrowing {
+    None,
+    Groups { maxima: Tensor, own_maxima: usize },
+    Tiles { tiles: usize, indices: Tensor, values: Tensor },
+}
+
+fn kernel() -> Kernel {
     Kernel::plain("topk", Args::declaration())
+}
+
+fn maxima_kernel() -> Kernel {
+    Kernel { name: "topk_maxima", args: Args::declaration(), defines: vec![("GROUP", GROUP)] }
+}
+
+fn groups_kernel(own_maxima: usize) -> Kernel {
+    let defines = vec![("GROUP", GROUP), ("MAX_K", MAX_GROUPED_K), ("OWN_MAXIMA", own_maxima)];
+    Kernel { name: "topk_groups", args: Args::declaration(), defines }
+}
+
+pub fn kernels() -> Vec<Kernel> {
+    [kernel(), maxima_kernel()].into_iter().chain(OWN_MAXIMA.map(groups_kernel)).collect()
 }
 
 pub fn of_logits(planner: &mut Planner) -> Result<Vec<Launch>> {
     let Topk { choice, .. } = Topk::bind(&planner.call.params, &planner.inputs)?;
     let window = planner.window("k_start", "k_end", choice.columns)?;
     let args = Args { logits: planner.input("logits"), window, ..outputs(planner, choice.k)? };
-    select(planner, choice.rows, args)
+    Narrowing::new(planner, choice.rows, choice.columns, choice.k)?.select(choice.rows, args)
 }
 
 pub fn of_indexer(planner: &mut Planner) -> Result<Vec<Launch>> {
@@ -66,39 +94,58 @@ pub fn score_and_select(
     let window = logits.args.window;
     let batch = (LOGITS_BYTES / 4 / window.columns.max(1) as usize).clamp(1, rows.max(1));
     let scratch = planner.temporary(DType::F32, &[batch, window.columns as usize])?;
+    let narrowing = Narrowing::new(planner, batch, window.columns as usize, outputs.k as usize)?;
     let mut launches = Vec::new();
     for first in (0..rows).step_by(batch) {
         let count = batch.min(rows - first);
-        launches.push(logits.launch(first..first + count, scratch));
+        launches.push(logits.launch(first..first + count, scratch, planner.target)?);
         let (indices, values) = (outputs.indices.skip(first), outputs.values.skip(first));
         let args = Args { logits: scratch, window: window.skip(first), indices, values, ..outputs };
-        launches.extend(select(planner, count, args)?);
+        launches.extend(narrowing.select(count, args)?);
     }
     Ok(launches)
 }
 
-fn select(planner: &mut Planner, rows: usize, args: Args) -> Result<Vec<Launch>> {
-    let (columns, k) = (args.window.columns as usize, args.k as usize);
-    let launch = |tiles: usize, args: Args| -> Result<Launch> {
-        let tile_columns = int((args.window.columns as usize).div_ceil(tiles))?;
-        Ok(Launch::simple(
-            kernel(),
-            rows * tiles,
-            1024,
-            &Args { tiles: int(tiles)?, tile_columns, ..args },
-        ))
-    };
-    let room = 2 * planner.target.multiprocessors / rows.max(1);
-    let tiles = room.min(columns / LEAST_TILE.max(LEAST_REDUCTION * k));
-    if tiles <= 1 {
-        return Ok(vec![launch(1, args)?]);
+impl Narrowing {
+    fn new(planner: &mut Planner, rows: usize, columns: usize, k: usize) -> Result<Self> {
+        let holds_row = |own_maxima: &usize| columns <= own_maxima * THREADS * GROUP;
+        let pays = k <= MAX_GROUPED_K && columns > MAX_GROUPED_K * GROUP;
+        if let Some(own_maxima) = OWN_MAXIMA.into_iter().find(holds_row).filter(|_| pays) {
+            let maxima = planner.temporary(DType::I32, &[rows, own_maxima * THREADS])?;
+            return Ok(Self::Groups { maxima, own_maxima });
+        }
+        let room = 2 * planner.target.multiprocessors / rows.max(1);
+        let tiles = room.min(columns / LEAST_TILE.max(LEAST_REDUCTION * k));
+        if tiles <= 1 {
+            return Ok(Self::None);
+        }
+        let mut survivors = |dtype| planner.temporary(dtype, &[rows, tiles * k]);
+        Ok(Self::Tiles { tiles, indices: survivors(DType::I32)?, values: survivors(DType::F32)? })
     }
-    let shape = [rows, tiles * k];
-    let (indices, values) =
-        (planner.temporary(DType::I32, &shape)?, planner.temporary(DType::F32, &shape)?);
-    let survivors = Window { pool: 1, columns: int(shape[1])?, ..Window::default() };
-    Ok(vec![
-        launch(tiles, Args { indices, values, ..args })?,
-        launch(1, Args { logits: values, columns: indices, window: survivors, ..args })?,
-    ])
+
+    fn select(&self, rows: usize, args: Args) -> Result<Vec<Launch>> {
+        let by_tiles = |tiles: usize, args: Args| -> Result<Launch> {
+            let tile_columns = int((args.window.columns as usize).div_ceil(tiles))?;
+            let args = Args { tiles: int(tiles)?, tile_columns, ..args };
+            Ok(Launch::simple(kernel(), rows * tiles, THREADS, &args))
+        };
+        Ok(match *self {
+            Self::None => vec![by_tiles(1, args)?],
+            Self::Groups { maxima, own_maxima } => {
+                let args = Args { maxima, groups: int(own_maxima * THREADS)?, ..args };
+                vec![
+                    Launch::per_element(maxima_kernel(), rows * own_maxima * THREADS, &args),
+                    Launch::simple(groups_kernel(own_maxima), rows, THREADS, &args),
+                ]
+            }
+            Self::Tiles { tiles, indices, values } => {
+                let window =
+                    Window { pool: 1, columns: int(tiles * args.k as usize)?, ..Window::default() };
+                vec![
+                    by_tiles(tiles, Args { indices, values, ..args })?,
+                    by_tiles(1, Args { logits: values, columns: indices, window, ..args })?,
+                ]
+            }
+        })
+    }
 }

@@ -4,13 +4,15 @@ use kernproof_reference::ops::LseBase;
 use kernproof_reference::ops::turboquant::{attention, decode, encode};
 use kernproof_reference::turboquant::{KeyFormat, Slot};
 
-use super::{Launch, Planner, int, merge};
-use crate::cuda::Kernel;
+use super::hopper::stream;
+use super::{Launch, Planner, int, merge, require_aligned};
 use crate::cuda::args::{Tensor, TurboSlot, c_struct};
+use crate::cuda::{Kernel, Target};
 use crate::unsupported;
 
 /// The head sizes that attention is compiled for. A call takes the first that holds it.
 const WIDTHS: [usize; 3] = [128, 256, 512];
+const HOPPER_WIDTHS: [usize; 2] = [128, 256];
 const BLOCK_HEADS: usize = 16;
 const MAX_SPLITS: usize = 64;
 const LEAST_SPLIT_KEYS: usize = 128;
@@ -57,11 +59,22 @@ fn attention_kernel(width: usize) -> Kernel {
     Kernel { name: "turboquant_attention", args: Args::declaration(), defines }
 }
 
-pub fn kernels() -> Vec<Kernel> {
+fn hopper_kernel(width: usize) -> Kernel {
+    let defines = vec![
+        ("IS_BF16", 0),
+        ("LOSSY", 0),
+        ("WIDTH", width),
+        ("SHARED_BYTES", stream::SHARED_BYTES),
+    ];
+    Kernel { name: "hopper_turboquant", args: Args::declaration(), defines }
+}
+
+pub fn kernels(target: &Target) -> Vec<Kernel> {
     ["turboquant_encode", "turboquant_decode"]
         .map(codec_kernel)
         .into_iter()
         .chain(WIDTHS.map(attention_kernel))
+        .chain(HOPPER_WIDTHS.into_iter().filter(|_| target.is_hopper()).map(hopper_kernel))
         .collect()
 }
 
@@ -109,7 +122,7 @@ pub fn encode(planner: &Planner) -> Result<Vec<Launch>> {
 pub fn decode(planner: &Planner) -> Result<Vec<Launch>> {
     let decode::Problem { slot, slots, .. } =
         decode::Problem::bind(&planner.call.params, &planner.inputs)?;
-    super::require_aligned("slots", slots.view, 1)?;
+    require_aligned("slots", slots.view, 1)?;
     let args = Args {
         slot: describe(&slot)?,
         slots: planner.input("slots"),
@@ -126,9 +139,24 @@ pub fn attend(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = attention::Problem::bind(&planner.call.params, &planner.inputs)?;
     let (slot, cache) = (describe(&problem.slot)?, problem.cache);
     let width = WIDTHS.into_iter().find(|width| problem.slot.width <= *width).unwrap_or(WIDTHS[2]);
-    let blocks = problem.requests * cache.heads * problem.group.div_ceil(BLOCK_HEADS);
-    let room = planner.target.multiprocessors
-        * (planner.target.shared_bytes / (shared_bytes(width) + 1024));
+    let is_aligned = require_aligned("cache", &planner.call.inputs["cache"], 16).is_ok();
+    let needs = [
+        ((slot.key_bits, slot.is_e4b15) == (8, 0), "`turboquant_k8v4` with E4M3 keys"),
+        (HOPPER_WIDTHS.contains(&problem.slot.width), "head size 128 or 256"),
+        (planner.call.inputs["query"].dtype.size() == 2, "a 16-bit query"),
+        (
+            is_aligned && cache.heads % stream::HEADS == 0,
+            "KV heads in fours, in pages aligned to 16 bytes",
+        ),
+    ];
+    let (kernel, block_heads, threads, shared_bytes) =
+        match planner.takes_hopper("TurboQuant", &needs)? {
+            true => (hopper_kernel(width), stream::HEADS, stream::THREADS, stream::SHARED_BYTES),
+            false => (attention_kernel(width), 1, 128, shared_bytes(width)),
+        };
+    let blocks = problem.requests * cache.heads / block_heads * problem.group.div_ceil(BLOCK_HEADS);
+    let room =
+        planner.target.multiprocessors * (planner.target.shared_bytes / (shared_bytes + 1024));
     let most_keys = problem.block_table.view.width() * cache.block_size;
     let splits = (room / blocks.max(1)).min(most_keys / LEAST_SPLIT_KEYS).clamp(1, MAX_SPLITS);
 
@@ -150,11 +178,8 @@ pub fn attend(planner: &mut Planner) -> Result<Vec<Launch>> {
         scale: problem.scale as f32,
         ..Args::default()
     };
-    let attend = Launch::simple(attention_kernel(width), blocks * splits, 128, &args);
+    let attend = Launch::simple(kernel, blocks * splits, threads, &args);
     let parts =
         merge::Args { outs, lses, out: planner.output("output")?, ..merge::Args::default() };
-    Ok(vec![
-        Launch { shared_bytes: shared_bytes(width), ..attend },
-        merge::launch(planner, parts, shape, LseBase::E)?,
-    ])
+    Ok(vec![Launch { shared_bytes, ..attend }, merge::launch(planner, parts, shape, LseBase::E)?])
 }

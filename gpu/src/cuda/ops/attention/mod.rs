@@ -1,12 +1,17 @@
 //! Sequences with few queries go to a split-KV decode launch, the others to a prefill launch.
 
+mod hopper;
+mod lossy;
+mod tiling;
+
+use std::ops::RangeInclusive;
+
 use anyhow::Result;
-use kernproof_reference::nvfp4::{Qdq, UNIT_AMAX};
-use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence};
+use kernproof_reference::ops::attention::{Align, Problem, Sequence};
 use kernproof_reference::{DType, View};
 
-use super::tiling::{HEAD_SIZES, Phase, Tiling};
-use super::{Launch, Planner, amax, int, merge, require_operands};
+use self::tiling::{HEAD_SIZES, Phase, Tiling};
+use super::{Launch, Planner, int, merge, require_operands};
 use crate::cuda::args::{Tensor, c_struct};
 use crate::cuda::{Kernel, Target};
 use crate::unsupported;
@@ -69,7 +74,58 @@ c_struct!(Args {
     /// With skip-softmax, heads are not folded: `group` is 1, and so many "KV heads" read each real one.
     kv_repeat: i32,
     block_rows: i32,
+    /// These are read only by Hopper's prefill: its tasks, and the keys that one copy brings.
+    tasks: i32,
+    box_keys: i32,
 });
+
+/// The sequences that one launch serves.
+struct Served {
+    args: Args,
+    count: usize,
+    /// The most that one of them sees.
+    keys: usize,
+}
+
+impl Args {
+    fn tasks(&self, problem: &Problem) -> usize {
+        let counts = [self.row_blocks, self.kv_heads, self.splits];
+        counts
+            .iter()
+            .fold(problem.sequences.len(), |tasks, count| tasks.saturating_mul(*count as usize))
+    }
+}
+
+impl Served {
+    /// `None` if no sequence has so many queries.
+    fn new(
+        problem: &Problem,
+        common: Args,
+        lengths: RangeInclusive<usize>,
+    ) -> Result<Option<Self>> {
+        let served = || {
+            problem.sequences.iter().filter(|sequence| lengths.contains(&sequence.queries.len()))
+        };
+        let Some(longest) = served().map(|sequence| sequence.queries.len()).max() else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            args: Args {
+                min_queries: int(*lengths.start())?,
+                max_queries: int(longest)?,
+                splits: 1,
+                ..common
+            },
+            count: served().count(),
+            keys: served().map(|sequence| visible_keys(&common, sequence)).max().unwrap_or(0),
+        }))
+    }
+
+    fn in_blocks_of(&self, rows: usize) -> Result<Args> {
+        let most_rows = int(self.args.max_queries as usize * self.args.group as usize)?;
+        Ok(Args { row_blocks: int((most_rows as usize).div_ceil(rows))?, ..self.args })
+    }
+}
 
 pub fn kernels(target: &Target) -> impl Iterator<Item = Kernel> {
     let phases = |sizes| {
@@ -77,7 +133,9 @@ pub fn kernels(target: &Target) -> impl Iterator<Item = Kernel> {
             .map(|phase| Tiling::choose(sizes, phase, target))
     };
     let tilings = HEAD_SIZES.into_iter().flat_map(phases).flatten();
-    tilings.flat_map(|tiling| [DType::BF16, DType::F16].map(|dtype| kernel(dtype, &tiling)))
+    let dtypes = [DType::BF16, DType::F16];
+    let hopper = dtypes.into_iter().filter(|_| target.is_hopper()).flat_map(hopper::kernels);
+    tilings.flat_map(move |tiling| dtypes.map(|dtype| kernel(dtype, &tiling))).chain(hopper)
 }
 
 fn kernel(dtype: DType, tiling: &Tiling) -> Kernel {
@@ -100,123 +158,61 @@ pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let head_sizes = supported_head_sizes(problem, planner.call.output("out")?)?;
     let common = arguments(planner, problem)?;
     if problem.settings.is_lossy() {
-        return plan_lossy(planner, problem, head_sizes, common);
+        return lossy::plan(planner, problem, head_sizes, common);
     }
-    let (target, group) = (planner.target, problem.group());
-    let decode_queries = (DECODE_ROWS / group).max(1);
+    let decode_queries = (DECODE_ROWS / problem.group()).max(1);
 
     let mut launches = Vec::new();
     let phases =
         [(Phase::Prefill, decode_queries + 1..=usize::MAX), (Phase::Decode, 1..=decode_queries)];
     for (phase, lengths) in phases {
-        let served = || {
-            problem.sequences.iter().filter(|sequence| lengths.contains(&sequence.queries.len()))
+        let Some(served) = Served::new(problem, common, lengths)? else { continue };
+        let fast = match phase {
+            Phase::Decode => hopper::decode(planner, problem, &served)?,
+            _ => hopper::prefill(planner, problem, head_sizes, &served)?,
         };
-        let Some(max_queries) = served().map(|sequence| sequence.queries.len()).max() else {
+        if let Some(fast) = fast {
+            launches.extend(fast);
             continue;
-        };
+        }
         let tiling = Tiling::select(head_sizes, phase, planner)?;
-        let row_blocks = (int(max_queries * group)? as usize).div_ceil(tiling.rows());
-        let per_sequence = row_blocks * problem.kv_heads;
-        let keys = served().map(|sequence| visible_keys(&common, sequence)).max().unwrap_or(0);
-        let splits = match phase {
-            Phase::Decode => tiling.splits(served().count() * per_sequence, keys, target),
-            _ => 1,
-        };
-        let args = Args {
-            min_queries: int(*lengths.start())?,
-            max_queries: int(max_queries)?,
-            row_blocks: int(row_blocks)?,
-            splits: int(splits)?,
-            ..common
-        };
+        let mut args = served.in_blocks_of(tiling.rows())?;
+        if phase == Phase::Decode {
+            let blocks = served.count * args.row_blocks as usize * problem.kv_heads;
+            args.splits = int(tiling.splits(blocks, served.keys, planner.target))?;
+        }
         launches.extend(launch(planner, problem, &tiling, args)?);
     }
     Ok(launches)
 }
 
-/// One launch for every sequence, on the schedule of the call if the result depends on it.
-fn plan_lossy(
-    planner: &mut Planner,
-    problem: &Problem,
-    head_sizes: (usize, usize),
-    common: Args,
-) -> Result<Vec<Launch>> {
-    let (settings, target) = (&problem.settings, planner.target);
-    let (keys, splits) =
-        if settings.follows_schedule() { (settings.kv_tile, settings.kv_splits) } else { (32, 1) };
-    let Some(tiling) = Tiling::choose(head_sizes, Phase::Lossy(keys), target) else {
-        unsupported!(
-            "`kv_tile` {keys}: the lossy kernels have 32 up to head size 512, and 128 up to 128"
-        );
-    };
-    let (group, block_rows) =
-        if settings.skips() { (1, settings.q_tile) } else { (problem.group(), tiling.rows()) };
-    if block_rows > tiling.rows() {
-        unsupported!("`q_tile` {block_rows} needs more shared memory than {} has", target.name());
-    }
-    let finds_amax = settings.q_qdq == Qdq::Nvfp4 && settings.q_amax.is_none();
-    let q_shape = [problem.tokens, problem.q_heads, problem.head_size];
-    let search = finds_amax.then(|| amax::launch(planner, common.q, q_shape)).transpose()?;
-
-    let global =
-        |qdq: Qdq, amax: f64| if qdq == Qdq::Nvfp4 { amax as f32 / UNIT_AMAX } else { 0.0 };
-    let p_global = match settings.p_qdq {
-        PQdq::None => 0.0,
-        PQdq::Nvfp4 => global(Qdq::Nvfp4, settings.p_amax),
-        PQdq::Fp8 => settings.p_amax as f32 / 448.0,
-    };
-    let max_queries =
-        problem.sequences.iter().map(|sequence| sequence.queries.len()).max().unwrap_or(0);
-    let args = Args {
-        kv_heads: int(problem.q_heads / group)?,
-        group: int(group)?,
-        kv_repeat: int(problem.group() / group)?,
-        block_rows: int(block_rows)?,
-        min_queries: 1,
-        max_queries: int(max_queries)?,
-        row_blocks: int((int(max_queries * group)? as usize).div_ceil(block_rows))?,
-        splits: int(splits)?,
-        v_scale: common.v_scale * if p_global > 0.0 { p_global } else { 1.0 },
-        q_global: global(settings.q_qdq, settings.q_amax.unwrap_or(0.0)),
-        k_global: global(settings.k_qdq, settings.k_amax),
-        v_global: global(settings.v_qdq, settings.v_amax),
-        p_global,
-        p_is_fp8: (settings.p_qdq == PQdq::Fp8).into(),
-        q_amax: search.as_ref().map_or(0, |search| search.1),
-        v_cache_quantized: settings.v_cache_quantized.into(),
-        sparsity_n: int(settings.sparsity_n)?,
-        sparsity_m: int(settings.sparsity_m)?,
-        dense_sink_tokens: settings.dense_sink_tokens.min(NO_LIMIT as usize) as i32,
-        dense_recent_tokens: settings.dense_recent_tokens.min(NO_LIMIT as usize) as i32,
-        log2_skip_threshold: settings.skip_softmax_threshold.log2() as f32,
-        ..common
-    };
-    Ok(search
-        .map(|search| search.0)
-        .into_iter()
-        .chain(launch(planner, problem, &tiling, args)?)
-        .collect())
-}
-
-/// The kernel, and the merge of its splits if it has any.
 fn launch(
     planner: &mut Planner,
     problem: &Problem,
     tiling: &Tiling,
+    args: Args,
+) -> Result<Vec<Launch>> {
+    with_merge(planner, problem, args, |args| Launch {
+        shared_bytes: tiling.shared_bytes(),
+        ..Launch::simple(
+            kernel(problem.out_type(), tiling),
+            args.tasks(problem),
+            tiling.threads(),
+            args,
+        )
+    })
+}
+
+/// The kernel, and the merge of its splits if it has any.
+fn with_merge(
+    planner: &mut Planner,
+    problem: &Problem,
     mut args: Args,
+    attend: impl FnOnce(&Args) -> Launch,
 ) -> Result<Vec<Launch>> {
     let merge =
         (args.splits > 1).then(|| redirect_to_scratch(planner, problem, &mut args)).transpose()?;
-    let counts = [args.row_blocks, args.kv_heads, args.splits];
-    let blocks = counts
-        .iter()
-        .fold(problem.sequences.len(), |blocks, count| blocks.saturating_mul(*count as usize));
-    let attend =
-        Launch::simple(kernel(problem.out_type(), tiling), blocks, tiling.threads(), &args);
-    Ok(std::iter::once(Launch { shared_bytes: tiling.shared_bytes(), ..attend })
-        .chain(merge)
-        .collect())
+    Ok(std::iter::once(attend(&args)).chain(merge).collect())
 }
 
 fn visible_keys(args: &Args, sequence: &Sequence) -> usize {

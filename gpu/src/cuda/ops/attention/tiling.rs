@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use kernproof_reference::Selection;
 
-use super::Planner;
 use crate::cuda::Target;
+use crate::cuda::ops::Planner;
 
 /// The head sizes (K, V) that are compiled. A call takes the first that holds it.
 pub const HEAD_SIZES: [(usize, usize); 6] =
@@ -110,7 +110,10 @@ impl Tiling {
     pub fn splits(&self, blocks: usize, keys: usize, target: &Target) -> usize {
         let by_registers = (65536 / (160 * self.threads())).max(1);
         let resident = (target.shared_bytes / (self.shared_bytes() + 1024)).clamp(1, by_registers);
-        let to_fill = target.multiprocessors * resident / blocks.max(1);
-        to_fill.min(keys / LEAST_SPLIT_KEYS).clamp(1, MAX_SPLITS)
+        splits_to_fill(target.multiprocessors * resident, blocks, keys)
     }
+}
+
+pub fn splits_to_fill(room: usize, blocks: usize, keys: usize) -> usize {
+    (room / blocks.max(1)).min(keys / LEAST_SPLIT_KEYS).clamp(1, MAX_SPLITS)
 }

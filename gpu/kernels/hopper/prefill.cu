@@ -1,0 +1,130 @@
+// Prefill attention for head sizes up to 128, on a persistent grid.
+//
+// One group of warps produces, and two take 64 rows each. A group forms the softmax of one tile while
+// the tensor cores multiply its previous weights, and the two groups take turns to start products.
+constexpr int OWN_ROWS = 128, BLOCK_ROWS = CLUSTER * OWN_ROWS, STAGES = 2;
+
+#include "hopper/kv_stream.cuh"
+#include "hopper/weights.cuh"
+#if REL_LOGITS
+#include "hopper/rel_logits.cuh"
+#endif
+
+struct Shared {
+    Jobs<2> jobs;
+    KvStream<DK, STAGES> k;
+    KvStream<DV, STAGES> v;
+#if REL_LOGITS
+    StagedRelLogits rel_logits[8];
+#endif
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared memory");
+
+typedef float Scores[1][BLOCK_KEYS / 8][4];
+
+// Each group has a named barrier, which the other opens.
+__device__ inline void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+__device__ inline void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+
+// One warp's 16 rows of a job.
+struct Walk {
+    Shared& shared;
+    const Args& args;
+    const Job& job;
+    const int warp, tiles;
+    Softmax<1> softmax;
+    float o[DV / 8][4] = {};
+
+    // The next tile has the turn `turn`.
+    __device__ void run(unsigned turn) {
+        unsigned q[DK / 16][4], p[BLOCK_KEYS / 16][4];
+        Scores s;
+        fetch_bias(0);
+#pragma unroll
+        for (int d = 0; d < DK / 16; ++d) {
+            load_fragments(q[d], job.q.piece(16 * warp + threadIdx.x % 16, 2 * d + threadIdx.x % 32 / 16));
+        }
+        start_dots(s[0], q, shared.k.await(turn));
+        await_product(s[0]);
+        shared.k.release(turn);
+        weigh_tile(s, 0);
+        round_weights(p, s[0]);
+
+        for (int tile = 1; tile < tiles; ++tile, ++turn) {
+            const auto& k = shared.k.await(turn + 1);
+            await_turn(warp / 4);
+            start_dots(s[0], q, k);
+            start_values(o, p, shared.v.await(turn));
+            pass_turn(warp / 4);
+            await_product<1>(s[0]);
+            shared.k.release(turn + 1);
+            const Shrink shrink = weigh_tile(s, tile);
+            pin(s[0]);
+            await_product(o);
+            shared.v.release(turn);
+            round_weights(p, s[0]);
+            shrink.apply(o);
+        }
+        start_values(o, p, shared.v.await(turn));
+        await_product(o);
+        shared.v.release(turn);
+    }
+
+    __device__ void store() {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int row = 16 * warp + 8 * half + threadIdx.x % 32 / 4;
+            const float factor = job.finish(softmax, args, row, half);
+            store_sums(job.results[row].out, 0, args.v_head_size, o, half, factor);
+        }
+    }
+
+    __device__ bool has_bias(int tile) const {
+        return tile < tiles && job.first_position - (job.key(tile) + BLOCK_KEYS - 1) < args.extent;
+    }
+
+    __device__ void fetch_bias(int tile) {
+#if REL_LOGITS
+        if (has_bias(tile)) shared.rel_logits[warp].fetch(args, job.rows + 16 * warp, job.key(tile));
+#endif
+    }
+
+    __device__ Shrink weigh_tile(Scores& s, int tile) {
+        float scale = args.scale;
+#if REL_LOGITS
+        if (has_bias(tile)) {
+            shared.rel_logits[warp].add_to(s, scale, job.rows + 16 * warp, job.key(tile));
+            scale = 1.0f;
+        }
+#endif
+        fetch_bias(tile + 1);
+        job.mask(s, args, 16 * warp, job.key(tile));
+        return weigh(softmax, s, scale * LOG2_E);
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1, 1)
+    hopper_prefill(const __grid_constant__ Args args, const __grid_constant__ TensorMap k,
+                   const __grid_constant__ TensorMap v) {
+    extern __shared__ __align__(1024) char shared_bytes[];
+    Shared& shared = *(Shared*)shared_bytes;
+    if (threadIdx.x == 0) shared.jobs.init(10), shared.k.init(8), shared.v.init(8);
+    sync_blocks<CLUSTER>();
+
+    const int warp = warp_index() - 4;
+    if (warp < 0) {
+        shrink_registers<40>();
+        produce(shared, args, k, v);
+    } else {
+        grow_registers<232>();
+        if (warp >= 4) pass_turn(1);
+        unsigned turn = 0;
+        shared.jobs.for_each([&](const Job& job, int tiles) {
+            Walk walk{shared, args, job, warp, tiles};
+            if (tiles > 0) walk.run(turn);
+            walk.store();
+            turn += tiles;
+        });
+    }
+    if (CLUSTER > 1) sync_blocks<CLUSTER>();
+}

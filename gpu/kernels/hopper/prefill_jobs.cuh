@@ -1,0 +1,126 @@
+// A job is one block's rows of a prefill. Two warps prepare the next while the others work, so that
+// nobody else does index arithmetic or waits for Q.
+#pragma once
+#include "hopper/roles.cuh"
+#include "hopper/tma.cuh"
+#include "hopper/wgmma.cuh"
+#include "work.cuh"
+
+// Where a row goes. `out` is null for padding.
+struct Result {
+    char* out;
+    float* lse;
+    float log2_sink;
+};
+
+struct Job {
+    SwizzledTile<OWN_ROWS, 2 * DK> q;
+    Row rows[OWN_ROWS];
+    Result results[OWN_ROWS];
+    int tiles;  // -1 ends the jobs
+    int sequence, kv_head, first_key, first_position;
+    Span keys;
+    // What every row of the job sees, and what any query of the sequence does. Other keys may be NaN.
+    KeyRange unmasked, stored;
+
+    __device__ int key(int tile) const { return first_key + tile * BLOCK_KEYS; }
+
+    template <int N>
+    __device__ void mask(float (&s)[1][N][4], const Args& args, int first_row, int first) const {
+        if (first >= unmasked.start && first + BLOCK_KEYS <= unmasked.end) return;
+        apply_mask(s, args, rows + first_row, first, keys.length);
+    }
+
+    // Stores the row's LSE, and returns the factor of its sums.
+    __device__ float finish(Softmax<1>& softmax, const Args& args, int row, int half) const {
+        const Result result = results[row];
+        const auto total = softmax.finish(0, half, result.log2_sink);
+        if (result.out && threadIdx.x % 4 == 0) *result.lse = total.log2_sum * args.lse_from_log2;
+        return total.normaliser * args.v_scale;
+    }
+};
+
+template <int COUNT>
+struct Jobs {
+    static constexpr int THREADS = 64;
+    // The relative logits of so many keys are fetched into L2 a job ahead: all of a short window.
+    static constexpr int PREFETCHED_KEYS = 5 * BLOCK_KEYS;
+
+    Job jobs[COUNT];
+    Ring<COUNT> ring;
+
+    __device__ void init(int consumer_warps) { ring.init(THREADS, consumer_warps); }
+
+    template <typename Visit>
+    __device__ void for_each(Visit visit) {
+        for (unsigned turn = 0;; ++turn) {
+            ring.await(turn);
+            publish_to_async();
+            const Job& job = jobs[turn % COUNT];
+            const int tiles = uniform(job.tiles);
+            if (tiles < 0) return;
+            visit(job, tiles);
+            ring.release(turn);
+        }
+    }
+
+    __device__ void prepare_all(const Args& args) {
+        unsigned turn = 0;
+        for_own_tasks<CLUSTER>(args.tasks, [&](int task) {
+            const Work work(args, task);
+            if (work.is_idle(args)) return;
+            Barrier& full = ring.claim(turn);
+            prepare(jobs[turn++ % COUNT], args, work);
+            full.arrive_with_copies();
+        });
+        Barrier& full = ring.claim(turn);
+        if (threadIdx.x % THREADS == 0) jobs[turn % COUNT].tiles = -1;
+        full.arrive();
+    }
+
+private:
+    __device__ static void prepare(Job& job, const Args& args, const Work& work) {
+        const KeyRange of_first = work.keys_of(args, 0), of_last = work.keys_of(args, BLOCK_ROWS - 1);
+        const int first_key = args.page_size ? of_first.start / args.box_keys * args.box_keys : of_first.start;
+        if (threadIdx.x % THREADS == 0) {
+            const int first = work.position(args, 0) - work.query(args, 0);
+            job.tiles = of_first.start < of_last.end ? (of_last.end - first_key - 1) / BLOCK_KEYS + 1 : 0;
+            job.sequence = work.sequence, job.kv_head = work.kv_head, job.keys = work.keys;
+            job.first_key = first_key, job.first_position = work.position(args, 0);
+            job.unmasked = {of_last.start, of_first.end};
+            job.stored = {visible_keys(args, first, work.keys.length).start,
+                          visible_keys(args, first + work.queries.length - 1, work.keys.length).end};
+        }
+#pragma unroll 1
+        for (int own = threadIdx.x % THREADS; own < OWN_ROWS; own += THREADS) {
+            const int row = blockIdx.x % CLUSTER * OWN_ROWS + own;
+            const int token = work.queries.start + work.query(args, row), head = work.head(args, row);
+            copy_queries(job, own / 32 * 32, address(args.q, token, head), args.head_size);
+            job.rows[own] = work.describe(args, row);
+            if (REL_LOGITS) prefetch_rel_logits(job.rows[own], first_key, args.extent);
+            const bool exists = work.first_row + row < work.rows(args);
+            job.results[own] = {exists ? address(args.out, 0, token, head) : nullptr,
+                                (float*)address(args.lse, 0, token, head), work.log2_sink(args, row)};
+        }
+    }
+
+    // Each lane knows where one of 32 rows lies, and eight lanes copy a row.
+    __device__ static void copy_queries(Job& job, int first_row, const char* own, int width) {
+        const int lane = threadIdx.x % 32;
+#pragma unroll 1
+        for (int row = lane / 8; row < 32; row += 4) {
+            const char* from = (const char*)__shfl_sync(~0u, (unsigned long long)own, row);
+#pragma unroll
+            for (int panel = 0; panel < DK / 64; ++panel) {
+                const int piece = 8 * panel + lane % 8;
+                copy_async(job.q.piece(first_row + row, piece), from + 16 * piece, 8 * piece < width);
+            }
+        }
+    }
+
+    __device__ static void prefetch_rel_logits(const Row& row, int first_key, int extent) {
+        const int farthest = row.position - first_key;
+        const int start = max(farthest - PREFETCHED_KEYS, 0) & -8, end = min((farthest + 8) & -8, extent);
+        if (start < end) prefetch_bulk(row.rel_logits + start, 2 * (end - start));
+    }
+};

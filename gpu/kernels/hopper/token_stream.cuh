@@ -1,0 +1,42 @@
+// The frame of a decode. Each of four warps takes one KV head, and a fifth fetches the four heads of
+// a token in one copy, so that memory is read in long runs.
+#pragma once
+#include "hopper/roles.cuh"
+#include "hopper/tma.cuh"
+
+constexpr int STREAM_HEADS = 4, STREAM_THREADS = 32 * (STREAM_HEADS + 1);
+
+// A stage has 32 rows, one from each lane.
+template <int ROW_BYTES, int PITCH, int STAGES>
+struct TokenStream {
+    alignas(16) char rows[STAGES][32][PITCH];
+    Ring<STAGES> ring;
+
+    // The whole block takes part.
+    __device__ void init() {
+        if (threadIdx.x == 0) ring.init(1, STREAM_HEADS);
+        __syncthreads();
+    }
+
+    // `locate(tile)` is where this lane's row lies.
+    template <typename Locate>
+    __device__ void feed(int tiles, Locate locate) {
+        for (int tile = 0; tile < tiles; ++tile) {
+            const char* from = locate(tile);
+            Barrier& full = ring.claim(tile);
+            if (threadIdx.x % 32 == 0) full.expect(32 * ROW_BYTES);
+            __syncwarp();
+            copy_bulk(rows[tile % STAGES][threadIdx.x % 32], from, ROW_BYTES, full);
+        }
+    }
+
+    // `visit(tile, first)` gets this warp's head in the first row.
+    template <typename Visit>
+    __device__ void for_each(int tiles, Visit visit) {
+        for (int tile = 0; tile < tiles; ++tile) {
+            ring.await(tile);
+            visit(tile, &rows[tile % STAGES][0][threadIdx.x / 32 * (ROW_BYTES / STREAM_HEADS)]);
+            ring.release(tile);
+        }
+    }
+};

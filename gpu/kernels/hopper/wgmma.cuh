@@ -1,0 +1,76 @@
+// Asynchronous products of four warps. Each warp gets 16 of the 64 rows, in the layout of `mma.cuh`.
+// The host declares `wgmma` for each width that a kernel asks for.
+#pragma once
+#include "swizzled_tile.cuh"
+
+// Makes ordinary writes to shared memory visible to the tensor cores and to TMA.
+__device__ inline void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Groups of eight rows are 1,024 bytes apart, and the swizzle is that of 128 bytes.
+template <int ROWS, int ROW_BYTES>
+__device__ inline unsigned long long describe(const SwizzledTile<ROWS, ROW_BYTES>& tile, int row, int panel = 0) {
+    const unsigned start = (shared_address(tile.bytes) + panel * tile.PANEL_BYTES + row * 128) % (1 << 18);
+    return (64ull | 1 << 30) << 32 | (start / 16 | tile.PANEL_BYTES / 16 << 16);
+}
+
+// Only the low word of a descriptor moves, which saves a carry.
+__device__ inline unsigned long long advance(unsigned long long descriptor, int bytes) {
+    return descriptor >> 32 << 32 | (unsigned(descriptor) + bytes / 16);
+}
+
+// Where the 32 bytes of one step lie in a row.
+template <int ROWS>
+__device__ constexpr int step_offset(int step) {
+    return step / 4 * ROWS * 128 + step % 4 * 32;
+}
+
+// Keeps the compiler from moving work on these registers past a neighbouring start or wait.
+template <int N>
+__device__ inline void pin(float (&c)[N][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+}
+
+// Starts so many steps as one group.
+template <int STEPS, typename Step>
+__device__ inline void start_product(Step step) {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int at = 0; at < STEPS; ++at) step(at);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the newest PENDING products. `c` is the result of the last that finishes.
+template <int PENDING = 0, int N>
+__device__ inline void await_product(float (&c)[N][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    pin(c);
+}
+
+// c = A B^T, for 64 rows of A from `a_row` on and 8 N rows of B from `b_row` on.
+template <int N, int A_ROWS, int B_ROWS, int ROW_BYTES>
+__device__ inline void start_dots(float (&c)[N][4], const SwizzledTile<A_ROWS, ROW_BYTES>& a, int a_row,
+                                  const SwizzledTile<B_ROWS, ROW_BYTES>& b, int b_row = 0) {
+    const auto a_at = describe(a, a_row), b_at = describe(b, b_row);
+    start_product<ROW_BYTES / 32>([&](int step) {
+        wgmma(c, advance(a_at, step_offset<A_ROWS>(step)), advance(b_at, step_offset<B_ROWS>(step)), step);
+    });
+}
+
+// The same with A in registers.
+template <int N, int STEPS, int ROWS>
+__device__ inline void start_dots(float (&c)[N][4], const unsigned (&a)[STEPS][4],
+                                  const SwizzledTile<ROWS, 32 * STEPS>& b) {
+    const auto b_at = describe(b, 0);
+    start_product<STEPS>(
+        [&](int step) { wgmma<false>(c, a[step], advance(b_at, step_offset<ROWS>(step)), step); });
+}
+
+// o += P V, for 8 D columns of 16-bit V from `panel` on.
+template <int D, int STEPS, int ROW_BYTES>
+__device__ inline void start_values(float (&o)[D][4], const unsigned (&p)[STEPS][4],
+                                    const SwizzledTile<16 * STEPS, ROW_BYTES>& v, int panel = 0) {
+    const auto v_at = describe(v, 0, panel);
+    pin(o);
+    start_product<STEPS>([&](int step) { wgmma<true>(o, p[step], advance(v_at, 16 * 128 * step), true); });
+}

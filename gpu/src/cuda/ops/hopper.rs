@@ -1,0 +1,52 @@
+//! What the plans of the kernels for SM 9.0 share.
+
+use anyhow::Result;
+use kernproof_reference::Selection;
+
+use super::{Launch, Planner};
+use crate::cuda::tensor_map::TensorMap;
+use crate::cuda::{Kernel, Target};
+
+/// All that a block can have. A warp-specialised kernel takes it, and asserts that it is enough.
+pub const SHARED_BYTES: usize = 227 << 10;
+/// A group of warps that produces, and two that consume.
+pub const THREADS: usize = 384;
+
+/// The decode kernels, as in `token_stream.cuh`: two blocks fit on a multiprocessor.
+pub mod stream {
+    pub const HEADS: usize = 4;
+    pub const THREADS: usize = 32 * (HEADS + 1);
+    pub const SHARED_BYTES: usize = 104 << 10;
+    pub const RESIDENT: usize = 2;
+}
+
+impl Planner<'_> {
+    /// Whether to take the Hopper kernel of this name, and not the one for every GPU.
+    pub(super) fn takes_hopper(&self, name: &str, needs: &[(bool, &str)]) -> Result<bool> {
+        if !self.target.is_hopper() {
+            return Ok(false);
+        }
+        let name = format!("Hopper {name}");
+        let selection =
+            Selection::default().consider(&name, needs).consider("SM 8.0 baseline", &[]);
+        Ok(self.select(selection)? == name)
+    }
+}
+
+impl Launch {
+    /// A block on each multiprocessor, in clusters that each take their turn at the tasks.
+    pub(super) fn persistent(
+        kernel: Kernel,
+        (tasks, cluster): (usize, usize),
+        target: &Target,
+        args: &impl bytemuck::NoUninit,
+        maps: [TensorMap; 2],
+    ) -> Self {
+        let blocks = cluster * tasks.min(target.multiprocessors / cluster);
+        Self {
+            shared_bytes: SHARED_BYTES,
+            maps: maps.into(),
+            ..Self::simple(kernel, blocks, THREADS, args)
+        }
+    }
+}
