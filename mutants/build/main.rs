@@ -11,8 +11,6 @@ use anyhow::{Context, Result, ensure};
 use quote::{format_ident, quote};
 use syn::Item;
 
-const KERNELS: &str = "../gpu/src/cpu";
-
 /// One kernel that differs from `cpu`.
 struct Variant {
     family: &'static str,
@@ -33,7 +31,6 @@ struct Edit {
 type Listed = BTreeMap<String, BTreeMap<String, BTreeMap<String, Vec<String>>>>;
 
 fn main() -> Result<()> {
-    println!("cargo::rerun-if-changed={KERNELS}");
     let mut modules = modules()?;
     weave::weave(&mut modules, &listed("base")?, |_, edited, _| edited)?;
     let mut variants = Vec::new();
@@ -74,8 +71,11 @@ fn catalog(name: &str) -> Result<String> {
 
 /// The items of each file, but for its submodules and tests.
 fn modules() -> Result<BTreeMap<String, Vec<Item>>> {
+    // `cpu` is a link, which `cargo package` follows. Git on Windows may not have made it one.
+    let kernels = if Path::new("cpu").is_dir() { "cpu" } else { "../gpu/src/cpu" };
+    println!("cargo::rerun-if-changed={kernels}");
     let mut modules = BTreeMap::new();
-    for entry in Path::new(KERNELS).read_dir()? {
+    for entry in Path::new(kernels).read_dir()? {
         let path = entry?.path();
         let mut items = syn::parse_file(&std::fs::read_to_string(&path)?)?.items;
         items.retain(|item| !matches!(item, Item::Mod(_)));

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
 use tempfile::TempDir;
 
-static PACKAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/../python/kernproof");
+static PACKAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/$PYTHON_PACKAGE");
 
 /// The ready adapters: a name, and the module or function that it stands for.
 pub const READY: &[(&str, &str)] = &[
