@@ -29,6 +29,11 @@ impl Case {
             .with_context(|| format!("{place}case {}", self.id))
     }
 
+    /// Changes with the id and with any setting.
+    pub fn hash(&self) -> Result<u64> {
+        Ok(xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(&(&self.id, &self.settings))?))
+    }
+
     /// How many tokens are judged, if not all.
     pub fn judged_tokens(&self) -> Option<usize> {
         self.settings.judged_tokens

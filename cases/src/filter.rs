@@ -3,20 +3,20 @@
 use anyhow::{Context, Result};
 use globset::{Glob, GlobMatcher};
 
-pub struct Filter<'a> {
-    prefix: &'a str,
+pub struct Filter {
+    prefix: String,
     glob: GlobMatcher,
 }
 
-impl<'a> Filter<'a> {
-    pub fn new(text: &'a str) -> Result<Self> {
+impl Filter {
+    pub fn new(text: &str) -> Result<Self> {
         let glob = Glob::new(text).with_context(|| format!("bad filter `{text}`"))?;
-        Ok(Self { prefix: text.trim_end_matches('/'), glob: glob.compile_matcher() })
+        Ok(Self { prefix: text.trim_end_matches('/').to_owned(), glob: glob.compile_matcher() })
     }
 
     /// The id starts with the filter's whole segments, or matches it as a glob (`*` crosses `/`).
     pub fn matches(&self, id: &str) -> bool {
-        let rest = id.strip_prefix(self.prefix);
+        let rest = id.strip_prefix(&self.prefix);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/')) || self.glob.is_match(id)
     }
 }

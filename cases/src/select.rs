@@ -35,6 +35,11 @@ impl Catalog {
         Ok(listed.map(|(case, _)| case.clone()).chain(unlisted).collect())
     }
 
+    /// Of the cases in every tier.
+    pub fn ids(&self) -> impl Iterator<Item = &str> {
+        self.cases.iter().map(|case| case.id.as_str())
+    }
+
     /// The workloads that match any filter; all of them if there is none.
     pub fn workloads(&self, filters: &[String]) -> Result<Vec<&Workload>> {
         let ids = || self.workloads.iter().map(|workload| workload.id.as_str());

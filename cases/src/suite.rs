@@ -9,6 +9,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_reference::typed;
 use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use toml::Spanned;
@@ -38,7 +39,8 @@ pub type Segments = BTreeMap<Spanned<String>, toml::Table>;
 #[serde(default, deny_unknown_fields)]
 pub struct Suite {
     #[schemars(extend("const" = FORMAT_VERSION))]
-    version: i64,
+    #[serde(rename = "version")]
+    _version: i64,
     #[schemars(with = "BTreeMap<String, Settings>")]
     pub geometry: Segments,
     #[schemars(with = "BTreeMap<String, Settings>")]
@@ -77,7 +79,7 @@ pub struct Bench {
     pub times_reference: bool,
 }
 
-/// A suite's text, and what to call it in errors.
+/// A TOML file's text, and what to call it in errors.
 pub struct Source {
     pub name: String,
     pub text: String,
@@ -98,7 +100,12 @@ impl Source {
         format!("{}:{}", self.name, self.line(offset))
     }
 
-    pub fn parse(&self) -> Result<Suite> {
+    pub(crate) fn parse(&self) -> Result<Suite> {
+        self.parse_versioned(FORMAT_VERSION)
+    }
+
+    /// The file must say `version = known`.
+    pub fn parse_versioned<T: DeserializeOwned>(&self, known: i64) -> Result<T> {
         let located = |error: toml::de::Error| {
             let start = error.span().map_or(0, |span| span.start);
             let line_start = self.text[..self.text.floor_char_boundary(start)].rfind('\n');
@@ -112,19 +119,16 @@ impl Source {
         };
         // The version comes first: a newer file may fail to parse for no fault of its own.
         let table: toml::Table = toml::from_str(&self.text).map_err(located)?;
-        if let Some(version) = table.get("version").and_then(toml::Value::as_integer)
-            && version > FORMAT_VERSION
-        {
-            bail!("{}: `version` is {version}; this kernproof reads {FORMAT_VERSION}", self.name);
+        let version = table.get("version").and_then(toml::Value::as_integer);
+        if let Some(version) = version.filter(|version| *version > known) {
+            bail!("{}: `version` is {version}; this kernproof reads {known}", self.name);
         }
-        let suite: Suite = toml::from_str(&self.text).map_err(located)?;
-        let versioned = suite.version == FORMAT_VERSION;
-        ensure!(versioned, "{}: start the file with `version = {FORMAT_VERSION}`", self.name);
-        Ok(suite)
+        let parsed = toml::from_str(&self.text).map_err(located)?;
+        ensure!(version == Some(known), "{}: start the file with `version = {known}`", self.name);
+        Ok(parsed)
     }
 }
 
-/// A small text file in UTF-8, or in the UTF-16 that PowerShell writes.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
@@ -133,6 +137,11 @@ pub fn read_text(path: &Path) -> Result<String> {
         "the file is past the limit of {} MiB",
         MAX_FILE_BYTES >> 20
     );
+    decode_text(bytes)
+}
+
+/// UTF-8, or the UTF-16 that PowerShell writes.
+pub fn decode_text(bytes: Vec<u8>) -> Result<String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
     };

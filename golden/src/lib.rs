@@ -10,8 +10,9 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, include_dir};
-use kernproof_cases::GENERATOR_VERSION;
+use kernproof_cases::{Case, GENERATOR_VERSION};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 pub use pin::{Golden, SEED};
 
@@ -30,12 +31,29 @@ struct Header {
 /// The goldens that this binary was built with, by case id.
 pub fn embedded() -> Result<HashMap<String, Golden>> {
     let mut goldens = HashMap::new();
-    for file in FILES.files() {
-        let parsed = parse(&String::from_utf8_lossy(file.contents()));
-        let parsed = parsed.with_context(|| format!("golden file {}", file.path().display()))?;
-        goldens.extend(parsed.into_iter().map(|golden| (golden.id.clone(), golden)));
+    for op in FILES.files().filter_map(|file| file.path().file_stem()?.to_str()) {
+        goldens.extend(embedded_of(op)?);
     }
     Ok(goldens)
+}
+
+/// Those of one operation.
+pub fn embedded_of(op: &str) -> Result<HashMap<String, Golden>> {
+    let Some(file) = FILES.get_file(format!("{op}.jsonl")) else { return Ok(HashMap::new()) };
+    let parsed = parse(&String::from_utf8_lossy(file.contents()));
+    let parsed = parsed.with_context(|| format!("golden file {}", file.path().display()))?;
+    Ok(parsed.into_iter().map(|golden| (golden.id.clone(), golden)).collect())
+}
+
+/// Changes with any of the cases, but not with their order, and with any pinned input, value or budget.
+pub fn suite_hash(cases: &[Case]) -> Result<String> {
+    let mut parts = cases.iter().map(Case::hash).collect::<Result<Vec<_>>>()?;
+    // By lines, since a checkout on Windows may end them otherwise.
+    let pins = FILES.files().filter_map(|file| file.contents_utf8()).flat_map(str::lines);
+    parts.extend(pins.map(|line| xxh3_64(line.as_bytes())));
+    parts.sort_unstable();
+    let bytes = Vec::from_iter(parts.into_iter().flat_map(u64::to_le_bytes));
+    Ok(format!("{:016x}", xxh3_64(&bytes)))
 }
 
 pub fn parse(text: &str) -> Result<Vec<Golden>> {

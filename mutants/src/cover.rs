@@ -7,7 +7,7 @@ use kernproof_cases::{Catalog, Instance, Space};
 use kernproof_gpu::cuda::{Target, check_support};
 use kernproof_reference::Operation;
 
-use crate::{earned, record, root};
+use crate::{earned, root};
 
 const FILE: &str = "cases/suites/covering.toml";
 const LEFT_OUT: &str = "# no case: ";
@@ -73,7 +73,10 @@ pub fn update() -> Result<[usize; 2]> {
     let ids = String::from_iter(covering.ids.iter().map(|id| format!("    \"{id}\",\n")));
     let notes =
         String::from_iter(covering.left_out.iter().map(|note| format!("{LEFT_OUT}{note}\n")));
-    record::write_atomically(&root().join(FILE), &format!("{HEADER}{ids}]\n\n{notes}"))?;
+    kernproof::AtomicFile::write_whole(
+        &root().join(FILE),
+        format!("{HEADER}{ids}]\n\n{notes}").as_bytes(),
+    )?;
     Ok([covering.ids.len(), covering.left_out.len()])
 }
 

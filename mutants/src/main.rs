@@ -118,7 +118,7 @@ fn main() -> Result<ExitCode> {
         }
         Some(Task::Page) => page::files()?
             .iter()
-            .try_for_each(|(path, text)| record::write_atomically(path, text))
+            .try_for_each(|(path, text)| kernproof::AtomicFile::write_whole(path, text.as_bytes()))
             .map(|()| true)?,
         Some(Task::CudaWorker { name }) => cuda::serve(&name).map(|()| true)?,
     };

@@ -1,10 +1,10 @@
 //! The measured results, in `record/`. The tests replay them, and the manual's tables are made of them.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use kernproof::AtomicFile;
 use kernproof_cases::Tier;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -80,18 +80,5 @@ pub fn read<T: DeserializeOwned>(name: &str) -> Result<Vec<T>> {
 
 pub fn write<T: Serialize>(path: &Path, rows: &[T]) -> Result<()> {
     let lines = rows.iter().map(|row| Ok(serde_json::to_string(row)? + "\n"));
-    write_atomically(path, &lines.collect::<Result<String>>()?)
-}
-
-pub fn write_atomically(path: &Path, text: &str) -> Result<()> {
-    let write = || -> Result<()> {
-        let path = std::path::absolute(path)?;
-        let folder = path.parent().context("not a file name")?;
-        let mut file =
-            tempfile::Builder::new().make_in(folder, |at| std::fs::File::create_new(at))?;
-        file.write_all(text.as_bytes())?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    AtomicFile::write_whole(path, lines.collect::<Result<String>>()?.as_bytes())
 }

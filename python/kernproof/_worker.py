@@ -64,6 +64,7 @@ def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
 def _greeting(kernels: dict[str, Kernel]) -> dict[str, Any]:
     import torch
 
+    from . import _hardware
     from ._call import device_of
 
     def name(device: torch.device) -> str:
@@ -83,8 +84,10 @@ def _greeting(kernels: dict[str, Kernel]) -> dict[str, Any]:
         }
 
     devices = sorted({name(device_of(kernel)) for kernel in kernels.values()})
+    gpus = [device for device in map(device_of, kernels.values()) if device.type == "cuda"]
     return {
         "protocol": PROTOCOL,
+        "hardware": _hardware.describe(gpus[0]) if gpus else None,
         "device": f"{' and '.join(devices)}, PyTorch {torch.__version__}",
         "operations": {op: declare(kernel) for op, kernel in kernels.items()},
     }

@@ -6,7 +6,8 @@ use clap::{Parser, Subcommand};
 use kernproof_gpu::cuda::Capability;
 
 use crate::commands::{
-    bench, devices, eval, explain, export, feed, fuzz, init, list, pages, run, shrink, tune, verify,
+    bench, devices, eval, explain, export, feed, fuzz, init, list, pages, qualify, report, run,
+    shrink, tune, verify,
 };
 use crate::worker::{self, Builtin};
 
@@ -25,6 +26,11 @@ const EXIT_CODES: &str =
 enum Command {
     /// Run cases on a back end and judge the results
     Run(run::Args),
+    /// Run each back end of a GPU, and write a folder that says what can be trusted there
+    Qualify(qualify::Args),
+    /// Compare two reports, or join the shards of one
+    #[command(subcommand)]
+    Report(report::Action),
     /// Print one case id a line
     List(list::Args),
     /// Compute the outputs of a tensor file, or of each line of a JSONL file
@@ -54,7 +60,12 @@ enum Command {
     Feed(feed::Args),
     /// Serve a built-in back end over the worker protocol
     #[command(hide = true)]
-    Worker { backend: Builtin, capability: Option<Capability> },
+    Worker {
+        backend: Builtin,
+        capability: Option<Capability>,
+        #[arg(long)]
+        device: Option<usize>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +79,8 @@ pub enum Exit {
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::execute(&args),
+        Command::Qualify(args) => qualify::execute(&args),
+        Command::Report(action) => report::execute(&action),
         Command::List(args) => list::execute(&args),
         Command::Eval(args) => eval::execute(&args),
         Command::Verify(args) => verify::execute(&args),
@@ -81,8 +94,9 @@ pub fn main() -> ExitCode {
         Command::Bench(args) => bench::execute(&args),
         Command::Devices(args) => devices::execute(&args),
         Command::Tune(subject) => tune::execute(&subject),
-        Command::Worker { backend, capability } => {
-            worker::serve(backend.open(capability)).map(|()| Exit::Success)
+        Command::Worker { backend, capability, device } => {
+            worker::end_with_parent();
+            worker::serve(backend.open(device, capability)).map(|()| Exit::Success)
         }
     };
     ExitCode::from(outcome.unwrap_or_else(|error| report_error(&error)) as u8)

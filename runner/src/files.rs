@@ -18,6 +18,30 @@ pub fn read(path: &Path, limit_mib: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The text of a JSONL file. One that was cut off within a character is only torn, not binary.
+pub fn lines_as_text(mut bytes: Vec<u8>) -> Result<String> {
+    if let Some(torn) = std::str::from_utf8(&bytes).err().filter(|e| e.error_len().is_none()) {
+        bytes.truncate(torn.valid_up_to());
+    }
+    let text = kernproof_cases::decode_text(bytes)?;
+    Ok(if text.contains('\n') { text } else { text.replace('\r', "\n") })
+}
+
+pub fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// The file that writing to `path` replaces. `None` for a pipe or device, which is written directly.
+pub fn regular_target(path: &Path) -> Result<Option<PathBuf>> {
+    let is_device = path.starts_with("/dev") && !path.starts_with("/dev/shm");
+    if is_device || path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        return Ok(None);
+    }
+    let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    ensure!(target.parent().is_some_and(Path::is_dir), "the folder does not exist");
+    Ok(Some(target))
+}
+
 /// Grows under a temporary name beside its target, and replaces the target on `finish`.
 pub struct AtomicFile {
     file: File,
@@ -29,22 +53,25 @@ pub struct AtomicFile {
 impl AtomicFile {
     pub fn create(path: &Path) -> Result<Self> {
         let open = || -> Result<Self> {
-            if path.starts_with("/dev") || path.metadata().is_ok_and(|existing| !existing.is_file())
-            {
+            let Some(target) = regular_target(path)? else {
                 let file = File::options().append(true).create(true).open(path)?;
                 return Ok(Self { file, target: path.into(), temporary: None });
-            }
-            let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+            };
             let (folder, name) =
                 target.parent().zip(target.file_name()).context("not a file name")?;
-            ensure!(folder.is_dir(), "the folder does not exist");
             let mut builder = tempfile::Builder::new();
             let created =
                 builder.prefix(name).suffix(".partial").make_in(folder, |at| File::create_new(at));
             let (file, temporary) = created?.into_parts();
             Ok(Self { file, target, temporary: Some(temporary) })
         };
-        open().with_context(|| format!("cannot write {}", path.display()))
+        open().with_context(|| cannot_write(path))
+    }
+
+    /// Fails if the file could not be written. Opening a pipe to try would end its reader.
+    pub fn check(path: &Path) -> Result<()> {
+        let is_regular = regular_target(path).with_context(|| cannot_write(path))?.is_some();
+        if is_regular || path.is_dir() { Self::create(path).map(drop) } else { Ok(()) }
     }
 
     pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -54,15 +81,11 @@ impl AtomicFile {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file
-            .write_all(bytes)
-            .with_context(|| format!("cannot write {}", self.target.display()))
+        self.file.write_all(bytes).with_context(|| cannot_write(&self.target))
     }
 
     pub fn finish(self) -> Result<()> {
         let Some(temporary) = self.temporary else { return Ok(()) };
-        temporary
-            .persist(&self.target)
-            .with_context(|| format!("cannot write {}", self.target.display()))
+        temporary.persist(&self.target).with_context(|| cannot_write(&self.target))
     }
 }

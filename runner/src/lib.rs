@@ -7,6 +7,7 @@ mod commands;
 mod diagnosis;
 mod files;
 mod python;
+mod repeat;
 mod report;
 mod reproducer;
 mod tensor_file;
@@ -17,7 +18,8 @@ mod worker;
 #[doc(hidden)]
 pub use {
     cli::main,
-    report::Record,
+    files::AtomicFile,
+    report::{Record, Summary},
     verdict::{Aftermath, Evidence},
     worker::serve,
 };

@@ -1,6 +1,7 @@
 //! Takes one case through a back end, step by step, to its verdict.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -10,6 +11,7 @@ use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, Params, Scope};
 
 use crate::diagnosis::Cause;
+use crate::repeat::{Repeated, repeat};
 use crate::report::{Record, Status};
 use crate::verdict::Evidence;
 use crate::worker::{Done, Outcome, Worker};
@@ -17,12 +19,15 @@ use crate::worker::{Done, Outcome, Worker};
 pub struct Trial {
     pub worker: Worker,
     pub seed: u64,
-    goldens: HashMap<String, Golden>,
+    /// How often each call with tensors is made.
+    pub repeat: u16,
+    /// By operation and id. An operation's are parsed when its first case runs.
+    goldens: HashMap<&'static str, HashMap<String, Golden>>,
 }
 
 impl Trial {
     pub fn new(worker: Worker, seed: u64) -> Result<Self> {
-        Ok(Self { worker, seed, goldens: kernproof_golden::embedded()? })
+        Ok(Self { worker, seed, repeat: 1, goldens: HashMap::new() })
     }
 
     pub fn run(&mut self, case: &Case) -> Result<Record> {
@@ -33,7 +38,11 @@ impl Trial {
         {
             record.diagnosis.causes.extend(self.blame_tag(case)?);
         }
-        if record.status.is_failure() && record.steps_run > 1 && self.passes_run_by_run(case)? {
+        if record.status.is_failure()
+            && !record.varies
+            && record.steps_run > 1
+            && self.passes_run_by_run(case)?
+        {
             let explanation = "each call is right in a fresh process, so the kernel keeps something from an earlier one".to_owned();
             record.diagnosis.causes =
                 vec![Cause { name: "state-between-calls".into(), explanation, passes_with: None }];
@@ -41,19 +50,24 @@ impl Trial {
         Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
     }
 
+    /// A record that says what is run, and where.
+    pub fn blank(&self, case: &Case) -> Record {
+        Record {
+            backend: Some(self.worker.name.to_string()),
+            device: Some(self.worker.device.clone()),
+            hardware: self.worker.hardware.clone(),
+            seed: Some(self.seed),
+            judged_tokens: case.judged_tokens(),
+            tags: case.tags(),
+            ..Record::new(&case.id, case.op)
+        }
+    }
+
     /// Also returns the memory before the last step that ran, unless the case was refused unbuilt.
     pub fn attempt(&mut self, case: &Case, time: bool) -> Result<(Record, Option<Instance>)> {
         let fixed = self.worker.declarations.fixed(case);
         let (free, case) = (case, &case.with_params(&fixed));
-        let mut record = Record {
-            backend: Some(self.worker.name.to_string()),
-            device: Some(self.worker.device.clone()),
-            seed: Some(self.seed),
-            judged_tokens: case.judged_tokens(),
-            tags: case.tags(),
-            fixed,
-            ..Record::new(&case.id, case.op)
-        };
+        let mut record = Record { fixed, ..self.blank(case) };
         let refused = |record, reason| {
             Ok((Record { status: Status::Unsupported, reason: Some(reason), ..record }, None))
         };
@@ -87,10 +101,8 @@ impl Trial {
         record: &mut Record,
     ) -> Result<()> {
         // A reference that is off on this machine must not accuse the kernel.
-        let golden = self
-            .goldens
-            .get(&case.id)
-            .filter(|_| case.is_built_in() && self.seed == kernproof_golden::SEED);
+        let golden = self.golden(case)?;
+        let golden = golden.as_ref();
         let distrust =
             || format!("{}: no verdict can be trusted with this build on this machine", case.id);
         golden.map(|golden| golden.check_inputs(instance)).transpose().with_context(distrust)?;
@@ -121,15 +133,23 @@ impl Trial {
                     if let Some(golden) = golden.filter(|_| step == 0) {
                         golden.check_values(&expected).with_context(distrust)?;
                     }
-                    record.judge(
-                        &Evidence { call, before: memory, after: &after },
-                        expected,
-                        &scope,
-                    )?;
+                    let Repeated { outcome, varies, race } =
+                        repeat(&mut self.worker, (call, memory), &expected, after, self.repeat)?;
+                    record.varies |= varies;
                     record.ms = ms.map(|ms| ms + record.ms.unwrap_or(0.0));
-                    if record.status == Status::Pass && step + 1 < calls.len() {
-                        after.settle(call, memory)?;
+                    match outcome {
+                        Ok(after) => {
+                            let evidence = Evidence { call, before: memory, after: &after };
+                            record.judge(&evidence, expected, &scope)?;
+                            if record.status == Status::Pass && step + 1 < calls.len() {
+                                after.settle(call, memory)?;
+                            }
+                        }
+                        Err((status, reason)) => {
+                            (record.status, record.reason) = (status, Some(reason))
+                        }
                     }
+                    record.diagnosis.causes.splice(..0, race);
                 }
             }
             record.steps_run += 1;
@@ -140,6 +160,17 @@ impl Trial {
             }
         }
         Ok(())
+    }
+
+    fn golden(&mut self, case: &Case) -> Result<Option<Golden>> {
+        if !case.is_built_in() || self.seed != kernproof_golden::SEED {
+            return Ok(None);
+        }
+        let of_op = match self.goldens.entry(case.op) {
+            Entry::Occupied(parsed) => parsed.into_mut(),
+            Entry::Vacant(entry) => entry.insert(kernproof_golden::embedded_of(case.op)?),
+        };
+        Ok(of_op.get(&case.id).cloned())
     }
 
     fn passes_run_by_run(&mut self, case: &Case) -> Result<bool> {

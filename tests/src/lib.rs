@@ -1,5 +1,7 @@
 //! What the tests share: running the command, and reading and writing tensor files.
 
+pub mod garble;
+
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::process::Command;

@@ -55,7 +55,10 @@ pub fn update(folder: &Path, check: bool, filters: &[String], tier: Tier) -> Res
     }
     for (op, mut goldens) in files {
         goldens.sort_by(|a, b| a.id.cmp(&b.id));
-        crate::write_atomically(&folder.join(format!("{op}.jsonl")), &render(&goldens)?)?;
+        kernproof::AtomicFile::write_whole(
+            &folder.join(format!("{op}.jsonl")),
+            render(&goldens)?.as_bytes(),
+        )?;
     }
     println!("{count} goldens computed, {} changed", drift.len());
     Ok(ExitCode::SUCCESS)

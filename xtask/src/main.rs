@@ -1,12 +1,12 @@
 //! Chores of the workspace: `cargo xtask --help`.
 
+mod dist;
 mod golden;
 mod kernels;
 mod reference_page;
 mod schema;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
@@ -20,6 +20,11 @@ enum Task {
     /// Build kernproof and run cases; takes the arguments of `kernproof run`
     #[command(disable_help_flag = true)]
     Conformance(Forwarded),
+    /// Build kernproof and qualify a GPU; takes the arguments of `kernproof qualify`
+    #[command(disable_help_flag = true)]
+    Qualify(Forwarded),
+    /// Build the binary and the wheel into target/dist; further arguments go to maturin
+    Dist(Forwarded),
     /// Build kernproof and time its kernels; takes the arguments of `kernproof bench`
     #[command(disable_help_flag = true)]
     Bench(Forwarded),
@@ -60,6 +65,10 @@ struct Forwarded {
 fn main() -> Result<ExitCode> {
     match Task::parse() {
         Task::Conformance(forwarded) => cargo_run("kernproof", &["run"], &forwarded),
+        Task::Qualify(forwarded) => cargo_run("kernproof", &["qualify"], &forwarded),
+        Task::Dist(forwarded) => {
+            dist::build(root(), &forwarded.arguments).map(|()| ExitCode::SUCCESS)
+        }
         Task::Bench(forwarded) => cargo_run("kernproof", &["bench"], &forwarded),
         Task::Mutants(forwarded) => cargo_run("kernproof-mutants", &[], &forwarded),
         Task::Golden { filters, check, tier } => golden::update(
@@ -75,15 +84,6 @@ fn main() -> Result<ExitCode> {
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
-}
-
-fn write_atomically(path: &Path, text: &str) -> Result<()> {
-    let folder = path.parent().context("not a file name")?;
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::Builder::new().make_in(folder, |at| std::fs::File::create_new(at))?;
-    file.write_all(text.as_bytes())?;
-    file.persist(path)?;
-    Ok(())
 }
 
 fn cargo_run(package: &str, command: &[&str], forwarded: &Forwarded) -> Result<ExitCode> {

@@ -3,14 +3,15 @@
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use kernproof::AtomicFile;
 use kernproof_reference::Operation;
 use kernproof_reference::ops::sparse::lowering::SparseConfig;
 use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use crate::{reference_page, write_atomically};
+use crate::reference_page;
 
 const MANIFEST_VERSION: u32 = 1;
 
@@ -24,6 +25,10 @@ pub fn update(root: &Path, check: bool) -> Result<ExitCode> {
         (
             "schemas/report.schema.json",
             pretty(written().into_root_schema_for::<kernproof::Record>().into()),
+        ),
+        (
+            "schemas/qualification.schema.json",
+            pretty(written().into_root_schema_for::<kernproof::Summary>().into()),
         ),
         (
             "schemas/sparse-config.schema.json",
@@ -43,7 +48,7 @@ pub fn update(root: &Path, check: bool) -> Result<ExitCode> {
             println!("{name} has drifted; run `cargo xtask schema`");
             exit = ExitCode::FAILURE;
         } else {
-            write_atomically(&path, &text).with_context(|| format!("cannot write {name}"))?;
+            AtomicFile::write_whole(&path, text.as_bytes())?;
             println!("wrote {name}");
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use kernproof_cases::{Catalog, Instance, Tier};
+use kernproof_gpu::Hardware;
 use kernproof_gpu::cuda::{Capability, Target, choose, gpus};
 use kernproof_reference::Operation;
 
@@ -18,16 +19,36 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let targets = match args
-        .capability
-        .map_or_else(gpus, |Capability(sm)| Ok(vec![Target::typical(sm)]))
-    {
-        Ok(targets) => targets,
-        Err(cause) => {
-            say(&format!("no GPU: {cause:#}\n--capability 8.6 shows what such a GPU would get"));
-            return Ok(Exit::Success);
-        }
-    };
+    list_cuda(args)?;
+    if args.capability.is_none() {
+        list_wgpu();
+    }
+    Ok(Exit::Success)
+}
+
+fn list_wgpu() {
+    let adapters = kernproof_gpu::wgpu::adapters();
+    say(match adapters.is_empty() {
+        true => "\nwgpu has no adapter: it needs a Vulkan, Metal or DX12 driver",
+        false => "\nwgpu numbers its adapters apart from cuda:",
+    });
+    for (number, Hardware { vendor, name, driver, software, .. }) in adapters.iter().enumerate() {
+        let label = if *software { "; software, used only with --backend wgpu" } else { "" };
+        say(&format!("adapter {number}: {name}, vendor {vendor}, driver {driver}{label}"));
+    }
+}
+
+fn list_cuda(args: &Args) -> Result<()> {
+    let targets =
+        match args.capability.map_or_else(gpus, |Capability(sm)| Ok(vec![Target::typical(sm)])) {
+            Ok(targets) => targets,
+            Err(cause) => {
+                say(&format!(
+                    "no GPU for cuda: {cause:#}\n--capability 8.6 shows what such a GPU would get"
+                ));
+                return Ok(());
+            }
+        };
     let (catalog, mut shown) = (Catalog::load(&[])?, BTreeSet::new());
     for (number, target) in targets.iter().enumerate() {
         let (name, shared) = (target.name(), target.shared_bytes >> 10);
@@ -45,7 +66,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
                 .try_for_each(|op| show(&catalog, op.name(), target))?;
         }
     }
-    Ok(Exit::Success)
+    Ok(())
 }
 
 /// What the operation's smoke cases would launch.

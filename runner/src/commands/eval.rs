@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::BackendArgs;
 use crate::cli::{Exit, report_error};
 use crate::files::{self, AtomicFile};
-use crate::report::{Status, say};
+use crate::report::{Status, say_json};
 use crate::tensor_file::{self, TensorFile};
 use crate::worker::{Outcome, Worker};
 
@@ -41,7 +41,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let file = AtomicFile::create(args.output.as_ref().context("a tensor file needs -o FILE")?)?;
     let mut entries = tensor_file::entries("in", &call.inputs, &memory)?;
 
-    if args.backend.name()?.is_none() {
+    if !args.backend.is_asked_for() {
         with_reference(&mut call, &mut memory).with_context(named)?;
     } else {
         call.allocate_outputs(&mut memory).with_context(named)?;
@@ -77,18 +77,16 @@ fn with_reference(call: &mut Call, memory: &mut Memory) -> Result<()> {
 
 /// A refused call is a result. A line that is no call at all also makes the exit code 2.
 fn eval_lines(args: &Args) -> Result<Exit> {
-    let (path, backend) = (&args.input, args.backend.name()?);
-    let mut worker =
-        backend.as_ref().map(|name| Worker::start(Some(name), args.backend.timeout)).transpose()?;
-    let text =
-        String::from_utf8(files::read(path, MAX_JSONL_MIB)?).ok().context("not UTF-8 text")?;
-    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
+    let (path, backend) = (&args.input, &args.backend);
+    let mut worker = backend.is_asked_for().then(|| backend.start_quietly()).transpose()?;
+    let text = files::lines_as_text(files::read(path, MAX_JSONL_MIB)?)?;
+    let lines = (1..).zip(text.lines());
     let mut exit = None;
     for (number, line) in lines.filter(|(_, line)| !line.trim().is_empty()) {
         let call = question(line, path).with_context(|| format!("{}:{number}", path.display()));
         exit = call.as_ref().err().map(report_error).or(exit).or(Some(Exit::Success));
         let result = call.and_then(|(op, params)| answer(&op, &params, worker.as_mut()));
-        say(&result.unwrap_or_else(|cause| json!({"error": format!("{cause:#}")})).to_string());
+        say_json(&result.unwrap_or_else(|cause| json!({"error": format!("{cause:#}")})))?;
     }
     exit.context("the file has no lines")
 }

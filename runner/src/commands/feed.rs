@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::{BackendArgs, Selection};
 use crate::cli::Exit;
-use crate::report::say;
+use crate::report::say_json;
 use crate::trial::Trial;
-use crate::worker::{Worker, interrupted};
+use crate::worker::interrupted;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,19 +24,14 @@ pub struct Args {
 /// The first line of output is the list of ids. The worker starts with the first case.
 pub fn execute(args: &Args) -> Result<Exit> {
     let cases = args.selection.cases()?;
-    say(&json!(cases.iter().map(|case| &case.id).collect::<Vec<_>>()).to_string());
+    say_json(&Vec::from_iter(cases.iter().map(|case| &case.id)))?;
     let cases: HashMap<_, _> = cases.iter().map(|case| (case.id.as_str(), case)).collect();
 
     let mut started = None;
     for id in std::io::stdin().lines() {
         let id = id?;
         let case = cases.get(id.as_str()).with_context(|| format!("no case {id}"))?;
-        let start = || {
-            Trial::new(
-                Worker::start(args.backend.name()?.as_ref(), args.backend.timeout)?,
-                args.seed,
-            )
-        };
+        let start = || Trial::new(args.backend.start_quietly()?, args.seed);
         let trial = started.take().map_or_else(start, Ok)?;
         let trial = started.insert(trial);
         let mut record = trial.run(case)?;
@@ -44,8 +39,9 @@ pub fn execute(args: &Args) -> Result<Exit> {
             return Ok(Exit::Interrupted);
         }
         record.rerun = Some(args.selection.sources.rerun(case, trial));
-        say(&json!({"status": record.status, "reason": record.reason, "text": record.describe()})
-            .to_string());
+        say_json(
+            &json!({"status": record.status, "reason": record.reason, "text": record.describe()}),
+        )?;
     }
     Ok(Exit::Success)
 }

@@ -1,6 +1,7 @@
 //! One module per subcommand, and the arguments that they share.
 
 pub mod bench;
+mod campaign;
 pub mod devices;
 pub mod eval;
 pub mod explain;
@@ -11,6 +12,9 @@ pub mod init;
 pub mod list;
 mod moe_config;
 pub mod pages;
+pub mod qualify;
+mod queue;
+pub mod report;
 pub mod run;
 pub mod shrink;
 pub mod tune;
@@ -69,9 +73,12 @@ pub struct Sources {
 
 #[derive(clap::Args)]
 pub struct BackendArgs {
-    /// cpu, cuda, python:FILE_OR_MODULE, exec:COMMAND, or a ready adapter such as sdpa-flash
+    /// cpu, cuda, wgpu, python:FILE_OR_MODULE, exec:COMMAND, or a ready adapter such as sdpa-flash
     #[arg(long, value_name = "NAME")]
     backend: Option<BackendName>,
+    /// The GPU for cuda or wgpu, by its number in `kernproof devices`
+    #[arg(long, value_name = "NUMBER")]
+    device: Option<usize>,
     /// Make cuda choose and compile its kernels as an older GPU would, such as 8.6
     #[arg(long, value_name = "MAJOR.MINOR")]
     capability: Option<Capability>,
@@ -82,8 +89,11 @@ pub struct BackendArgs {
 
 impl Selection {
     fn cases(&self) -> Result<Vec<Case>> {
-        let catalog = self.sources.catalog()?;
-        self.changes.apply(&catalog, catalog.select(&self.filters, self.tier)?)
+        self.cases_of(&self.sources.catalog()?)
+    }
+
+    fn cases_of(&self, catalog: &Catalog) -> Result<Vec<Case>> {
+        self.changes.apply(catalog, catalog.select(&self.filters, self.tier)?)
     }
 }
 
@@ -114,6 +124,10 @@ impl Sources {
         let mut words =
             vec!["run".into(), case.id.clone(), "--backend".into(), trial.worker.name.to_string()];
         let mut flag = |name: &str, value: String| words.extend([name.to_owned(), value]);
+        trial.worker.number.iter().for_each(|number| flag("--device", number.to_string()));
+        if trial.repeat != 1 {
+            flag("--repeat", trial.repeat.to_string());
+        }
         if trial.seed != 0 {
             flag("--seed", trial.seed.to_string());
         }
@@ -138,19 +152,36 @@ impl BackendArgs {
         }
     }
 
+    fn start_quietly(&self) -> Result<Worker> {
+        Worker::start_on(self.name()?.as_ref(), self.device, self.timeout)
+    }
+
     /// Starts the back end and says which it is.
     fn start(&self) -> Result<Worker> {
-        let worker = Worker::start(self.name()?.as_ref(), self.timeout)?;
-        say(&format!("back end: {} ({}), {}", worker.name, worker.device, worker.reason));
-        for op in kernproof_reference::Operation::all().iter().map(|op| op.name()) {
-            if let Some(declared) =
-                worker.declarations.of(op).filter(|declared| !declared.fixed.is_empty())
-            {
-                say(&format!("fixed for {op}: {}", serde_json::to_string(&declared.fixed)?));
-            }
-        }
-        Ok(worker)
+        let worker = self.start_quietly()?;
+        announce(&worker).map(|()| worker)
     }
+
+    /// For a command that has a default other than a back end.
+    fn is_asked_for(&self) -> bool {
+        self.backend.is_some() || self.device.is_some() || self.capability.is_some()
+    }
+}
+
+fn announce(worker: &Worker) -> Result<()> {
+    say(&format!("back end: {} ({}), {}", worker.name, worker.device, worker.reason));
+    for op in kernproof_reference::Operation::all().iter().map(|op| op.name()) {
+        if let Some(declared) =
+            worker.declarations.of(op).filter(|declared| !declared.fixed.is_empty())
+        {
+            say(&format!("fixed for {op}: {}", serde_json::to_string(&declared.fixed)?));
+        }
+    }
+    Ok(())
+}
+
+fn count() -> clap::builder::RangedI64ValueParser<u16> {
+    clap::value_parser!(u16).range(1..)
 }
 
 fn seconds(text: &str) -> Result<Duration> {

@@ -1,14 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use kernproof_cases::Case;
 
+use super::campaign::{Options, Work};
 use super::moe_config::Entries;
-use super::{BackendArgs, Selection};
+use super::{BackendArgs, Selection, count};
 use crate::cli::Exit;
-use crate::report::{JsonLines, Record, Report, Status};
-use crate::trial::Trial;
-use crate::worker::interrupted;
+use crate::report::{Documents, JsonLines, Summary};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,80 +20,34 @@ pub struct Args {
     /// Write one line of JSON per case
     #[arg(long, value_name = "FILE")]
     jsonl: Option<PathBuf>,
-    /// Stop at the first failure
-    #[arg(long)]
-    fail_fast: bool,
-    /// Count an unsupported case as a failure
-    #[arg(long)]
-    deny_unsupported: bool,
-    /// Draw other inputs for the same cases
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// Run the cases on so many seeds, from --seed on
-    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
-    seeds: u16,
-    /// Print every case, not only the failures
-    #[arg(long, short)]
-    verbose: bool,
+    #[command(flatten)]
+    documents: Documents,
+    /// Make each call so many times, to expose races
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = count())]
+    repeat: u16,
+    #[command(flatten)]
+    options: Options,
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let entries = args.moe_config.as_deref().map(Entries::read).transpose()?;
-    let cases = entries
-        .as_ref()
-        .map_or_else(|| args.selection.cases(), |entries| Ok(entries.cases.clone()))?;
-    ensure!(!cases.is_empty(), "no case is left to judge");
+    ensure!(args.jsonl.is_some() || !args.options.resume, "--resume needs the run's --jsonl FILE");
+    let (sources, entries) =
+        (&args.selection.sources, args.moe_config.as_deref().map(Entries::read).transpose()?);
+    let catalog = sources.catalog()?;
+    let cases = match &entries {
+        Some(entries) => entries.cases.clone(),
+        None => args.selection.cases_of(&catalog)?,
+    };
+    let work = Work::new(&args.options, sources, &catalog, &cases, args.repeat)?;
+    args.documents.check()?;
     let jsonl = JsonLines::create(args.jsonl.as_deref())?;
-    let mut trial = Trial::new(args.backend.start()?, args.seed)?;
+
+    let worker = args.backend.start()?;
     let illegal =
-        entries.map(|entries| entries.illegalities(trial.worker.capability)).unwrap_or_default();
-    let mut report = Report::new(cases.len() * usize::from(args.seeds), jsonl, args.verbose);
-
-    // Whatever stops the run, the results so far are kept.
-    let outcome = run_all(args, &cases, &illegal, &mut trial, &mut report);
-    let exit = report.finish(args.deny_unsupported)?;
-    if interrupted() {
-        eprintln!("interrupted");
-        return Ok(Exit::Interrupted);
-    }
-    outcome.map(|()| exit)
-}
-
-/// A case with a reason in `illegal` fails without being run.
-fn run_all(
-    args: &Args,
-    cases: &[Case],
-    illegal: &[Option<String>],
-    trial: &mut Trial,
-    report: &mut Report,
-) -> Result<()> {
-    let seeds = (0..args.seeds).map(|later| args.seed.wrapping_add(later.into()));
-    for (seed, (at, case)) in
-        seeds.flat_map(|seed| std::iter::repeat(seed).zip(cases.iter().enumerate()))
-    {
-        trial.seed = seed;
-        report.begin(&case.id);
-        let reason = illegal.get(at).cloned().flatten();
-        let mut record = match reason {
-            Some(_) => Record {
-                status: Status::Wrong,
-                reason: reason.clone(),
-                ..Record::new(&case.id, case.op)
-            },
-            None => trial.run(case)?,
-        };
-        // The interrupt killed the worker, so this case's status would be a false accusation.
-        if interrupted() {
-            break;
-        }
-        let failed = record.status.is_failure()
-            || (args.deny_unsupported && record.status == Status::Unsupported);
-        record.rerun =
-            (failed && reason.is_none()).then(|| args.selection.sources.rerun(case, trial));
-        report.add(&record)?;
-        if failed && args.fail_fast {
-            break;
-        }
-    }
-    Ok(())
+        entries.map(|entries| entries.illegalities(worker.capability)).unwrap_or_default();
+    let mut campaign = work.begin(std::slice::from_ref(&worker), jsonl)?;
+    let (outcome, plan) = (campaign.run(worker, &illegal), campaign.plan.clone());
+    campaign.finish(outcome, |records| {
+        args.documents.write(&Summary::of_run(Some(plan), records), records)
+    })
 }

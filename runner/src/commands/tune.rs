@@ -44,6 +44,9 @@ pub struct Args {
         default_value = "1,2,4,8,16,32,64,128,256,1024,4096"
     )]
     batch_sizes: Vec<usize>,
+    /// The GPU, by cuda's number in `kernproof devices`
+    #[arg(long, value_name = "NUMBER")]
+    device: Option<usize>,
     /// Where to write the file
     #[arg(long, short, value_name = "FOLDER", default_value = ".")]
     output: PathBuf,
@@ -57,7 +60,7 @@ pub fn execute(Subject::Moe(args): &Subject) -> Result<Exit> {
         _ => None,
     };
     let (mut gpu, catalog) =
-        (Cuda::open(None, None).context("tuning needs a GPU")?, Catalog::load(&[])?);
+        (Cuda::open(args.device, None).context("tuning needs a GPU")?, Catalog::load(&[])?);
     let (target, operands) = (gpu.target(), Operands::new(dtype, dtype.map(|_| [128, 128])));
     let file = FileName {
         experts: args.experts,
@@ -71,7 +74,11 @@ pub fn execute(Subject::Moe(args): &Subject) -> Result<Exit> {
     );
     let mut output = AtomicFile::create(&path)?;
     let mut trial = Trial::new(
-        Worker::start(Some(&BackendName::Builtin(Builtin::Cuda)), Duration::from_secs(60))?,
+        Worker::start_on(
+            Some(&BackendName::Builtin(Builtin::Cuda)),
+            args.device,
+            Duration::from_secs(60),
+        )?,
         0,
     )?;
 

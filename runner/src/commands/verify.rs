@@ -6,7 +6,7 @@ use kernproof_reference::{Buffer, Memory, View, typed};
 
 use super::own_command;
 use crate::cli::{Exit, report_error};
-use crate::report::{JsonLines, Record, Report};
+use crate::report::{self, JsonLines, Record, Terminal};
 use crate::tensor_file::TensorFile;
 use crate::verdict::{Aftermath, Evidence, misfit};
 
@@ -30,19 +30,24 @@ pub fn execute(args: &Args) -> Result<Exit> {
         find(path, &mut files).with_context(|| path.display().to_string())?;
         ensure!(files.len() > known, "{}: the folder has no .safetensors file", path.display());
     }
-    let mut report =
-        Report::new(files.len(), JsonLines::create(args.jsonl.as_deref())?, args.verbose);
-    let mut bad_input = None;
+    let mut jsonl = JsonLines::create(args.jsonl.as_deref())?;
+    let mut terminal = Terminal::new(files.len(), args.verbose);
+    let (mut records, mut bad_input) = (Vec::new(), None);
     for file in files {
         let name = file.display().to_string();
-        report.begin(&name);
+        terminal.begin(&name);
         match judge(&file, &name).context(name) {
-            Ok(record) => report.add(&record)?,
+            Ok(record) => {
+                jsonl.add(&record)?;
+                terminal.add(&record);
+                records.push(record);
+            }
             Err(cause) => bad_input = Some(report_error(&cause)),
         }
     }
-    let exit = report.finish(false)?;
-    Ok(bad_input.unwrap_or(exit))
+    terminal.finish();
+    jsonl.finish()?;
+    Ok(bad_input.unwrap_or(report::exit(&records, false)))
 }
 
 /// Links to folders are not followed below the top, so a loop cannot form.

@@ -1,29 +1,34 @@
 //! Says where a wrong result is off, and why where that can be shown.
 
+mod heat;
 mod pattern;
 mod weaker;
 
 use anyhow::Result;
 use kernproof_reference::{Expected, Precision, Scope};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::verdict::{Evidence, Verdict};
+pub use heat::HeatMap;
 
 /// Candidates are tried on so many tokens first; only those that pass are confirmed on all.
 const TRIAL_TOKENS: usize = 12;
 
-#[derive(Debug, Default, Serialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Diagnosis {
     /// Which sequences, heads, rows and channels are off, a line for each axis.
-    #[serde(rename = "where", skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, rename = "where", skip_serializing_if = "Vec::is_empty")]
     pub pattern: Vec<String>,
     /// What would explain the result, likeliest first. One case may not tell several apart.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub causes: Vec<Cause>,
+    /// Of the first output that fails.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heat_map: Option<HeatMap>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cause {
     pub name: String,
     pub explanation: String,
@@ -43,7 +48,9 @@ pub fn diagnose(
         return Ok(Diagnosis::default());
     };
     let at = outputs.iter().position(|output| output.name == failed.name).unwrap_or_default();
-    let pattern = pattern::describe(&outputs[at], &expected[at], evidence.result(failed.name)?);
+    let got = evidence.result(&failed.name)?;
+    let pattern = pattern::describe(&outputs[at], &expected[at], got);
+    let heat_map = Some(HeatMap::new(&outputs[at], &expected[at], got, failed));
     drop(expected);
 
     // The worst token is enough to rule most candidates out, unless only the RMS is off.
@@ -57,7 +64,7 @@ pub fn diagnose(
         trial.max_tokens = Some(TRIAL_TOKENS);
         causes = weaker::causes(evidence, &trial, scope)?;
     }
-    Ok(Diagnosis { pattern, causes })
+    Ok(Diagnosis { pattern, causes, heat_map })
 }
 
 /// The known confusions under which the reference gives what the kernel did.

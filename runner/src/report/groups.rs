@@ -60,6 +60,9 @@ impl Groups {
 fn symptom(record: &Record) -> String {
     let (op, reason) =
         (record.failed_step.as_ref().unwrap_or(&record.op), record.reason.as_deref());
+    if let Some(known) = &record.known {
+        return format!("{op}: {}: {known}", record.status);
+    }
     if let Some(output) = record.verdict.outputs.iter().find(|output| output.fails()) {
         let how = if output.broken.is_some() {
             "breaks its rule"

@@ -9,6 +9,8 @@ use super::groups::Groups;
 use super::{Record, Status};
 use crate::diagnosis::Diagnosis;
 
+const NOT_IN_XML: [char; 2] = ['\u{fffe}', '\u{ffff}'];
+
 pub struct Terminal {
     bar: ProgressBar,
     verbose: bool,
@@ -35,26 +37,33 @@ pub fn say(text: &str) {
     let _ = writeln!(std::io::stdout(), "{}", printable(text));
 }
 
+/// Prints a line of JSON, with the escapes that JSON has for what [`say`] would escape.
+pub fn say_json(value: &impl serde::Serialize) -> serde_json::Result<()> {
+    say(&escaped(&serde_json::to_string(value)?, |c| format!("\\u{:04x}", u32::from(c))));
+    Ok(())
+}
+
 /// Escapes control characters, so that a file name or a worker's message cannot steer the terminal.
 pub fn printable(text: &str) -> String {
-    let is_plain = |c: char| !c.is_control() || c == '\n' || c == '\t';
-    text.chars()
-        .map(|c| if is_plain(c) { c.to_string() } else { c.escape_default().to_string() })
-        .collect()
+    escaped(text, |c| c.escape_default().to_string())
+}
+
+fn escaped(text: &str, escape: fn(char) -> String) -> String {
+    let is_plain = |c: char| !(c.is_control() || NOT_IN_XML.contains(&c)) || c == '\n' || c == '\t';
+    text.chars().map(|c| if is_plain(c) { c.to_string() } else { escape(c) }).collect()
 }
 
 pub fn describe(record: &Record) -> String {
     let mut lines = Vec::new();
-    lines.extend(
-        record
-            .failed_step
-            .iter()
-            .map(|op| format!("in the step {op}, number {}", record.steps_run)),
-    );
+    lines.extend(record.known.iter().map(|reason| format!("known: {reason}")));
+    lines.extend(record.failed_step.iter().map(|op| match record.steps_run {
+        0 => format!("in the step {op}"),
+        number => format!("in the step {op}, number {number}"),
+    }));
     lines.extend(record.reason.clone());
     lines.extend(record.judged_tokens.map(|tokens| format!("judged on {tokens} chosen tokens")));
 
-    let Diagnosis { pattern, causes } = &record.diagnosis;
+    let Diagnosis { pattern, causes, .. } = &record.diagnosis;
     lines.extend((!pattern.is_empty()).then(|| format!("where: {}", pattern.join("; "))));
     for (label, cause) in std::iter::once("why:").chain(std::iter::repeat(" or:")).zip(causes) {
         lines.push(format!("{label} {}: {}", cause.name, cause.explanation));
@@ -65,9 +74,29 @@ pub fn describe(record: &Record) -> String {
     format!(
         "{} {}{}",
         record.status.to_string().to_uppercase(),
-        record.id,
+        record.title(),
         details.collect::<String>()
     )
+}
+
+/// Such as "2 pass, 0 wrong, 0 crash, 0 timeout, 1 unsupported".
+pub fn counts<'a>(records: impl IntoIterator<Item = &'a Record>) -> String {
+    last_line(&Vec::from_iter(records.into_iter().map(|record| record.status)))
+}
+
+fn last_line(all: &[Status]) -> String {
+    let counts = columns(all).into_iter().map(|status| format!("{} {status}", count(all, status)));
+    Vec::from_iter(counts).join(", ")
+}
+
+/// The statuses of known failures are shown only where there are any.
+fn columns(all: &[Status]) -> Vec<Status> {
+    let has_listed = all.iter().any(|status| Status::LISTED.contains(status));
+    Status::OBSERVED.into_iter().chain(Status::LISTED.into_iter().filter(|_| has_listed)).collect()
+}
+
+fn count(statuses: &[Status], wanted: Status) -> usize {
+    statuses.iter().filter(|status| **status == wanted).count()
 }
 
 pub fn progress_bar(steps: usize) -> ProgressBar {
@@ -94,9 +123,7 @@ impl Terminal {
         let totals = self.by_operation.entry(record.op.clone()).or_default();
         totals.statuses.push(record.status);
         if record.status == Status::Pass {
-            let used =
-                record.verdict.outputs.iter().map(|output| output.bound_used.max(output.rms_used));
-            totals.budget_used = used.fold(totals.budget_used, f64::max);
+            totals.budget_used = totals.budget_used.max(record.budget_used().unwrap_or_default());
             for output in record.verdict.outputs.iter().filter(|output| output.widened > 0) {
                 totals.widened =
                     (totals.widened.0 + output.widened, totals.widened.1 + output.elements);
@@ -122,13 +149,18 @@ impl Terminal {
             say("\nunsupported:");
         }
         self.refusals.iter().for_each(|(reason, count)| say(&format!("{count:>5} x {reason}")));
-        let count = |statuses: &[Status], wanted| statuses.iter().filter(|s| **s == wanted).count();
-        let header = Status::ALL.map(|status| format!("{:>12}", status.to_string())).concat();
-        say(&format!("\n{:<24}{header}  budget used", "operation"));
+        let all =
+            Vec::from_iter(self.by_operation.values().flat_map(|totals| totals.statuses.clone()));
+        let row = |cell: &dyn Fn(Status) -> String| {
+            let width = |status: Status| 12.max(status.to_string().len() + 2);
+            String::from_iter(
+                columns(&all).into_iter().map(|s| format!("{:>1$}", cell(s), width(s))),
+            )
+        };
+        say(&format!("\n{:<24}{}  budget used", "operation", row(&|status| status.to_string())));
         for (op, totals) in &self.by_operation {
-            let counts =
-                Status::ALL.map(|status| format!("{:>12}", count(&totals.statuses, status)));
-            say(&format!("{op:<24}{}{:>13.2}", counts.concat(), totals.budget_used));
+            let counts = row(&|status| count(&totals.statuses, status).to_string());
+            say(&format!("{op:<24}{counts}{:>13.2}", totals.budget_used));
         }
         for (op, Totals { widened: (widened, of), .. }) in
             self.by_operation.iter().filter(|(_, t)| t.widened.0 > 0)
@@ -150,11 +182,9 @@ impl Terminal {
                 "{planned} cases have no tensors: they held kernproof's own planner to its goldens and rules, and ran no kernel"
             ));
         }
-        let all: Vec<Status> =
-            self.by_operation.into_values().flat_map(|totals| totals.statuses).collect();
         if all.iter().all(|status| *status == Status::Unsupported) {
             say("no case was judged");
         }
-        say(&Status::ALL.map(|status| format!("{} {status}", count(&all, status))).join(", "));
+        say(&last_line(&all));
     }
 }

@@ -18,7 +18,7 @@ pub fn measure(expected: &Expected, got: Tensor, returned: &Returned) -> Measure
         .filter_map(|run| Some((run, expected.fault(run, &read(run), returned)?)));
     let faults: Vec<(usize, Fault)> = faults.collect();
     let measure = Measure {
-        name,
+        name: name.to_owned(),
         elements: rows,
         outside: faults.len(),
         widened: expected.widened,
@@ -33,6 +33,7 @@ pub fn measure(expected: &Expected, got: Tensor, returned: &Returned) -> Measure
         "`{name}`: {} of {rows} rows are wrong\nfirst: at {name}{index:?}, the row {what}",
         faults.len()
     );
+    let faults = faults.iter().map(|(run, fault)| expected.starts[*run] + fault.column).collect();
     Measure {
         bound_used: f64::INFINITY,
         worst: Some(Worst {
@@ -41,7 +42,7 @@ pub fn measure(expected: &Expected, got: Tensor, returned: &Returned) -> Measure
             expected: element.value,
             bound: element.bound,
         }),
-        broken: Some(Broken { start, row, finding }),
+        broken: Some(Broken { start, row, finding, faults }),
         ..measure
     }
 }

@@ -10,9 +10,9 @@ use anyhow::Result;
 use kernproof_reference::call::{Call, Views};
 use kernproof_reference::{Buffer, DType, Expected, Memory, Output, Returned, Tensor, View};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-pub use values::{Measure, is_outside};
+pub use values::{Measure, bound_used, is_outside};
 
 /// The state of memory after a call.
 #[derive(Default)]
@@ -26,9 +26,10 @@ pub struct Aftermath {
     pub apart: Memory,
 }
 
-#[derive(Debug, Default, Serialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Verdict {
     /// How much of its budget each output used.
+    #[serde(default)]
     pub outputs: Vec<Measure>,
     /// What is wrong, a sentence each. Empty for a pass.
     #[serde(skip)]
@@ -43,6 +44,18 @@ pub struct Evidence<'a> {
 }
 
 impl Aftermath {
+    /// Of two runs of one call.
+    pub fn has_same_bits(&self, other: &Self) -> bool {
+        let is_same = |(a, b): (&Buffer, &Buffer)| {
+            a.extents() == b.extents()
+                && a.extents().iter().all(|at| a.bytes()[at.clone()] == b.bytes()[at.clone()])
+        };
+        (&self.omitted, &self.retyped) == (&other.omitted, &other.retyped)
+            && self.buffers.keys().eq(other.buffers.keys())
+            && self.buffers.values().zip(other.buffers.values()).all(is_same)
+            && self.apart.buffers().iter().zip(other.apart.buffers()).all(is_same)
+    }
+
     /// Makes `memory` what the call left, with every output in its own buffer and type.
     pub fn settle(self, call: &Call, memory: &mut Memory) -> Result<()> {
         self.buffers.into_iter().for_each(|(index, buffer)| memory.buffers_mut()[index] = buffer);

@@ -3,7 +3,7 @@
 use kernproof_reference::{DType, Element, Expected, Output, Returned, Rule, Tensor};
 use rayon::prelude::*;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::invariant;
 
@@ -12,20 +12,23 @@ const RMS_LIMIT: f64 = 1.25;
 /// The RMS of n independent normal errors passes 1 + this / sqrt(n) about once in 10^9 times.
 const RMS_SCATTER: f64 = 4.3;
 
-#[derive(Debug, Default, Serialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Measure {
     pub op: String,
-    pub name: &'static str,
+    pub name: String,
     /// How many elements were judged, and how many of them are outside their bounds.
     pub elements: usize,
     pub outside: usize,
     /// How many budgets were widened because a decision could go either way.
+    #[serde(default)]
     pub widened: usize,
     /// The largest error / bound, and the RMS of error / sigma over its limit. Either fails above 1.
     /// In JSON, a number that is not finite is null.
     #[schemars(with = "Option<f64>")]
+    #[serde(deserialize_with = "or_infinite")]
     pub bound_used: f64,
     #[schemars(with = "Option<f64>")]
+    #[serde(deserialize_with = "or_infinite")]
     pub rms_used: f64,
     pub worst: Option<Worst>,
     #[serde(skip)]
@@ -45,15 +48,21 @@ pub struct Broken {
     pub start: usize,
     pub row: Vec<f64>,
     pub finding: String,
+    /// Where each such row goes wrong, counting elements in row-major order.
+    pub faults: Vec<usize>,
 }
 
-#[derive(Debug, Serialize, JsonSchema)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Worst {
     pub index: Vec<usize>,
     #[schemars(with = "Option<f64>")]
+    #[serde(deserialize_with = "or_infinite")]
     pub got: f64,
     #[schemars(with = "Option<f64>")]
+    #[serde(deserialize_with = "or_infinite")]
     pub expected: f64,
+    #[schemars(with = "Option<f32>")]
+    #[serde(deserialize_with = "or_infinite")]
     pub bound: f32,
 }
 
@@ -105,7 +114,7 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
     };
     Measure {
         op: op.to_owned(),
-        name: output.name,
+        name: output.name.to_owned(),
         elements: expected.elements.len(),
         outside: tally.outside,
         widened: expected.widened,
@@ -126,6 +135,22 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
 
 pub fn is_outside(rule: Rule, dtype: DType, got: f64, expected: &Element) -> bool {
     error(rule, dtype, got, expected) > f64::from(expected.bound)
+}
+
+/// The error as a share of the bound.
+pub fn bound_used(rule: Rule, dtype: DType, got: f64, expected: &Element) -> f64 {
+    share(error(rule, dtype, got, expected), expected)
+}
+
+#[inline]
+fn share(error: f64, expected: &Element) -> f64 {
+    if error == 0.0 { 0.0 } else { error / f64::from(expected.bound) }
+}
+
+fn or_infinite<'de, D: Deserializer<'de>, T: Deserialize<'de> + From<f32>>(
+    source: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(source)?.unwrap_or(f32::INFINITY.into()))
 }
 
 /// Never NaN. Under an exact rule it is 0 or infinite.
@@ -194,7 +219,7 @@ impl Tally {
             self.squares += (error / f64::from(element.sigma)).powi(2);
             self.terms += 1;
         }
-        let ratio = if error == 0.0 { 0.0 } else { error / f64::from(element.bound) };
+        let ratio = share(error, element);
         self.outside += usize::from(ratio > 1.0);
         self.not_finite += usize::from(ratio > 1.0 && !got.is_finite());
         if ratio > self.ratio {
@@ -218,8 +243,12 @@ impl Tally {
 }
 
 impl Measure {
+    pub fn used(&self) -> f64 {
+        self.bound_used.max(self.rms_used)
+    }
+
     pub fn fails(&self) -> bool {
-        self.bound_used.max(self.rms_used) > 1.0
+        self.used() > 1.0
     }
 
     /// It fails, but in a way that coarser arithmetic might explain.
@@ -231,7 +260,7 @@ impl Measure {
         if let Some(broken) = &self.broken {
             return Some(broken.finding.clone());
         }
-        let Self { name, elements, outside, not_finite, rms_used, .. } = *self;
+        let Self { ref name, elements, outside, not_finite, rms_used, .. } = *self;
         let Worst { index, got, expected, bound } = self.worst.as_ref()?;
         let what = match outside {
             0 if rms_used <= 1.0 => return None,

@@ -31,18 +31,27 @@ pub enum BackendName {
 }
 
 impl Builtin {
-    pub fn open(self, capability: Option<Capability>) -> Result<Box<dyn kernproof_gpu::Backend>> {
+    pub fn open(
+        self,
+        device: Option<usize>,
+        capability: Option<Capability>,
+    ) -> Result<Box<dyn kernproof_gpu::Backend>> {
         Ok(match self {
             Self::Cpu => Box::new(Cpu),
-            Self::Cuda => Box::new(Cuda::open(None, capability)?),
-            Self::Wgpu => Box::new(Wgpu::open(None)?),
+            Self::Cuda => Box::new(Cuda::open(device, capability)?),
+            Self::Wgpu => Box::new(Wgpu::open(device)?),
         })
     }
 }
 
 impl BackendName {
+    /// `--device` can pick its GPU.
+    pub fn has_devices(&self) -> bool {
+        matches!(self, Self::Builtin(Builtin::Cuda | Builtin::Wgpu) | Self::Emulated(_))
+    }
+
     /// `package` is unpacked if it is needed, and must outlive the process.
-    pub fn command(&self, package: &mut Option<Package>) -> Result<Command> {
+    pub fn command(&self, device: Option<usize>, package: &mut Option<Package>) -> Result<Command> {
         let (mut command, arguments) = match self {
             Self::Builtin(_) => {
                 (Command::new(std::env::current_exe()?), vec!["worker".into(), self.to_string()])
@@ -61,7 +70,7 @@ impl BackendName {
                 (package.insert(unpacked).command("_worker")?, vec![target.into()])
             }
         };
-        command.args(arguments);
+        command.args(arguments).args(device.map(|number| format!("--device={number}")));
         Ok(command)
     }
 }

@@ -10,8 +10,8 @@ use kernproof_reference::{Memory, Operation, Params, Precision};
 
 use super::declared::Declarations;
 use super::process::{Lost, Pipes, Process};
-use super::protocol::{self, BufferShape, Hello, Reply, Request};
-use super::{BackendName, Builtin};
+use super::protocol::{self, BufferShape, Hardware, Hello, Reply, Request};
+use super::{BackendName, choice};
 use crate::python::Package;
 use crate::report::Status;
 use crate::verdict::Aftermath;
@@ -24,7 +24,10 @@ const FIRST_CALL_FACTOR: u32 = 5;
 /// A back end. Its process is started again after a crash or a hang.
 pub struct Worker {
     pub name: BackendName,
+    /// The GPU's number, if one was chosen.
+    pub number: Option<usize>,
     pub device: String,
+    pub hardware: Option<Hardware>,
     pub capability: Option<u32>,
     /// Why this back end was taken.
     pub reason: String,
@@ -55,35 +58,73 @@ pub struct Done {
 impl Worker {
     /// The named back end, or else the best one present.
     pub fn start(name: Option<&BackendName>, timeout: Duration) -> Result<Self> {
-        let open = |name: BackendName, reason: String| {
-            let mut worker = Self {
-                name,
-                device: String::new(),
-                capability: None,
-                reason,
-                declarations: Declarations::default(),
-                timeout,
-                compiled: HashSet::new(),
-                hanging: HashSet::new(),
-                process: None,
-                package: None,
-            };
-            let spawned = worker.spawn();
-            worker.process =
-                Some(spawned.with_context(|| format!("back end {} is unavailable", worker.name))?);
-            Ok(worker)
-        };
-        match name {
-            Some(name) => open(name.clone(), "as asked".into()),
-            None => open(BackendName::Builtin(Builtin::Cuda), "the best one present".into())
-                .or_else(|cause: anyhow::Error| {
-                    open(BackendName::Builtin(Builtin::Cpu), format!("since {cause:#}"))
-                }),
+        Self::start_on(name, None, timeout)
+    }
+
+    /// The same, on the GPU of this number.
+    pub fn start_on(
+        name: Option<&BackendName>,
+        number: Option<usize>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let Some(name) = name else { return choice::best(number, timeout) };
+        ensure!(
+            number.is_none() || name.has_devices(),
+            "--device is for the back ends cuda and wgpu, not {name}"
+        );
+        let mut worker = Self::unstarted(name, number, timeout);
+        let spawned = worker.spawn();
+        worker.process = Some(spawned.with_context(|| format!("back end {name} is unavailable"))?);
+        Ok(worker)
+    }
+
+    fn unstarted(name: &BackendName, number: Option<usize>, timeout: Duration) -> Self {
+        Self {
+            name: name.clone(),
+            number,
+            device: String::new(),
+            hardware: None,
+            capability: None,
+            reason: "as asked".into(),
+            declarations: Declarations::default(),
+            timeout,
+            compiled: HashSet::new(),
+            hanging: HashSet::new(),
+            process: None,
+            package: None,
         }
     }
 
+    /// A second worker on the same device. Its process starts with its first call.
+    pub fn another(&self) -> Self {
+        Self {
+            device: self.device.clone(),
+            hardware: self.hardware.clone(),
+            capability: self.capability,
+            declarations: self.declarations.clone(),
+            ..Self::unstarted(&self.name, self.number, self.timeout)
+        }
+    }
+
+    pub(super) fn because(self, reason: String) -> Self {
+        Self { reason, ..self }
+    }
+
+    /// Without its process, so that it holds no GPU memory until its first call.
+    pub fn at_rest(self) -> Self {
+        Self { process: None, ..self }
+    }
+
+    /// When a GPU is lost, the next adapter takes its number, and must not be judged in its name.
+    fn respawn(&mut self) -> Result<Process> {
+        let (device, hardware) = (self.device.clone(), self.hardware.clone());
+        let process = self.spawn()?;
+        ensure!(self.hardware == hardware, "{device} is gone, and {} took its place", self.device);
+        Ok(process)
+    }
+
     fn spawn(&mut self) -> Result<Process> {
-        let mut process = Process::spawn(self.name.command(&mut self.package)?)?;
+        let mut process = Process::spawn(self.name.command(self.number, &mut self.package)?)?;
         let timeout = self.timeout.max(LEAST_START_TIMEOUT);
         let greeting = process.exchange(timeout, |pipes| {
             let hello: Hello =
@@ -97,8 +138,13 @@ impl Worker {
         });
         match greeting {
             Ok(Hello { unavailable: Some(cause), .. }) => bail!(cause),
-            Ok(Hello { device, capability, operations, .. }) => {
+            Ok(Hello { mut device, hardware, capability, operations, .. }) => {
                 operations.validate()?;
+                if hardware.as_ref().is_some_and(|own| own.software) && !device.contains("software")
+                {
+                    device += ", a software adapter";
+                }
+                self.hardware = hardware;
                 (self.device, self.capability, self.declarations) =
                     (device, capability, operations);
                 self.compiled.clear();
@@ -120,7 +166,7 @@ impl Worker {
             let result = Some(call.operation()?.answer_or_refusal(&call.params));
             return Ok(Outcome::Done(Box::new(Done { result, ..Done::default() })));
         }
-        let process = self.process.take().map_or_else(|| self.spawn(), Ok);
+        let process = self.process.take().map_or_else(|| self.respawn(), Ok);
         let mut process =
             process.with_context(|| format!("back end {} did not start again", self.name))?;
         let may_compile = !self.compiled.contains(&call.op) && !self.hanging.contains(&call.op);

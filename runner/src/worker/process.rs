@@ -2,10 +2,9 @@
 
 use std::io::BufReader;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -18,12 +17,22 @@ const POLL: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(2);
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
-/// The live worker's process group, or 0.
-static GROUP: AtomicU32 = AtomicU32::new(0);
+
+/// The process groups of the live workers.
+fn groups() -> MutexGuard<'static, Vec<u32>> {
+    static GROUPS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
+    GROUPS.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Whether the user asked the run to stop.
 pub fn interrupted() -> bool {
     INTERRUPTED.load(Ordering::Relaxed)
+}
+
+/// For a worker. If its runner is killed outright, a hung kernel must not go on holding the GPU.
+pub fn end_with_parent() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
 }
 
 pub struct Process {
@@ -55,7 +64,7 @@ impl Process {
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors);
         let mut child =
             piped.spawn().with_context(|| format!("cannot start {:?}", command.get_program()))?;
-        GROUP.store(child.id(), Ordering::Relaxed);
+        groups().push(child.id());
 
         let streams = child.stdin.take().zip(child.stdout.take());
         let (input, output) = streams.context("the worker has no pipes")?;
@@ -119,7 +128,7 @@ impl Process {
         kill(&mut self.child);
         drop(output);
         let _ = self.child.wait();
-        GROUP.store(0, Ordering::Relaxed);
+        groups().retain(|id| *id != self.child.id());
 
         status
     }
@@ -141,7 +150,7 @@ fn wait_until(mut done: impl FnMut() -> bool) {
 /// The first signal lets the run keep its results; the second ends it at once.
 fn on_interrupt() {
     let again = INTERRUPTED.swap(true, Ordering::Relaxed);
-    kill_group(GROUP.load(Ordering::Relaxed));
+    groups().iter().copied().for_each(kill_group);
     if again {
         std::process::exit(Exit::Interrupted as i32);
     }

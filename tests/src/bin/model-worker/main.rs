@@ -3,7 +3,10 @@
 //! Attention is a plain model with honest or wrong quirks; other operations, and all with the quirk
 //! `cpu`, go to `cpu`. The quirks
 //! in this file misbehave around the kernel. Those with `-f16` spare other types, so that a test
-//! can see the run go on.
+//! can see the run go on. `QUIRK@N` holds only in the process's Nth call.
+//!
+//! So that one back end can differ between runs, `MODEL_QUIRKS` adds quirks, and `MODEL_GPU` is
+//! `[VENDOR, NAME, DRIVER, COMPILER]` as JSON.
 
 mod attention;
 mod linear;
@@ -11,13 +14,19 @@ mod lossy;
 mod sparse;
 mod turboquant;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
-use kernproof_gpu::{Backend, Unsupported};
+use kernproof_gpu::{Backend, Hardware, Unsupported};
 use kernproof_reference::call::Call;
 use kernproof_reference::{DType, Memory, Precision, View};
 
+/// A file in the current folder that outlasts the process, as the loss of a GPU does.
+const LOST: &str = "device-is-lost";
+
 struct Model {
+    listed: String,
+    calls: usize,
+    /// Those that hold in this call.
     quirks: Vec<String>,
     precision: Precision,
     first_scale: Option<serde_json::Value>,
@@ -25,14 +34,26 @@ struct Model {
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
-    let quirks = arguments.next().unwrap_or_default().split(',').map(str::to_owned).collect();
+    let added = std::env::var("MODEL_QUIRKS").unwrap_or_default();
+    let listed = format!("{},{added}", arguments.next().unwrap_or_default());
     let precision = serde_json::from_str(&arguments.next().unwrap_or("{}".into()))?;
-    kernproof::serve(Ok(Box::new(Model { quirks, precision, first_scale: None })))
+    if std::path::Path::new(LOST).exists() {
+        return kernproof::serve(Err(anyhow!("the GPU fell off the bus")));
+    }
+    let model = Model { listed, calls: 0, quirks: Vec::new(), precision, first_scale: None };
+    kernproof::serve(Ok(Box::new(model)))
 }
 
 impl Model {
     fn has(&self, quirk: &str) -> bool {
         self.quirks.iter().any(|known| known == quirk)
+    }
+
+    fn begin_call(&mut self) {
+        self.calls += 1;
+        let now = format!("@{}", self.calls);
+        let quirks = self.listed.split(',').map(|quirk| quirk.trim_end_matches(&now).to_owned());
+        self.quirks = quirks.collect();
     }
 
     fn exp(&self, x: f32) -> f32 {
@@ -65,6 +86,18 @@ impl Model {
                 "hang-f16" => loop {
                     std::thread::park();
                 },
+                // Unlike a hang, it ends with the runner.
+                #[cfg(unix)]
+                "stall-f16" => {
+                    let runner = std::os::unix::process::parent_id();
+                    while std::os::unix::process::parent_id() == runner {
+                        std::thread::sleep(std::time::Duration::from_millis(20));
+                    }
+                }
+                "lose-device-f16" => {
+                    std::fs::write(LOST, "")?;
+                    bail!("device lost")
+                }
                 "fail-f16" => bail!("illegal address"),
                 "chatter-f16" => println!("hello \u{1b}[31mthere"),
                 "refuse" | "refuse-f16" => return Err(Unsupported("not today".into()).into()),
@@ -104,11 +137,18 @@ impl Backend for Model {
         "a model".into()
     }
 
+    fn hardware(&self) -> Option<Hardware> {
+        let [vendor, name, driver, compiler]: [String; 4] =
+            serde_json::from_str(&std::env::var("MODEL_GPU").ok()?).ok()?;
+        Some(Hardware { vendor, name, driver, compiler, software: false })
+    }
+
     fn precision(&self, _: &Call) -> Precision {
         self.precision.clone()
     }
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {
+        self.begin_call();
         let call = &self.misread(call)?;
         self.misbehave_before(call)?;
         match call.op.as_str() {

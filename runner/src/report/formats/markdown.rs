@@ -1,0 +1,136 @@
+//! Markdown for a pull request. Text from outside is set as code, where no markup, link or
+//! mention takes effect.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::{failures, refusals};
+use crate::report::groups::Groups;
+use crate::report::summary::{Cell, Standing};
+use crate::report::{BackEnd, Record, Summary, counts, printable};
+
+/// GitHub takes 65,536 characters in a comment.
+const MAX_BYTES: usize = 60_000;
+const MAX_SPAN_CHARS: usize = 300;
+const MAX_BLOCK_CHARS: usize = 3000;
+const MAX_LISTED: usize = 30;
+
+pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
+    let title = summary.title();
+    let (kind, device) = title.split_once(": ").unwrap_or((&title, ""));
+    let mut parts = vec![format!("## {kind} {}\n\n", code(device))];
+    parts.extend(
+        summary.caveats(records).iter().map(|text| format!("> **Note:** {}\n\n", code(text))),
+    );
+    parts.push(format!("**{}**\n\n{}\n\n", counts(records), facts(summary.facts())));
+    parts.extend(summary.backends.iter().map(|backend| back_end(summary, backend)));
+
+    let (failures, mut groups) = (failures(records), Groups::default());
+    let shown =
+        Vec::from_iter(failures.iter().filter(|record| groups.add(record)).take(MAX_LISTED));
+    if !failures.is_empty() {
+        let (shown, all) = (shown.len(), failures.len());
+        parts.push(format!("### Failures\n\n{shown} of {all} are shown, one for each cause.\n\n"));
+    }
+    parts.extend(shown.iter().map(|record| block(&record.describe())));
+
+    let refusals = refusals(records);
+    if !refusals.is_empty() {
+        parts.push("### Unsupported\n\n".to_owned());
+    }
+    let refusal = |((backend, reason), count): &((&str, &str), usize)| {
+        format!("- {count} on {}: {}\n", code(backend), code(reason))
+    };
+    parts.extend(refusals.iter().take(MAX_LISTED).map(refusal));
+    if refusals.len() > MAX_LISTED {
+        parts.push(format!("- {} more reasons\n", refusals.len() - MAX_LISTED));
+    }
+    parts.extend(summary.backends.iter().map(|backend| geometries(summary, backend)));
+    Ok(fit(&parts))
+}
+
+/// As many whole parts as a comment takes.
+fn fit(parts: &[String]) -> String {
+    let mut text = String::new();
+    for part in parts {
+        if text.len() + part.len() > MAX_BYTES {
+            return text + "\nThe rest does not fit in a comment. The HTML page has all of it.\n";
+        }
+        text += part;
+    }
+    text
+}
+
+fn facts(facts: Vec<(&str, String)>) -> String {
+    Vec::from_iter(facts.iter().map(|(label, value)| format!("{label} {}", code(value)))).join(", ")
+}
+
+fn back_end(summary: &Summary, backend: &BackEnd) -> String {
+    let row = |(op, cells): (&String, &BTreeMap<String, Cell>)| {
+        let count = |standing| cells.values().filter(|cell| cell.verdict == standing).count();
+        let [qualified, failed, not_covered] = Standing::ALL.map(count);
+        let failed = if failed > 0 { format!("**{failed}**") } else { failed.to_string() };
+        let sum = |of: fn(&Cell) -> usize| cells.values().map(of).fold(0, usize::saturating_add);
+        let (passed, cases) = (sum(|cell| cell.passed), sum(|cell| cell.cases));
+        let used = cells.values().map(|cell| cell.budget_used).fold(0.0, f64::max);
+        // A bar ends a table's cell even inside code.
+        let op = code(&op.replace('|', "¦"));
+        format!(
+            "| {op} | {qualified} | {failed} | {not_covered} | {passed} of {cases} | {used:.2} |\n"
+        )
+    };
+    format!(
+        "### {}: {}\n\n{}\n\n\
+         | operation | geometries {} | failed | not covered | cases passed | budget used |\n\
+         | --- | --: | --: | --: | --: | --: |\n{}\n",
+        code(&backend.name),
+        summary.standings(backend),
+        facts(backend.facts()),
+        summary.word(Standing::Qualified),
+        String::from_iter(backend.operations.iter().map(row)),
+    )
+}
+
+/// The verdict of each geometry, folded away.
+fn geometries(summary: &Summary, backend: &BackEnd) -> String {
+    let mut list = String::new();
+    for standing in [Standing::Failed, Standing::NotCovered, Standing::Qualified] {
+        for (op, cells) in &backend.operations {
+            let names = cells.iter().filter(|(_, cell)| cell.verdict == standing);
+            let names = Vec::from_iter(names.map(|(name, _)| code(name))).join(", ");
+            if !names.is_empty() {
+                list += &format!("- {}, {}: {names}\n", summary.word(standing), code(op));
+            }
+        }
+    }
+    let name = code(&backend.name);
+    format!("\n<details><summary>Each geometry</summary>\n\nOn {name}:\n\n{list}\n</details>\n")
+}
+
+fn code(text: &str) -> String {
+    let text = shortened(&printable(text).replace(['\n', '\t'], " "), MAX_SPAN_CHARS);
+    match longest_backticks(&text) {
+        _ if text.trim().is_empty() => String::new(),
+        0 => format!("`{text}`"),
+        longest => format!("{fence} {text} {fence}", fence = "`".repeat(longest + 1)),
+    }
+}
+
+/// The last line is kept, since it is the command that reruns the case.
+fn block(text: &str) -> String {
+    let text = printable(text);
+    let (body, last) = text.rsplit_once('\n').unwrap_or((&text, ""));
+    let text =
+        format!("{}\n{}", shortened(body, MAX_BLOCK_CHARS), shortened(last, MAX_BLOCK_CHARS));
+    let fence = "`".repeat(longest_backticks(&text).max(2) + 1);
+    format!("{fence}text\n{text}\n{fence}\n\n")
+}
+
+fn shortened(text: &str, limit: usize) -> String {
+    text.char_indices().nth(limit).map_or(text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+}
+
+fn longest_backticks(text: &str) -> usize {
+    text.split(|c| c != '`').map(str::len).max().unwrap_or_default()
+}

@@ -1,0 +1,116 @@
+//! The documents that are made of a run's results, and the folder that holds them all.
+
+mod html;
+mod junit;
+mod markdown;
+mod plot;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{Record, Status, Summary, stored};
+use crate::files::{self, AtomicFile};
+
+type Render = fn(&Summary, &[Record]) -> Result<String>;
+
+#[derive(clap::Args)]
+pub struct Documents {
+    /// Write JUnit XML, for a CI system
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Write Markdown that fits in a comment on a pull request
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
+    /// Write one self-contained HTML page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+/// The folder of a qualification.
+pub struct Folder(PathBuf);
+
+impl Documents {
+    fn wanted(&self) -> impl Iterator<Item = (&Path, Render)> {
+        let all: [(_, Render); 3] = [
+            (&self.junit, junit::render),
+            (&self.markdown, markdown::render),
+            (&self.html, html::render),
+        ];
+        all.into_iter().filter_map(|(path, render)| Some((path.as_deref()?, render)))
+    }
+
+    /// Fails now, not after the run, if one cannot be written.
+    pub fn check(&self) -> Result<()> {
+        self.wanted().try_for_each(|(path, _)| AtomicFile::check(path))
+    }
+
+    /// One that fails does not keep the others from being written.
+    pub fn write(&self, summary: &Summary, records: &[Record]) -> Result<()> {
+        let write = |(path, render): (_, Render)| {
+            AtomicFile::write_whole(path, render(summary, records)?.as_bytes())
+        };
+        self.wanted().map(write).fold(Ok(()), Result::and)
+    }
+}
+
+impl Folder {
+    pub fn at(path: &Path) -> Self {
+        Self(path.into())
+    }
+
+    pub fn create(path: &Path) -> Result<Self> {
+        std::fs::create_dir_all(path).with_context(|| files::cannot_write(path))?;
+        Ok(Self::at(path))
+    }
+
+    pub fn results(&self) -> PathBuf {
+        self.0.join("results.jsonl")
+    }
+
+    pub fn summary(&self) -> PathBuf {
+        self.0.join("qualification.json")
+    }
+
+    pub fn page(&self) -> PathBuf {
+        self.0.join("index.html")
+    }
+
+    /// Writes everything but the results themselves.
+    pub fn write(&self, summary: &Summary, records: &[Record]) -> Result<()> {
+        let json = serde_json::to_string_pretty(summary)? + "\n";
+        AtomicFile::write_whole(&self.summary(), json.as_bytes())?;
+        let named = |name| Some(self.0.join(name));
+        Documents {
+            junit: named("junit.xml"),
+            markdown: named("summary.md"),
+            html: Some(self.page()),
+        }
+        .write(summary, records)
+    }
+}
+
+impl Record {
+    pub(crate) fn write_all(path: &Path, records: &[Self]) -> Result<()> {
+        AtomicFile::write_whole(path, stored::lines(records)?.as_bytes())
+    }
+}
+
+/// What needs a reader's attention: what fails the run, and then the known failures.
+fn failures(records: &[Record]) -> Vec<&Record> {
+    let new = records.iter().filter(|record| record.status.is_failure());
+    new.chain(records.iter().filter(|record| record.status == Status::KnownFailure)).collect()
+}
+
+/// Each back end and reason for a refusal, the commonest first, with its count.
+fn refusals(records: &[Record]) -> Vec<((&str, &str), usize)> {
+    let mut counts = BTreeMap::new();
+    for record in records.iter().filter(|record| record.status == Status::Unsupported) {
+        let reason = record.reason.as_deref().unwrap_or_default();
+        *counts.entry((record.backend_name(), reason)).or_default() += 1;
+    }
+    let mut counts = Vec::from_iter(counts);
+    counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    counts
+}

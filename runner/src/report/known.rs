@@ -1,0 +1,196 @@
+//! Known failures: a TOML file that says which cases fail where, and why.
+
+use std::cmp::Ordering;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use kernproof_cases::{Filter, Source};
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use super::{Record, Status};
+use crate::worker::BackendName;
+
+const FORMAT_VERSION: i64 = 1;
+
+#[derive(Default)]
+pub struct KnownFailures(Vec<Known>);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct KnownFile {
+    #[serde(rename = "version")]
+    _version: Option<i64>,
+    #[serde(default)]
+    failure: Vec<Spanned<Entry>>,
+}
+
+/// A key that is left out matches anything.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    case: String,
+    backend: Option<String>,
+    vendor: Option<String>,
+    device: Option<String>,
+    driver: Option<String>,
+    status: Option<Status>,
+    reason: String,
+}
+
+struct Known {
+    /// The file and the line.
+    place: String,
+    entry: Entry,
+    case: Filter,
+    backend: Option<String>,
+    driver: Vec<Comparison>,
+}
+
+/// One part of a range, such as `>=570.86`.
+struct Comparison {
+    allowed: &'static [Ordering],
+    version: Vec<u64>,
+}
+
+impl KnownFailures {
+    pub fn read(path: &Path) -> Result<Self> {
+        let source = Source::read(path)?;
+        let file: KnownFile = source.parse_versioned(FORMAT_VERSION)?;
+        let known = file.failure.into_iter().map(|entry| {
+            let place = source.place(entry.span().start);
+            Known::new(place.clone(), entry.into_inner()).context(place)
+        });
+        known.collect::<Result<_>>().map(Self)
+    }
+
+    /// Comments and layout do not change it.
+    pub fn hash(&self) -> Result<Option<String>> {
+        let entries = serde_json::to_vec(&Vec::from_iter(self.0.iter().map(|known| &known.entry)))?;
+        Ok((!self.0.is_empty()).then(|| format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&entries))))
+    }
+
+    /// A warning for each entry that matches none of these ids.
+    pub fn unmatched(&self, ids: &[&str]) -> Vec<String> {
+        let idle = self.0.iter().filter(|known| !ids.iter().any(|id| known.case.matches(id)));
+        idle.map(|known| format!("{}: `{}` matches no case", known.place, known.entry.case))
+            .collect()
+    }
+
+    /// Turns a listed failure into `known-failure`, and a listed pass into `unexpected-pass`.
+    pub fn apply(&self, record: &mut Record) {
+        let Some(is_right) = record.status.is_right() else { return };
+        let fits =
+            |known: &&Known| is_right || known.entry.status.is_none_or(|s| s == record.status);
+        let Some(known) = self.0.iter().filter(fits).find(|known| known.matches(record)) else {
+            return;
+        };
+        record.known = Some(known.entry.reason.clone());
+        record.status = if is_right { Status::UnexpectedPass } else { Status::KnownFailure };
+        if is_right {
+            record.reason =
+                Some(format!("it passes; narrow or remove the known failure at {}", known.place));
+        }
+    }
+}
+
+impl Known {
+    fn new(place: String, entry: Entry) -> Result<Self> {
+        let Entry { case, backend, vendor, device, driver, status, reason } = &entry;
+        for (key, text) in [
+            ("case", Some(case)),
+            ("vendor", vendor.as_ref()),
+            ("device", device.as_ref()),
+            ("reason", Some(reason)),
+        ] {
+            ensure!(text.is_none_or(|text| !text.trim().is_empty()), "`{key}` is empty");
+        }
+        if let Some(status) = status {
+            let can_fail = matches!(status, Status::Wrong | Status::Crash | Status::Timeout);
+            ensure!(can_fail, "`status` is {status}; expected wrong, crash or timeout");
+        }
+        let backend = backend.as_deref().map(str::parse::<BackendName>).transpose();
+        let backend = backend.context("`backend`")?.map(|name| name.to_string());
+        let range = driver.iter().flat_map(|range| range.split(',')).map(Comparison::parse);
+        let driver = range.collect::<Result<_>>().context("`driver`")?;
+        Ok(Self { place, case: Filter::new(case).context("`case`")?, backend, driver, entry })
+    }
+
+    fn matches(&self, record: &Record) -> bool {
+        let hardware = record.hardware.clone().unwrap_or_default();
+        let name = record.hardware.as_ref().map(|own| &own.name).or(record.device.as_ref());
+        let (Entry { vendor, device, .. }, driver) = (&self.entry, version_in(&hardware.driver));
+        self.case.matches(&record.id)
+            && self.backend.as_ref().is_none_or(|backend| backend == record.backend_name())
+            && vendor.as_ref().is_none_or(|own| own.trim().eq_ignore_ascii_case(&hardware.vendor))
+            && device.as_ref().is_none_or(|part| name.is_some_and(|name| contains(name, part)))
+            && self.driver.iter().all(|part| driver.as_ref().is_some_and(|own| part.allows(own)))
+    }
+}
+
+impl Comparison {
+    fn parse(text: &str) -> Result<Self> {
+        use Ordering::{Equal, Greater, Less};
+        let text = text.trim();
+        let digits = text.trim_start_matches(['<', '>', '=']);
+        let allowed: &[Ordering] = match &text[..text.len() - digits.len()] {
+            "" | "=" | "==" => &[Equal],
+            "<" => &[Less],
+            "<=" => &[Less, Equal],
+            ">" => &[Greater],
+            ">=" => &[Greater, Equal],
+            other => bail!("`{other}` is no comparison; expected <, <=, =, >= or >"),
+        };
+        let version = numbers(digits.trim()).with_context(|| {
+            format!("`{text}` is no version; a range looks like \">=570, <580.95\"")
+        })?;
+        Ok(Self { allowed, version })
+    }
+
+    /// Only the parts that the range names are compared, so `<=580` takes in 580.95.
+    fn allows(&self, driver: &[u64]) -> bool {
+        let parts = driver.iter().chain(std::iter::repeat(&0)).take(self.version.len());
+        self.allowed.contains(&parts.cmp(&self.version))
+    }
+}
+
+fn numbers(version: &str) -> Option<Vec<u64>> {
+    version.split('.').map(|part| part.parse().ok()).collect()
+}
+
+/// The first version in a text such as `Mesa 22.3.6 (LLVM 15.0.6)`.
+fn version_in(text: &str) -> Option<Vec<u64>> {
+    let mut words = text.split(|c: char| c != '.' && !c.is_ascii_digit());
+    words.find_map(|word| numbers(word.trim_matches('.')))
+}
+
+/// In either case, and with `*` for any text.
+fn contains(name: &str, pattern: &str) -> bool {
+    let (name, pattern) = (name.to_lowercase(), pattern.trim().to_lowercase());
+    pattern
+        .split('*')
+        .try_fold(name.as_str(), |rest, part| Some(rest.split_once(part)?.1))
+        .is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn driver_ranges_compare_numbers_as_far_as_they_name_them() {
+        for (range, driver, expected) in [
+            (">=580.95.05", "580.105.08", true),
+            ("<580.95", "580.105.08", false),
+            ("<=580", "580.95.05", true),
+            (">580", "580.95.05", false),
+            ("580.95.5", "580.95.05", true),
+            ("= 22.3", "Mesa 22.3.6 (LLVM 15.0.6)", true),
+            ("<25.0.1", "25.0-devel", true),
+            (">=32.0.101.6000", "32.0.101.6129", true),
+        ] {
+            let allowed = Comparison::parse(range).unwrap().allows(&version_in(driver).unwrap());
+            assert_eq!(allowed, expected, "{driver} {range}");
+        }
+    }
+}

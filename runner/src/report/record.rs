@@ -1,0 +1,173 @@
+//! The result of one case: a line of a report.
+
+use std::fmt;
+
+use anyhow::Result;
+use kernproof_cases::Tag;
+use kernproof_reference::{Expected, Params, Precision, Scope};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT_VERSION, Plan, terminal};
+use crate::diagnosis::{Diagnosis, diagnose};
+use crate::verdict::{Evidence, Measure, Verdict};
+use crate::worker::Hardware;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    #[default]
+    Pass,
+    Wrong,
+    Crash,
+    Timeout,
+    Unsupported,
+    KnownFailure,
+    UnexpectedPass,
+}
+
+/// One line of a report.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Record {
+    #[serde(default = "first_version")]
+    pub version: u32,
+    pub id: String,
+    pub op: String,
+    pub status: Status,
+    /// For every status but `pass`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The reason in the entry of the known failures that matches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub known: Option<String>,
+    /// In a case of several steps, the operation that stopped it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_step: Option<String>,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub steps_run: usize,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
+    /// A call that was repeated did not give the same bits each time.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub varies: bool,
+    #[serde(default)]
+    pub precision: Precision,
+    /// Parameters that the back end put in the place of the case's.
+    #[serde(default, skip_serializing_if = "Params::is_empty")]
+    pub fixed: Params,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<Tag>,
+    /// The end of what the kernel printed.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub log: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub judged_tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hardware: Option<Hardware>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rerun: Option<String>,
+    /// The operation has no tensors, and kernproof's own planner answered, not a kernel.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub own_planner: bool,
+    /// For the whole case, the reference included.
+    #[serde(default)]
+    pub seconds: f64,
+    /// The kernel's own time, if it was timed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ms: Option<f64>,
+    /// The run that the line is part of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<Plan>,
+}
+
+/// The id, the back end and the seed. A run has one line for each.
+pub type Key = (String, String, u64);
+
+fn first_version() -> u32 {
+    1
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
+}
+
+impl Status {
+    /// Those that do not depend on a list of known failures.
+    pub(super) const OBSERVED: [Self; 5] =
+        [Self::Pass, Self::Wrong, Self::Crash, Self::Timeout, Self::Unsupported];
+    pub(super) const LISTED: [Self; 2] = [Self::KnownFailure, Self::UnexpectedPass];
+
+    /// It fails the run.
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Wrong | Self::Crash | Self::Timeout | Self::UnexpectedPass)
+    }
+
+    /// Whether the kernel was right, expected or not. `None` if it was not judged.
+    pub fn is_right(self) -> Option<bool> {
+        (self != Self::Unsupported).then_some(matches!(self, Self::Pass | Self::UnexpectedPass))
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Record {
+    pub fn new(id: &str, op: &str) -> Self {
+        Self { version: FORMAT_VERSION, id: id.to_owned(), op: op.to_owned(), ..Self::default() }
+    }
+
+    /// Judges one step, and diagnoses it if it is wrong. `expected` is the reference's for `scope`.
+    pub fn judge(
+        &mut self,
+        evidence: &Evidence,
+        expected: Vec<Expected>,
+        scope: &Scope,
+    ) -> Result<()> {
+        let verdict = evidence.judge(&expected)?;
+        if !verdict.findings.is_empty() {
+            (self.status, self.reason) = (Status::Wrong, Some(verdict.findings.join("\n")));
+            self.diagnosis = diagnose(evidence, &verdict, expected, scope)?;
+        }
+        self.precision = scope.precision.clone();
+        self.verdict.outputs.extend(verdict.outputs);
+        Ok(())
+    }
+
+    /// The record as the terminal shows it.
+    pub fn describe(&self) -> String {
+        terminal::describe(self)
+    }
+
+    pub fn key(&self) -> Key {
+        (self.id.clone(), self.backend_name().to_owned(), self.seed.unwrap_or_default())
+    }
+
+    /// The lines of `verify` have no back end.
+    pub fn backend_name(&self) -> &str {
+        self.backend.as_deref().unwrap_or("files")
+    }
+
+    /// The id, and the seed unless it is the usual one.
+    pub fn title(&self) -> String {
+        match self.seed {
+            None | Some(0) => self.id.clone(),
+            Some(seed) => format!("{} (seed {seed})", self.id),
+        }
+    }
+
+    /// The largest share of a bound or an RMS limit that an output used.
+    pub fn budget_used(&self) -> Option<f64> {
+        self.verdict.outputs.iter().map(Measure::used).reduce(f64::max)
+    }
+}

@@ -1,0 +1,283 @@
+//! The verdict for each back end, operation and geometry. For a qualification, this is
+//! `qualification.json`.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use anyhow::{Result, ensure};
+use chrono::{DateTime, SecondsFormat, Utc};
+use kernproof_cases::{Case, Tier};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT_VERSION, Plan, Record, Status};
+use crate::worker::{Hardware, Worker};
+
+/// What ran on which hardware, and what can be trusted there.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Summary {
+    pub version: u32,
+    /// When this was written, in UTC.
+    pub date: String,
+    /// The tier whose cases must all pass. Without one, nothing is qualified.
+    pub tier: Option<Tier>,
+    pub run: Option<Plan>,
+    /// Every planned case has a result.
+    pub finished: bool,
+    /// Which back ends were left out, and why.
+    pub notes: Vec<String>,
+    pub backends: Vec<BackEnd>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct BackEnd {
+    pub name: String,
+    pub device: String,
+    pub hardware: Option<Hardware>,
+    /// By operation, then by geometry.
+    pub operations: BTreeMap<String, BTreeMap<String, Cell>>,
+}
+
+/// The counts are of lines: a case counts once for each seed.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Cell {
+    pub verdict: Standing,
+    /// How many must pass, whether or not they were chosen to run.
+    pub cases: usize,
+    pub passed: usize,
+    /// Known failures and unexpected passes included.
+    pub failed: usize,
+    pub unsupported: usize,
+    /// The largest share of a budget in a case that passed.
+    pub budget_used: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Standing {
+    Qualified,
+    Failed,
+    #[default]
+    NotCovered,
+}
+
+impl Summary {
+    /// Of a plain run, which is held only to the cases that it has results for.
+    pub fn of_run(run: Option<Plan>, records: &[Record]) -> Self {
+        let mut backends: Vec<BackEnd> = Vec::new();
+        for record in records {
+            let at = backends.iter().position(|known| known.name == record.backend_name());
+            let at = at.unwrap_or_else(|| {
+                backends.push(BackEnd::of_record(record));
+                backends.len() - 1
+            });
+            backends[at].cell(&record.op, &record.id).cases += 1;
+        }
+        let (version, date, notes) = (FORMAT_VERSION, String::new(), Vec::new());
+        let mut summary = Self { version, date, tier: None, run, finished: false, notes, backends };
+        summary.tally(records);
+        summary
+    }
+
+    /// Of a qualification that has no results yet. Each back end must pass all of `required`.
+    pub fn of_qualification(run: Plan, tier: Tier, required: &[Case], workers: &[Worker]) -> Self {
+        let mut backends = Vec::from_iter(workers.iter().map(BackEnd::of_worker));
+        for backend in &mut backends {
+            for case in required {
+                backend.cell(case.op, &case.id).cases += usize::from(run.seeds);
+            }
+        }
+        Self { tier: Some(tier), backends, ..Self::of_run(Some(run), &[]) }
+    }
+
+    /// Gives each cell its verdict. No case may have two of these records.
+    pub fn tally(&mut self, records: &[Record]) {
+        self.date =
+            DateTime::<Utc>::from(SystemTime::now()).to_rfc3339_opts(SecondsFormat::Secs, true);
+        self.finished = self.run.as_ref().is_none_or(|run| records.len() >= run.lines);
+        for backend in &mut self.backends {
+            backend.tally(records);
+        }
+    }
+
+    /// Only a qualification may say "qualified".
+    pub fn word(&self, standing: Standing) -> &'static str {
+        match standing {
+            Standing::Qualified if self.tier.is_some() => "qualified",
+            Standing::Qualified => "passed",
+            Standing::Failed => "failed",
+            Standing::NotCovered => "not covered",
+        }
+    }
+
+    pub fn title(&self) -> String {
+        let kind = if self.tier.is_some() { "qualification" } else { "run" };
+        match self.backends.first() {
+            Some(first) => {
+                let name = first.hardware.as_ref().map_or(&first.device, |own| &own.name);
+                format!("kernproof {kind}: {name}").trim_end_matches([':', ' ']).to_owned()
+            }
+            None => format!("kernproof {kind}"),
+        }
+    }
+
+    /// Such as "290 qualified, 1 failed, 2 not covered".
+    pub fn standings(&self, backend: &BackEnd) -> String {
+        let count = |standing| format!("{} {}", backend.count(standing), self.word(standing));
+        Standing::ALL.map(count).join(", ")
+    }
+
+    /// What identifies the run, as labels and values.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let mut facts = vec![("date", self.date.clone())];
+        facts.extend(self.tier.map(|tier| ("tier", tier.to_string())));
+        if let Some(run) = &self.run {
+            facts.extend([("kernproof", run.kernproof.clone()), ("suite", run.suite.clone())]);
+            facts.push(("runs of each call", run.repeat.to_string()));
+            facts.push(match run.seeds {
+                1 => ("seed", run.seed.to_string()),
+                seeds => ("seeds", format!("{seeds}, from {}", run.seed)),
+            });
+            facts.extend(run.shard.map(|shard| ("shard", shard.to_string())));
+        }
+        facts
+    }
+
+    /// What a reader must know before trusting the verdicts.
+    pub fn caveats(&self, records: &[Record]) -> Vec<String> {
+        let mut caveats = Vec::new();
+        if let Some(run) = self.run.as_ref().filter(|_| !self.finished) {
+            let (done, planned) = (records.len(), run.lines);
+            caveats.push(format!("The run is unfinished: it has {done} of {planned} results."));
+        }
+        for backend in &self.backends {
+            let name = &backend.name;
+            if backend.hardware.as_ref().is_some_and(|hardware| hardware.software) {
+                caveats.push(format!("{name} ran on a software adapter, not on a GPU."));
+            }
+            let fixed = backend.own(records).flat_map(|record| &record.fixed);
+            let fixed = fixed.map(|(key, value)| format!("{key} = {value}"));
+            let fixed = Vec::from_iter(std::collections::BTreeSet::from_iter(fixed)).join(", ");
+            if !fixed.is_empty() {
+                caveats.push(format!("{name} was judged only with its fixed parameters: {fixed}."));
+            }
+        }
+        caveats.extend(self.notes.iter().cloned());
+        caveats
+    }
+}
+
+impl BackEnd {
+    pub fn of_worker(worker: &Worker) -> Self {
+        let (name, device) = (worker.name.to_string(), worker.device.clone());
+        Self { name, device, hardware: worker.hardware.clone(), operations: BTreeMap::new() }
+    }
+
+    pub fn of_record(record: &Record) -> Self {
+        Self {
+            name: record.backend_name().to_owned(),
+            device: record.device.clone().unwrap_or_default(),
+            hardware: record.hardware.clone(),
+            operations: BTreeMap::new(),
+        }
+    }
+
+    /// Fails if one of its records is from other hardware, since a verdict would then hold for neither.
+    pub fn check_same_device(&self, records: &[Record]) -> Result<()> {
+        // `cpu` names its number of threads, which changes no result.
+        let is_named_alone = self.hardware.is_none() && self.name != "cpu";
+        for record in self.own(records) {
+            let other = Self::of_record(record);
+            ensure!(
+                other.hardware == self.hardware && (!is_named_alone || other.device == self.device),
+                "it is from another device or driver: {other}, not {self}"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn own<'a>(&self, records: &'a [Record]) -> impl Iterator<Item = &'a Record> {
+        records.iter().filter(|record| record.backend_name() == self.name)
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = &Cell> {
+        self.operations.values().flat_map(BTreeMap::values)
+    }
+
+    pub fn count(&self, standing: Standing) -> usize {
+        self.cells().filter(|cell| cell.verdict == standing).count()
+    }
+
+    /// What identifies the hardware, as labels and values.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let mut facts = vec![("device", self.device.clone())];
+        if let Some(Hardware { vendor, driver, compiler, .. }) = self.hardware.clone() {
+            facts.extend([("vendor", vendor), ("driver", driver), ("compiler", compiler)]);
+        }
+        let known = |(label, value): (_, String)| {
+            (label, if value.is_empty() { "unknown".to_owned() } else { value })
+        };
+        facts.into_iter().map(known).collect()
+    }
+
+    fn cell(&mut self, op: &str, id: &str) -> &mut Cell {
+        let geometries = self.operations.entry(op.to_owned()).or_default();
+        geometries.entry(geometry(op, id).to_owned()).or_default()
+    }
+
+    fn tally(&mut self, records: &[Record]) {
+        for cell in self.operations.values_mut().flat_map(BTreeMap::values_mut) {
+            *cell = Cell { cases: cell.cases, ..Cell::default() };
+        }
+        for record in Vec::from_iter(self.own(records)) {
+            self.cell(&record.op, &record.id).add(record);
+        }
+    }
+}
+
+impl std::fmt::Display for BackEnd {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} on {}", self.name, self.device)?;
+        self.hardware.iter().try_for_each(|hardware| write!(f, ", driver {}", hardware.driver))
+    }
+}
+
+impl Cell {
+    fn add(&mut self, record: &Record) {
+        match record.status {
+            Status::Pass => {
+                self.passed += 1;
+                self.budget_used = self.budget_used.max(record.budget_used().unwrap_or_default());
+            }
+            Status::Unsupported => self.unsupported += 1,
+            _ => self.failed += 1,
+        }
+        self.verdict = if self.failed > 0 {
+            Standing::Failed
+        } else if self.passed == self.cases && self.unsupported == 0 {
+            Standing::Qualified
+        } else {
+            Standing::NotCovered
+        };
+    }
+
+    /// Such as "3 of 7 passed, 1 failed, 3 not run".
+    pub fn describe(&self) -> String {
+        let not_run = self.cases.saturating_sub(self.passed + self.failed + self.unsupported);
+        let others =
+            [(self.failed, "failed"), (self.unsupported, "unsupported"), (not_run, "not run")];
+        let others = others.into_iter().filter(|(count, _)| *count > 0);
+        let others: String = others.map(|(count, what)| format!(", {count} {what}")).collect();
+        format!("{} of {} passed{others}", self.passed, self.cases)
+    }
+}
+
+impl Standing {
+    pub const ALL: [Self; 3] = [Self::Qualified, Self::Failed, Self::NotCovered];
+}
+
+/// The second segment of a case's id. The id of a verified file is a path, and has none.
+pub fn geometry<'a>(op: &str, id: &'a str) -> &'a str {
+    let mut segments = id.split('/');
+    segments.next().filter(|first| *first == op).and(segments.next()).unwrap_or("files")
+}
