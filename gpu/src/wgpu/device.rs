@@ -1,0 +1,250 @@
+//! The boundary to wgpu: pipelines, dispatches and the device's errors.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use kernproof_reference::call::Call;
+use kernproof_reference::{DType, Memory, Precision};
+use wgpu::BufferUsages;
+
+use super::adapter;
+use super::arena::{Arena, Banks};
+use super::args::args;
+use super::ops::{self, Launch};
+use super::shader::Shader;
+use crate::{Backend, Hardware, Unsupported, unsupported};
+
+/// The multiply-adds of one submission: a fraction of a second on an integrated GPU, whose
+/// watchdog allows about two.
+const SUBMISSION_WORK: usize = 1 << 32;
+const SUBMISSION_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub struct Wgpu {
+    hardware: Hardware,
+    gpu: Gpu,
+    kernels: HashMap<(&'static str, Banks), Kernel>,
+}
+
+pub struct Gpu {
+    device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    /// The first error that wgpu has reported since the last check.
+    fault: Arc<Mutex<Option<anyhow::Error>>>,
+    /// Why the device is gone for good.
+    loss: Arc<OnceLock<String>>,
+}
+
+struct Kernel {
+    shader: Shader,
+    pipeline: wgpu::ComputePipeline,
+}
+
+impl Wgpu {
+    /// Opens one of the [`adapters`](super::adapters), by default the first.
+    pub fn open(device: Option<usize>) -> Result<Self> {
+        Self::open_within(device, |_| {})
+    }
+
+    /// Like [`Self::open`], as if the adapter had lower limits.
+    pub fn open_within(
+        device: Option<usize>,
+        lower: impl FnOnce(&mut wgpu::Limits),
+    ) -> Result<Self> {
+        let (found, number) = (adapter::find(), device.unwrap_or(0));
+        let count = found.len();
+        ensure!(count > 0, "no Vulkan, Metal or DX12 adapter was found");
+        ensure!(number < count, "there is no adapter {number}: wgpu sees {count}, from 0 on");
+        let hardware = adapter::describe(&found[number].get_info());
+        let mut limits = found[number].limits();
+        lower(&mut limits);
+        let gpu = Gpu::open(&found[number], limits)
+            .with_context(|| format!("opening {}", hardware.name))?;
+        Ok(Self { hardware, gpu, kernels: HashMap::new() })
+    }
+
+    /// Gives the device up, as a reset of the driver would take it.
+    pub fn lose_device(&self) {
+        self.gpu.device.destroy();
+    }
+
+    /// Compiles the kernel if it is new, and gives the words of its arguments.
+    fn prepare(&mut self, launch: &Launch, banks: Banks) -> Result<Vec<u32>> {
+        let kernel = match self.kernels.entry((launch.kernel, banks)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(self.gpu.compile(launch.kernel, banks)?),
+        };
+        let whole = args! { items: launch.items, probe_turns: 2_u32, args: launch.args.clone() };
+        kernel.shader.encode(&whole)
+    }
+}
+
+impl Backend for Wgpu {
+    fn device(&self) -> String {
+        let Hardware { name, driver, compiler, software, .. } = &self.hardware;
+        let kind = if *software { "software adapter " } else { "" };
+        format!("{kind}{name}, driver {driver}, {compiler}")
+    }
+
+    fn hardware(&self) -> Option<Hardware> {
+        Some(self.hardware.clone())
+    }
+
+    fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {
+        self.gpu.check()?;
+        let plan = ops::plan(call, memory)?;
+        let banks = Banks::holding(plan.bytes, &self.gpu.device.limits())?;
+        let arguments = plan.launches.iter().map(|launch| self.prepare(launch, banks));
+        let arguments = arguments.collect::<Result<Vec<_>>>()?;
+
+        let arena = Arena::new(&self.gpu, &plan, banks)?;
+        arena.upload(memory)?;
+        for (launch, words) in plan.launches.iter().zip(arguments) {
+            let pipeline = &self.kernels[&(launch.kernel, banks)].pipeline;
+            self.gpu.launch(pipeline, launch, words, &arena.banks)?;
+        }
+        if arena.has_cut_loops()? {
+            unsupported!("the call is past llvmpipe's limit of 65,535 loop turns in an invocation");
+        }
+        arena.download(memory)
+    }
+
+    fn precision(&self, call: &Call) -> Precision {
+        let mut precision = crate::strict_precision(call);
+        // Without tensor cores, nothing but P is narrowed on the way.
+        precision.partials = Some(DType::F32);
+        precision.dequantized = Some(DType::F32);
+        if call.op == "fused_moe" {
+            precision.intermediates = Some(DType::F32);
+        }
+        // WGSL allows exp2 of a fraction 4 ulps, a division 2.5, and each other step one.
+        precision.exp_error = Some(2_f64.powi(-20));
+        precision.tanh_error = Some(2_f64.powi(-19));
+        precision
+    }
+}
+
+impl Gpu {
+    fn open(adapter: &wgpu::Adapter, required_limits: wgpu::Limits) -> Result<Self> {
+        let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))?;
+        let gpu = Self { device, queue, fault: Arc::default(), loss: Arc::default() };
+        let (fault, loss) = (gpu.fault.clone(), gpu.loss.clone());
+        gpu.device.on_uncaptured_error(Arc::new(move |error| {
+            let error = match error {
+                wgpu::Error::OutOfMemory { .. } => {
+                    Unsupported("the GPU has no room for the call's buffers".into()).into()
+                }
+                other => anyhow!("{other}"),
+            };
+            fault.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+        }));
+        gpu.device.set_device_lost_callback(move |reason, message| {
+            loss.get_or_init(|| if message.is_empty() { format!("{reason:?}") } else { message });
+        });
+        Ok(gpu)
+    }
+
+    fn check(&self) -> Result<()> {
+        let fault = self.fault.lock().unwrap_or_else(PoisonError::into_inner).take();
+        match self.loss.get() {
+            Some(reason) => Err(anyhow!("the device was lost: {reason}")),
+            None => fault.map_or(Ok(()), Err),
+        }
+    }
+
+    pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
+        let descriptor = wgpu::BufferDescriptor {
+            label: None,
+            size: bytes as u64,
+            usage,
+            mapped_at_creation: false,
+        };
+        let buffer = self.device.create_buffer(&descriptor);
+        self.check().map(|()| buffer)
+    }
+
+    /// Runs the commands and the writes that are queued, and waits for them.
+    pub fn submit(&self, record: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        record(&mut encoder);
+        self.queue.submit([encoder.finish()]);
+        self.check()?;
+        // wgpu's own `poll` panics when the device is lost.
+        let device = self.device.as_core().context("the adapter is not a native one")?;
+        let timeout = Some(SUBMISSION_TIMEOUT);
+        let waited = device.poll(wgpu::wgt::PollType::Wait { submission_index: None, timeout });
+        self.check()?;
+        waited.map(drop).context("waiting for the GPU")
+    }
+
+    fn compile(&self, name: &str, banks: Banks) -> Result<Kernel> {
+        let shader = Shader::new(name, banks)?;
+        let (needed, room) =
+            (shader.workgroup_bytes(), self.device.limits().max_compute_workgroup_storage_size);
+        if needed > room {
+            unsupported!(
+                "`{name}` shares {needed} bytes, and the adapter's \
+                 max_compute_workgroup_storage_size is {room}"
+            );
+        }
+        let source = wgpu::ShaderSource::Wgsl(shader.source.as_str().into());
+        let descriptor = wgpu::ShaderModuleDescriptor { label: Some(name), source };
+        // A counter in each loop would keep the driver from unrolling it.
+        let checks = wgpu::ShaderRuntimeChecks {
+            force_loop_bounding: false,
+            ..wgpu::ShaderRuntimeChecks::checked()
+        };
+        // SAFETY: every loop of the kernels ends, and accesses are still checked.
+        #[expect(unsafe_code)]
+        let module = unsafe { self.device.create_shader_module_trusted(descriptor, checks) };
+        let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: Some(name),
+            layout: None,
+            module: &module,
+            entry_point: None,
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        });
+        self.check().map(|()| Kernel { shader, pipeline })
+    }
+
+    fn launch(
+        &self,
+        pipeline: &wgpu::ComputePipeline,
+        launch: &Launch,
+        mut words: Vec<u32>,
+        banks: &[wgpu::Buffer],
+    ) -> Result<()> {
+        let uniform =
+            self.buffer(4 * words.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
+        let entry = |(binding, buffer)| wgpu::BindGroupEntry {
+            binding,
+            resource: wgpu::Buffer::as_entire_binding(buffer),
+        };
+        let bindings = self.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &pipeline.get_bind_group_layout(0),
+            entries: &Vec::from_iter((0..).zip([&uniform].into_iter().chain(banks)).map(entry)),
+        });
+        let most = self.device.limits().max_compute_workgroups_per_dimension as usize;
+        let at_once = (SUBMISSION_WORK / launch.group_work.max(1)).clamp(1, most.max(1));
+        for first in (0..launch.groups).step_by(at_once) {
+            // `first_group` leads the kernel's `Launch`.
+            words[0] = first as u32;
+            self.queue.write_buffer(&uniform, 0, bytemuck::cast_slice(&words));
+            self.submit(|encoder| {
+                let mut pass = encoder.begin_compute_pass(&Default::default());
+                pass.set_pipeline(pipeline);
+                pass.set_bind_group(0, &bindings, &[]);
+                pass.dispatch_workgroups(at_once.min(launch.groups - first) as u32, 1, 1);
+            })?;
+        }
+        Ok(())
+    }
+}

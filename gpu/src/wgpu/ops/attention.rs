@@ -1,0 +1,206 @@
+//! `attention`. Quantized operands are made first, as copies.
+
+use anyhow::Result;
+use kernproof_reference::DType;
+use kernproof_reference::nvfp4::{BLOCK, Qdq};
+use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence, Settings};
+
+use super::cache_write::{self, Run};
+use super::flash::{self, Block, Flash};
+use super::{Planner, quantize};
+use crate::unsupported;
+use crate::wgpu::args::{MAX_COUNT, Tensor, Value, args};
+
+/// The loop turns that N:M and the schedule add to a tile.
+const LOSSY_TURNS: usize = 1200;
+
+pub fn plan(planner: &mut Planner) -> Result<()> {
+    let problem = &Problem::bind(planner.params, &planner.inputs)?;
+    let settings = &problem.settings;
+    let changes_weights = settings.follows_schedule() || settings.sparsity_n > 0;
+    let other_turns = if changes_weights { LOSSY_TURNS } else { 0 };
+    let flash = Flash {
+        q: queries(planner, problem),
+        p_type: match settings.p_qdq {
+            PQdq::None => problem.out_type(),
+            PQdq::Nvfp4 if !problem.v.dtype().is_fp8() => problem.v.dtype(),
+            _ => DType::F32,
+        },
+        group: problem.group(),
+        v_head_size: problem.v_head_size,
+        split_keys: flash::split_keys(problem.head_size, problem.v_head_size, other_turns),
+        blocks: blocks(problem),
+    };
+    let (k, v, (left, right)) = (keys(planner, problem), values(planner, problem), reach(settings));
+    let dense = args! {
+        k, v, left, right,
+        alibi_slopes: planner.input("alibi_slopes"),
+        rel_logits: planner.input("rel_logits"),
+        rel_extent: problem.rel_logits.map(|logits| logits.view.width()),
+        scale: problem.scale * settings.q_scale * settings.k_scale,
+        softcap: settings.softcap,
+        inverse_softcap: (settings.softcap > 0.0).then(|| settings.softcap.recip()),
+        is_top_left: settings.causal_align == Align::TopLeft,
+    };
+    let by_token = |sinks: Tensor| if sinks.shape.len() == 1 { sinks.repeated(0) } else { sinks };
+    let results = args! {
+        sinks: planner.input("sinks").map(by_token),
+        out: planner.output("out")?,
+        lse: planner.output("lse")?,
+        v_scale: settings.v_scale,
+        lse_factor: settings.lse_base.ln().recip(),
+        lse_includes_sink: true,
+        empty_lse: f32::NEG_INFINITY,
+    };
+    if changes_weights {
+        return attend_lossily(planner, problem, &flash, dense, &results);
+    }
+    flash.attend(planner, "attention", args! { dense }, results);
+    Ok(())
+}
+
+/// How many keys are visible before and after a row's position.
+fn reach(settings: &Settings) -> (usize, usize) {
+    let limited = |size: i64| usize::try_from(size).map_or(MAX_COUNT, |size| size.min(MAX_COUNT));
+    (
+        limited(settings.window_left),
+        if settings.causal { 0 } else { limited(settings.window_right) },
+    )
+}
+
+fn blocks(problem: &Problem) -> Vec<Block> {
+    let ((left, right), group) = (reach(&problem.settings), problem.group());
+    let of_sequence = |(sequence, Sequence { queries, keys, .. }): (usize, &Sequence)| {
+        let (tokens, keys) = (queries.clone(), *keys);
+        let shift = match problem.settings.causal_align {
+            Align::BottomRight => keys as i64 - tokens.len() as i64,
+            Align::TopLeft => 0,
+        };
+        flash::row_blocks(problem.kv_heads, tokens.len() * group).map(move |(kv_head, rows)| {
+            let key = |row: usize, offset: i64| {
+                ((row / group) as i64 + shift + offset).clamp(0, keys as i64) as usize
+            };
+            let seen = key(rows.start, -(left as i64))..key(rows.end - 1, right as i64 + 1);
+            let visible = if seen.is_empty() { 0..0 } else { seen };
+            Block { sequence, tokens: tokens.clone(), keys, kv_head, rows, visible }
+        })
+    };
+    problem.sequences.iter().enumerate().flat_map(of_sequence).collect()
+}
+
+fn queries(planner: &mut Planner, problem: &Problem) -> Tensor {
+    let q = planner.tensor(problem.q);
+    if problem.settings.q_qdq == Qdq::None {
+        return q;
+    }
+    let quantized = planner.temporary(DType::F32, &q.shape);
+    let amax = quantize::global_amax(planner, &q, problem.settings.q_amax);
+    let args = args! {
+        amax,
+        x: q.flat(),
+        y: quantized.flat(),
+        block_size: BLOCK,
+        length: problem.head_size,
+        inner: 1_u32,
+    };
+    planner.items("nvfp4_qdq", problem.q.view.rows() * problem.head_size.div_ceil(BLOCK), args);
+    quantized
+}
+
+fn keys(planner: &mut Planner, problem: &Problem) -> Value {
+    let (k, settings) = (planner.tensor(problem.k), &problem.settings);
+    match settings.k_qdq {
+        Qdq::None => stored(planner, problem, k),
+        Qdq::Nvfp4 => quantized(planner, problem, k, settings.k_amax, false),
+    }
+}
+
+fn values(planner: &mut Planner, problem: &Problem) -> Value {
+    let (v, settings) = (planner.tensor(problem.v), &problem.settings);
+    match settings.v_qdq {
+        Qdq::None => stored(planner, problem, v),
+        Qdq::Nvfp4 => quantized(planner, problem, v, settings.v_amax, true),
+    }
+}
+
+fn stored(planner: &Planner, problem: &Problem, rows: Tensor) -> Value {
+    match problem.pages {
+        Some(pages) => cache_write::paged(planner, rows, pages),
+        None => packed(rows, planner.input("cu_seqlens_k")),
+    }
+}
+
+fn packed(rows: Tensor, starts: Option<Tensor>) -> Value {
+    args! { pages: rows.repeated(0), starts, page_size: MAX_COUNT }
+}
+
+/// A packed copy of K or V after NVFP4.
+fn quantized(
+    planner: &mut Planner,
+    problem: &Problem,
+    rows: Tensor,
+    amax: f64,
+    is_across_keys: bool,
+) -> Value {
+    let (mut starts, mut runs, mut total) = (Vec::new(), Vec::new(), 0);
+    for (number, sequence) in problem.sequences.iter().enumerate() {
+        let finished = if is_across_keys { problem.first_raw_key(sequence) } else { 0 };
+        runs.extend((0..sequence.keys).step_by(BLOCK).map(|first| Run {
+            sequence: number,
+            keys: first..sequence.keys.min(first + BLOCK),
+            is_copied: first < finished,
+        }));
+        starts.push([total]);
+        total += sequence.keys;
+    }
+    let (heads, width) = (problem.kv_heads, rows.shape[rows.shape.len() - 1]);
+    let copy = planner.temporary(rows.dtype, &[total, heads, width]);
+    let quantized = packed(copy, Some(planner.table(&starts)));
+    let args = args! { stored: stored(planner, problem, rows), quantized, amax, is_across_keys };
+    cache_write::quantize_runs(planner, &runs, [heads, width], args);
+    quantized
+}
+
+fn attend_lossily(
+    planner: &mut Planner,
+    problem: &Problem,
+    flash: &Flash,
+    dense: Value,
+    results: &Value,
+) -> Result<()> {
+    let settings = &problem.settings;
+    let Settings { kv_tile, kv_splits, q_tile, sparsity_n, sparsity_m, p_amax, .. } = *settings;
+    if settings.p_qdq == PQdq::Nvfp4 && !kv_tile.is_multiple_of(BLOCK) {
+        unsupported!("`kv_tile` {kv_tile} is no multiple of {BLOCK}");
+    }
+    let most_keys = problem.sequences.iter().map(|sequence| sequence.keys).max().unwrap_or(0);
+    let shape = [problem.tokens, problem.q_heads, most_keys.div_ceil(kv_tile)];
+    let tops = settings.follows_schedule().then(|| planner.temporary(DType::I32, &shape));
+    let votes = settings.skips().then(|| planner.temporary(DType::I32, &shape));
+    let schedule = args! { tops, votes, kv_tile, q_tile };
+    let args = schedule.clone().and(args! {
+        dense, sparsity_n, sparsity_m, p_amax,
+        p_qdq: settings.p_qdq as u32,
+        dense_sink_tokens: settings.dense_sink_tokens.min(MAX_COUNT),
+        dense_recent_tokens: settings.dense_recent_tokens.min(MAX_COUNT),
+    });
+
+    let batches = flash.batches(planner);
+    let survey = args.clone().and(args! { is_survey: true });
+    for batch in batches.iter().filter(|_| settings.follows_schedule()) {
+        flash.walk(planner, batch, "attention_lossy", &survey);
+        let rest = args! {
+            kv_splits,
+            blocks: batch.blocks.clone(),
+            group: flash.group,
+            log_threshold: settings.skips().then(|| settings.skip_softmax_threshold.ln()),
+        };
+        let (groups, work) = (batch.blocks.shape[0], shape[2] * super::ITEM_WORK);
+        planner.groups("attention_schedule", groups, work, schedule.clone().and(rest));
+    }
+    for batch in &batches {
+        flash.walk(planner, batch, "attention_lossy", &args);
+        flash.finish(planner, batch, results);
+    }
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! What the three kinds of attention share: blocks of rows, splits of their keys, and the merge.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use kernproof_reference::DType;
+use kernproof_reference::ops::merge::Problem;
+
+use super::{Planner, SCRATCH_BYTES};
+use crate::wgpu::args::{Tensor, Value, args};
+use crate::wgpu::shader::LANES;
+
+const KEY_ALIGNMENT: usize = 16;
+/// Decode needs splits to fill a GPU.
+const MAX_SPLIT_TILES: usize = 32;
+/// The loop turns that a split may take, which is safely within llvmpipe's 65,535.
+const SPLIT_TURNS: usize = 48_000;
+
+/// Up to 64 rows that share their keys. The query heads of a group are folded into rows.
+pub struct Block {
+    pub sequence: usize,
+    pub tokens: Range<usize>,
+    pub keys: usize,
+    pub kv_head: usize,
+    pub rows: Range<usize>,
+    /// The keys that some row sees.
+    pub visible: Range<usize>,
+}
+
+pub struct Flash {
+    /// By token and head.
+    pub q: Tensor,
+    pub p_type: DType,
+    pub group: usize,
+    pub v_head_size: usize,
+    pub split_keys: usize,
+    pub blocks: Vec<Block>,
+}
+
+/// Blocks whose partial results fit the scratch together.
+pub struct Batch {
+    pub blocks: Tensor,
+    parts: Tensor,
+    partials: Tensor,
+    totals: Tensor,
+}
+
+/// The rows of each block of a sequence, with its KV head.
+pub fn row_blocks(kv_heads: usize, rows: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (0..kv_heads).flat_map(move |kv_head| {
+        (0..rows).step_by(LANES).map(move |first| (kv_head, first..rows.min(first + LANES)))
+    })
+}
+
+/// A tile takes about a loop turn for each channel, and `other_turns` beside the softmax.
+pub fn split_keys(head_size: usize, v_head_size: usize, other_turns: usize) -> usize {
+    LANES * (SPLIT_TURNS / (head_size + v_head_size + 200 + other_turns)).clamp(1, MAX_SPLIT_TILES)
+}
+
+impl Flash {
+    fn splits(&self, Block { visible, .. }: &Block) -> usize {
+        (visible.end - visible.start / KEY_ALIGNMENT * KEY_ALIGNMENT).div_ceil(self.split_keys)
+    }
+
+    pub fn batches(&self, planner: &mut Planner) -> Vec<Batch> {
+        let pitch = self.v_head_size.next_multiple_of(4);
+        let needs = || self.blocks.iter().map(|block| self.splits(block) * block.rows.len());
+        let room = needs().sum::<usize>().min(SCRATCH_BYTES / 4 / (pitch + 2));
+        let room = needs().fold(room, usize::max);
+        let partials = planner.temporary(DType::F32, &[room, pitch]);
+        let totals = planner.temporary(DType::F32, &[room, 2]);
+
+        let (mut batches, mut waiting) = (Vec::new(), self.blocks.iter().zip(needs()).peekable());
+        while waiting.peek().is_some() {
+            let (mut blocks, mut parts, mut used) = (Vec::new(), Vec::new(), 0);
+            while let Some((block, need)) = waiting.next_if(|(_, need)| used + need <= room) {
+                let Block { sequence, tokens, keys, kv_head, rows, visible } = block;
+                let splits = self.splits(block);
+                parts.extend((0..splits).map(|split| [blocks.len(), split]));
+                blocks.push([
+                    *sequence,
+                    tokens.start,
+                    tokens.len(),
+                    *keys,
+                    *kv_head,
+                    rows.start,
+                    rows.len(),
+                    visible.start,
+                    visible.end,
+                    splits,
+                    used,
+                ]);
+                used += need;
+            }
+            let (blocks, parts) = (planner.table(&blocks), planner.table(&parts));
+            batches.push(Batch {
+                blocks,
+                parts,
+                partials: partials.clone(),
+                totals: totals.clone(),
+            });
+        }
+        batches
+    }
+
+    pub fn walk(&self, planner: &mut Planner, batch: &Batch, kernel: &'static str, args: &Value) {
+        let (Self { q, group, v_head_size, split_keys, .. }, head_size) = (self, self.q.shape[2]);
+        let Batch { blocks, parts, partials, totals } = batch;
+        let walk = args! {
+            q, blocks, parts, partials, totals, group, head_size, v_head_size, split_keys,
+            p_format: self.p_type,
+        };
+        let longest = self.blocks.iter().map(|block| block.visible.len()).max().unwrap_or(0);
+        let work = LANES * longest.min(*split_keys) * (head_size + v_head_size);
+        planner.groups(kernel, parts.shape[0], work, args! { walk }.and(args.clone()));
+    }
+
+    /// `results` has the outputs, the sinks and the conventions of `attention_finish.wgsl`.
+    pub fn finish(&self, planner: &mut Planner, batch: &Batch, results: &Value) {
+        let (Self { group, v_head_size, .. }, Batch { blocks, parts, partials, totals }) =
+            (self, batch);
+        let args = args! { blocks, partials, totals, group, v_head_size }.and(results.clone());
+        let groups = blocks.shape[0] * v_head_size.div_ceil(LANES);
+        let work = 16 * LANES * LANES * parts.shape[0].div_ceil(blocks.shape[0]);
+        planner.groups("attention_finish", groups, work, args);
+    }
+
+    pub fn attend(&self, planner: &mut Planner, kernel: &'static str, args: Value, results: Value) {
+        for batch in self.batches(planner) {
+            self.walk(planner, &batch, kernel, &args);
+            self.finish(planner, &batch, &results);
+        }
+    }
+}
+
+/// `merge_attention_states`.
+pub fn merge(planner: &mut Planner) -> Result<()> {
+    let Problem { settings, outs, lses, parts, tokens, heads, head_size } =
+        Problem::bind(planner.params, &planner.inputs)?;
+    let parts_last = |tensor| planner.tensor(tensor).swapped(0, 1).swapped(1, 2);
+    let args = args! {
+        outs: parts_last(outs),
+        lses: parts_last(lses),
+        out: planner.output("out")?,
+        lse: planner.output("lse")?,
+        parts,
+        heads,
+        width: head_size,
+        log_base: settings.lse_base.ln(),
+        lse_factor: settings.lse_base.ln().recip(),
+    };
+    planner.items("merge", tokens * heads * head_size.div_ceil(4), args);
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! Products with weights.
+
+use anyhow::Result;
+use kernproof_reference::DType;
+use kernproof_reference::ops::fp8::gemm::Problem;
+use kernproof_reference::ops::fp8::product::{Arithmetic, Weights};
+
+use super::Planner;
+use crate::wgpu::args::{Tensor, Value, args};
+use crate::wgpu::shader::LANES;
+
+pub fn plan(planner: &mut Planner) -> Result<()> {
+    let Problem { settings, a, weights, bias, tokens, .. } =
+        Problem::bind(planner.params, &planner.inputs)?;
+    let args = args! {
+        a: planner.tensor(a).repeated(1),
+        a_scale: planner.input("a_scale").map(|scale| scale.repeated(1)),
+        bias: planner.input("bias").map(|bias| bias.repeated(0)),
+        y: planner.output("y")?.repeated(1),
+        sum_format: bias.map_or(DType::F32, |_| settings.out_dtype),
+        slots: tokens,
+        choices: 1_u32,
+    };
+    multiply_by_weights(planner, &weights, tokens, args);
+    Ok(())
+}
+
+/// `args` has the operand, the result and the order of so many places.
+pub fn multiply_by_weights(planner: &mut Planner, weights: &Weights, places: usize, args: Value) {
+    let by_expert = |tensor| match planner.tensor(tensor) {
+        matrix if matrix.shape.len() == 2 => matrix.repeated(0),
+        experts => experts,
+    };
+    let scales = args! {
+        w_scale: weights.scale.map(by_expert),
+        block_rows: weights.block[0].min(weights.rows()),
+        block_depth: weights.block[1].min(weights.depth()),
+    };
+    let weight_type = match weights.arithmetic {
+        Arithmetic::W8a16(dtype) => dtype,
+        Arithmetic::Plain | Arithmetic::W8a8 => DType::F32,
+    };
+    let w = by_expert(weights.w);
+    multiply(planner, w, weight_type, places, args.and(scales));
+}
+
+/// `w` is by expert, column and term.
+pub fn multiply(planner: &mut Planner, w: Tensor, weight_type: DType, places: usize, args: Value) {
+    let (columns, depth) = (w.shape[1], w.shape[2]);
+    let args = args! { w, columns, depth, weight_format: weight_type }.and(args);
+    let groups = places.div_ceil(LANES) * columns.div_ceil(LANES);
+    planner.groups("linear", groups, LANES * LANES * depth, args);
+}

@@ -1,0 +1,54 @@
+//! `softmax_pool`.
+
+use anyhow::Result;
+use kernproof_reference::DType;
+use kernproof_reference::ops::sparse::pool::{Problem, Rounding, Stream};
+
+use super::{Planner, inkling_prep};
+use crate::wgpu::args::{Tensor, args};
+
+pub fn plan(planner: &mut Planner) -> Result<()> {
+    let problem = &Problem::bind(planner.params, &planner.inputs)?;
+    pool(planner, problem, &planner.output("out")?);
+    for (stream, ring) in problem.states() {
+        let (tokens, ring, kept) =
+            (planner.tensor(stream.new), planner.tensor(ring), problem.kept());
+        let turn = kept.start.next_multiple_of(ring.shape[0]).min(kept.end);
+        for run in [kept.start..turn, turn..kept.end] {
+            let from = tokens.clone().rows(run.start - problem.tokens().start, run.len());
+            planner.copy(&from, &ring.clone().rows(run.start % ring.shape[0], run.len()));
+        }
+    }
+    Ok(())
+}
+
+pub fn pool(planner: &mut Planner, problem: &Problem, out: &Tensor) {
+    let Problem { ref settings, ratio, width, norm_weight, rope, .. } = *problem;
+    let is_final = norm_weight.is_none() && rope.is_none();
+    let sums = if is_final { out.clone() } else { planner.temporary(DType::F32, &out.shape) };
+    let tensor = |tensor| planner.tensor(tensor);
+    let stream = |stream: Stream| args! { tokens: planner.tensor(stream.new), state: stream.state.map(|state| planner.tensor(state)) };
+    let format = |rounds: bool| if rounds { DType::BF16 } else { DType::F32 };
+    let pooling = args! {
+        ratio, width,
+        values: stream(problem.values),
+        gates: problem.gates.map(stream),
+        bias: problem.bias.map(tensor),
+        out: sums.clone(),
+        term_format: format(settings.rounding == Rounding::Bf16Terms),
+        sum_format: format(settings.rounding != Rounding::None),
+        start_pos: settings.start_pos,
+        span: settings.span(),
+    };
+    let finishing = args! {
+        weight: norm_weight.map(tensor),
+        cosines: rope.map(|[cosines, _]| tensor(cosines)),
+        sines: rope.map(|[_, sines]| tensor(sines)),
+        pairs: rope.map(|[cosines, _]| cosines.view.width()),
+        eps: settings.norm_eps,
+    };
+    planner.items("pool", out.count(), pooling);
+    if !is_final {
+        inkling_prep::normalise(planner, sums.repeated(1), out.clone().repeated(1), finishing);
+    }
+}
