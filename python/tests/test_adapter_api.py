@@ -156,3 +156,15 @@ def test_a_read_past_a_fenced_input_is_a_crash(judge, adapter):
     )
     case = "attention/4q2kv-d64/prefill-5/bf16/fenced/normal"
     assert judge(backend, case).expect(1, "why: fenced: right, but").statuses == ["crash"]
+
+
+def test_an_adapter_on_a_gpu_names_it_and_its_driver(monkeypatch):
+    import torch
+
+    from kernproof import _hardware
+
+    module = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.95.05  Tue\nGCC version: 12.2.0"
+    monkeypatch.setattr(_hardware, "_read", lambda path: module if "nvidia" in path else "")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "X1")
+    described = _hardware.describe(torch.device("cuda"))
+    assert [described[key] for key in ("vendor", "name", "driver")] == ["nvidia", "X1", "580.95.05"]

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -57,6 +58,15 @@ def test_reports_fit_the_schema(repository, judge, adapter):
         jsonschema.validate(record, schema(repository, "report"))
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(records[0] | {"status": "fine"}, schema(repository, "report"))
+
+
+def test_a_qualification_fits_the_schema(repository, command):
+    command("kernproof", "qualify", "cast/e2m1", "--backend", "cpu", "-o", "q").expect(0)
+    summary = json.loads(Path("q/qualification.json").read_text())
+    jsonschema.validate(summary, schema(repository, "qualification"))
+    summary["backends"][0]["operations"]["cast"]["e2m1"]["verdict"] = "fine"
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(summary, schema(repository, "qualification"))
 
 
 def test_lowered_configs_fit_the_schema(repository, command):

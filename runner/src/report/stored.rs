@@ -10,7 +10,9 @@ use serde_json::Value;
 
 use super::journal::partial_of;
 use super::{FORMAT_VERSION, Folder, Plan, Record, Summary};
+use crate::diagnosis::Diagnosis;
 use crate::files;
+use crate::verdict::Verdict;
 
 const MAX_FILE_MIB: u64 = 1024;
 
@@ -50,7 +52,7 @@ impl Stored {
                 }
                 json => {
                     let json = json.context("not JSON; a report has one object a line");
-                    records.push(json.and_then(versioned).with_context(place)?)
+                    records.push(json.and_then(|json| record(&json)).with_context(place)?)
                 }
             }
         }
@@ -92,12 +94,21 @@ pub(super) fn lines(values: impl IntoIterator<Item = impl Serialize>) -> Result<
 
 fn read_summary(path: &Path) -> Result<Summary> {
     let bytes = read_bytes(path)?;
-    let parse = || versioned(serde_json::from_str(&kernproof_cases::decode_text(bytes)?)?);
-    parse().with_context(|| path.display().to_string())
+    let json = || serde_json::from_str(&kernproof_cases::decode_text(bytes)?).context("not JSON");
+    json().and_then(|json| versioned(&json)).with_context(|| path.display().to_string())
+}
+
+/// An error in a flattened part would not name its key, so the parts are then decoded alone.
+fn record(json: &Value) -> Result<Record> {
+    versioned(json).or_else(|cause| {
+        versioned::<Verdict>(json)?;
+        versioned::<Diagnosis>(json)?;
+        Err(cause)
+    })
 }
 
 /// The version comes first: a newer file may fail to parse for no fault of its own.
-fn versioned<T: DeserializeOwned>(json: Value) -> Result<T> {
+fn versioned<T: DeserializeOwned>(json: &Value) -> Result<T> {
     ensure!(json.is_object(), "expected a JSON object");
     if let Some(version) = json["version"].as_u64().filter(|v| *v != u64::from(FORMAT_VERSION)) {
         bail!("`version` is {version}; this kernproof reads {FORMAT_VERSION}");

@@ -1,7 +1,7 @@
 //! A child process that can be timed out, and that never outlives the run.
 
 use std::io::BufReader;
-use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
@@ -108,7 +108,11 @@ impl Process {
         match answer.ok_or(Lost::TimedOut)? {
             Ok(answer) => Ok(answer),
             Err(cause) => Err(Lost::Broke(match self.stop() {
-                Some(status) if !status.success() => format!("the worker died ({status})"),
+                Some(status) if !status.success() => {
+                    // A scheduler signals every process of a job, and this one's may come later.
+                    wait_until(|| !was_ended_from_outside(status) || interrupted());
+                    format!("the worker died ({status})")
+                }
                 _ => format!("the worker broke the protocol: {cause:#}"),
             })),
         }
@@ -120,7 +124,7 @@ impl Process {
     }
 
     /// Closes the input, waits a moment, and kills. Returns the status if it exited by itself.
-    pub fn stop(&mut self) -> Option<std::process::ExitStatus> {
+    pub fn stop(&mut self) -> Option<ExitStatus> {
         let Pipes { input, output } = self.pipes.take()?;
         drop(input);
         wait_until(|| !matches!(self.child.try_wait(), Ok(None)));
@@ -170,3 +174,16 @@ fn kill_group(id: u32) {
 
 #[cfg(not(unix))]
 fn kill_group(_: u32) {}
+
+#[cfg(unix)]
+fn was_ended_from_outside(status: ExitStatus) -> bool {
+    use rustix::process::Signal;
+    let signal = std::os::unix::process::ExitStatusExt::signal(&status);
+    let signals = [Signal::TERM, Signal::INT, Signal::HUP, Signal::KILL];
+    signals.iter().any(|ending| Some(ending.as_raw()) == signal)
+}
+
+#[cfg(not(unix))]
+fn was_ended_from_outside(_: ExitStatus) -> bool {
+    false
+}

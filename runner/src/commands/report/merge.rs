@@ -77,8 +77,10 @@ fn joint_plan(parts: &[Stored]) -> Result<Option<Plan>> {
     let mut found = BTreeMap::new();
     for part in parts {
         let (path, first_path) = (part.path.display(), first.path.display());
-        let shard = shard_of(part, first)
-            .with_context(|| format!("{path} cannot be joined with {first_path}"))?;
+        let shard = shard_of(part, first).with_context(|| match std::ptr::eq(part, first) {
+            true => path.to_string(),
+            false => format!("{path} cannot be joined with {first_path}"),
+        })?;
         ensure!(
             shard.count == count,
             "{path} is shard {shard}, but {first_path} is one of {count}"
@@ -101,7 +103,9 @@ fn shard_of(part: &Stored, first: &Stored) -> Result<Shard> {
     let tier = |stored: &Stored| stored.qualification.as_ref().map(|summary| summary.tier);
     ensure!(tier(part) == tier(first), "they are not qualifications of one tier");
     if let Some(summary) = &part.qualification {
-        let is_its_own = summary.run.as_ref() == Some(plan);
+        let described: usize =
+            summary.backends.iter().map(|one| one.own(&part.records).count()).sum();
+        let is_its_own = summary.run.as_ref() == Some(plan) && described == part.records.len();
         ensure!(is_its_own, "its results are not those that its qualification.json describes");
     }
     for backend in Summary::of_run(None, &first.records).backends {

@@ -82,6 +82,10 @@ fn a_report_is_read_as_people_save_it(#[case] bytes: Vec<u8>) {
 #[case("PASS attention\n", "b:1: not JSON")]
 #[case(r#"{"version": 2}"#, "b:1: `version` is 2; this kernproof reads 1")]
 #[case(r#"{"id": "a", "op": "cast", "status": "passed"}"#, "did you mean `pass`?")]
+#[case(
+    r#"{"id": "a", "op": "cast", "status": "pass", "outputs": [{"elements": "9"}]}"#,
+    "`outputs[0].elements`"
+)]
 fn a_damaged_report_is_refused(#[case] text: &str, #[case] phrase: &str) {
     let scratch = Scratch::new();
     scratch.file("a", FIRST_RELEASE);

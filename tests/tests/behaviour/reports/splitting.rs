@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use kernproof_tests::{Run, read_lines};
 
@@ -29,6 +30,10 @@ fn four_merged_shards_give_the_verdicts_of_one_run() {
     assert_same_as_unbroken(&scratch, "merged");
     scratch.report("merge 1 2 4 -o no").finish().expect(2, &["a shard is missing: 3/4"]);
     scratch.report("merge 1 2 3 4 2 -o no").finish().expect(2, &["both shard 2/4"]);
+    let of_another =
+        scratch.text("1/qualification.json").replace(r#""name": "exec"#, r#""name": "x"#);
+    scratch.file("1/qualification.json", of_another);
+    scratch.report("merge 1 2 3 4 -o no").finish().expect(2, &["are not those that"]);
     assert!(!scratch.path("no").exists());
 }
 
@@ -82,6 +87,45 @@ fn a_killed_run_resumes_and_loses_no_finished_case() {
         .expect(1, &["4 of 7 results are kept"]);
     assert!(scratch.text("q/results.jsonl").starts_with(&kept), "a finished case ran again");
     assert_same_as_unbroken(&scratch, "q");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_scheduler_that_ends_the_worker_first_accuses_no_kernel() {
+    let scratch = Scratch::new();
+    let script = r#"echo '{"protocol": 1}'; read -r call; : >called; kill -TERM $$"#;
+    let backend = format!("exec:{}", shell_words::join(["sh", "-c", script]));
+    let mut command = crate::run(&["attention/3q1kv-d8/prefill-3/bf16/normal"], &backend);
+    command.arg("--jsonl=r").current_dir(scratch.path(""));
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    while !scratch.path("called").exists() && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    std::thread::sleep(Duration::from_millis(200));
+    Command::new("sh").args(["-c", "kill -TERM $0", &child.id().to_string()]).finish();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert_eq!(scratch.text("r"), "");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_built_in_worker_does_not_outlive_a_killed_runner() {
+    // The shell stands in for the runner. The worker's input stays open, as if it were not reading.
+    let mut runner = Command::new("sh");
+    runner.args(["-c", r#"exec 3<&0; "$0" worker cpu <&3 & wait"#]);
+    runner
+        .arg(env!("CARGO_BIN_EXE_kernproof-under-test"))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
+    let mut runner = runner.spawn().unwrap();
+    let (_input, output) = (runner.stdin.take(), runner.stdout.take().unwrap());
+    let mut lines = BufReader::new(output).lines();
+    assert!(lines.next().unwrap().unwrap().contains("protocol"));
+    runner.kill().unwrap();
+    runner.wait().unwrap();
+    let (sender, ended) = std::sync::mpsc::channel();
+    std::thread::spawn(move || sender.send(lines.count()));
+    assert_eq!(ended.recv_timeout(Duration::from_secs(20)), Ok(0));
 }
 
 #[cfg(unix)]
