@@ -12,6 +12,8 @@ constexpr int WARP_ROWS = M_TILES * 16, BLOCK_ROWS = WARPS_M * WARP_ROWS;
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_D;
 constexpr int N_TILES = BLOCK_KEYS / 8, D_TILES = DV / WARPS_D / 8;
+// Quantizing is bound by latency, so a second block pays where the registers allow it. 0 is no wish.
+constexpr int RESIDENT = LOSSY && DK <= 128 && BLOCK_KEYS == 32 ? 2 : 0;
 static_assert(BLOCK_KEYS <= THREADS && BLOCK_ROWS <= THREADS, "one thread locates each row and key");
 
 typedef float Scores[M_TILES][N_TILES][4];
@@ -31,7 +33,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host sizes shared memory differently");
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attention(const __grid_constant__ Args args) {
     extern __shared__ __align__(16) char shared_bytes[];
     Shared& shared = *(Shared*)shared_bytes;
     const int thread = threadIdx.x, warp_m = thread / 32 / WARPS_D, warp_d = thread / 32 % WARPS_D;
@@ -66,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
             shared.rows[thread] = work.describe(args, thread);
         }
         if (thread < BLOCK_KEYS) {
-            const Slot slot(args, work, range, start + thread);
+            const Slot slot(args, work, range, start + key_order(thread));
             shared.k_rows[thread] = address(args.k, slot.page, slot.token, kv_head);
             shared.v_rows[thread] = address(args.v, slot.page, slot.token, kv_head);
         }
@@ -81,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
         load_tile<THREADS>(shared.v, shared.v_rows, args.v.dtype, args.v_head_size);
         if (LOSSY && q_global > 0.0f && key == start) quantize_rows<THREADS, true>(shared.q, q_global);
         if (LOSSY && args.k_global > 0.0f) quantize_rows<THREADS, false>(shared.k, args.k_global);
-        const Slot next(args, work, range, key + BLOCK_KEYS + thread % BLOCK_KEYS);
+        const Slot next(args, work, range, key + BLOCK_KEYS + key_order(thread % BLOCK_KEYS));
         const bool within_extent = args.extent && first_position - (key + BLOCK_KEYS - 1) < args.extent;
         if (within_extent && thread < BLOCK_ROWS) {
             prefetch_rel_logits(args, shared.rows[thread], key, BLOCK_KEYS);
@@ -109,8 +111,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
             apply_mask(s, args, rows, key, work.keys.length);
         }
         if (LOSSY) {
-            if (args.sparsity_n && work.queries.length > 1) sparsify(s, args, rows, key);
-            if (__syncthreads_and(softmax.is_faint(s, to_log2, args.log2_skip_threshold))) continue;
+            if (args.sparsity_n && work.queries.length > 1) {
+                args.sparsity_m == 4 ? sparsify<4>(s, args, rows, key) : sparsify<8>(s, args, rows, key);
+            }
+            const bool may_skip = args.log2_skip_threshold > -INFINITY_F32;
+            if (may_skip && __syncthreads_and(softmax.is_faint(s, to_log2, args.log2_skip_threshold))) continue;
             const int first_raw = args.v_cache_quantized ? work.keys.length & -NVFP4_BLOCK : 0;
             if (args.v_global > 0.0f) quantize_columns<THREADS>(shared.v, args.v_global, first_raw - key);
         }

@@ -24,59 +24,74 @@ __device__ inline void quantize_columns(Tile<ROWS, WIDTH>& tile, float global, i
     for (int at = threadIdx.x; at < ROWS / NVFP4_BLOCK * WIDTH; at += THREADS) {
         const int row = at / WIDTH * NVFP4_BLOCK, column = at % WIDTH;
         if (row < first_raw) continue;
-        quantize_block(NVFP4_BLOCK, global, [&](int i) { return widen(tile.at[row + i][column]); },
-                       [&](int i, const Nvfp4Block& block, float x) {
-                           tile.at[row + i][column] = pack(block.dequantized(x), 0.0f);
-                       });
+        const auto value = [&](int i) -> Element& { return tile.at[key_order(row) + key_order(i)][column]; };
+        quantize_block(NVFP4_BLOCK, global, [&](int i) { return widen(value(i)); },
+                       [&](int i, const Nvfp4Block& block, float x) { value(i) = pack(block.dequantized(x), 0.0f); });
     }
     __syncthreads();
 }
 
-// N:M. A group of 4 lies in two neighbouring lanes and a group of 8 in four.
-template <int M, int N>
+// Calls visit(run, row, first) on each run of eight keys that this lane has of a row.
+template <int M, int N, typename Visit>
+__device__ inline void for_each_run(float (&s)[M][N][4], Visit visit) {
+#pragma unroll
+    for (int at = 0; at < M * N / 2; ++at) {
+        const int r = at / (N / 4), n = at % (N / 4) * 4;
+        float run[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) run[i] = s[r / 2][n + i / 2][r % 2 * 2 + i % 2];
+        visit(run, r * 8 + threadIdx.x % 32 / 4, 8 * n + threadIdx.x % 4 * 8);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) s[r / 2][n + i / 2][r % 2 * 2 + i % 2] = run[i];
+    }
+}
+
+// N:M. Of two equal scores, the earlier wins in a group of 4, and neither in a group of 8.
+template <int GROUP, int M, int N>
 __device__ inline void sparsify(float (&s)[M][N][4], const Args& args, const Row* rows, int first_key) {
-    const int lane = threadIdx.x % 32;
-    const bool keeps_ties = args.sparsity_m == 8;
+    for_each_run(s, [&](float (&run)[8], int row, int first) {
+        const int key = first_key + first, distance = rows[row].position - key;
+        int beaten[8] = {};
+        if (key < args.dense_sink_tokens || distance - 7 < args.dense_recent_tokens) {
 #pragma unroll
-    for (int at = 0; at < 2 * M * N; ++at) {
-        const int r = at / N, n = at % N;
-        float* own = &s[r / 2][n][r % 2 * 2];
-        int beaten[2] = {own[1] > own[0], own[0] > own[1] || (!keeps_ties && own[0] == own[1])};
-        for (int partner = 1; partner < args.sparsity_m / 2; ++partner) {
-            const bool wins_ties = !keeps_ties && (lane & partner);
-#pragma unroll
-            for (int theirs = 0; theirs < 2; ++theirs) {
-                const float other = __shfl_xor_sync(~0u, own[theirs], partner);
-                for (int c = 0; c < 2; ++c) beaten[c] += other > own[c] || (wins_ties && other == own[c]);
+            for (int i = 0; i < 8; ++i) {
+                const bool is_recent = unsigned(distance - i) < unsigned(args.dense_recent_tokens);
+                if (key + i < args.dense_sink_tokens || is_recent) beaten[i] = -GROUP;
             }
         }
 #pragma unroll
-        for (int c = 0; c < 2; ++c) {
-            const int key = first_key + n * 8 + lane % 4 * 2 + c;
-            const unsigned distance = rows[r * 8 + lane / 4].position - key;
-            const bool dense = key < args.dense_sink_tokens || distance < unsigned(args.dense_recent_tokens);
-            if (!dense && beaten[c] >= args.sparsity_n) own[c] = -INFINITY_F32;
+        for (int pair = 0; pair < 64; ++pair) {
+            const int early = pair / 8, late = pair % 8;
+            if (early >= late || early / GROUP != late / GROUP) continue;
+            const bool late_wins = run[late] > run[early];
+            beaten[early] += late_wins;
+            beaten[late] += GROUP == 4 ? !late_wins : run[early] > run[late];
         }
-    }
+#pragma unroll
+        for (int i = 0; i < 8; ++i) run[i] = beaten[i] >= args.sparsity_n ? -INFINITY_F32 : run[i];
+    });
 }
 
 // Leaves out the global scale, so that the weights survive their rounding to the element type.
 template <int M, int N>
 __device__ inline void quantize_weights(float (&p)[M][N][4], const Args& args) {
+    if (args.p_is_fp8) {
+        const Divisor by_global(args.p_global, args.p_global);
+        return for_each_run(p, [&](float (&run)[8], int, int) {
 #pragma unroll
-    for (int at = 0; at < M * N; ++at) {
-        const int r = at / (N / 2), n = at % (N / 2) * 2;
-        const auto weight = [&](int i) -> float& { return p[r / 2][n + i / 2][r % 2 * 2 + i % 2]; };
-        if (args.p_is_fp8) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) weight(i) = round_e4m3(weight(i) / args.p_global);
-            continue;
-        }
+            for (float& weight : run) weight = round_e4m3(by_global.divide(weight));
+        });
+    }
+    for_each_run(p, [&](float (&run)[8], int, int) {
         float largest = 0.0f;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) largest = fmaxf(largest, weight(i) = widen(pack(weight(i), 0.0f)));
-        const Nvfp4Block block(quad_max(largest), args.p_global);
+        for (int i = 0; i < 8; i += 2) {
+            const unsigned pair = pack(run[i], run[i + 1]);
+            run[i] = widen(pair), run[i + 1] = widen(pair >> 16);
+            largest = fmaxf(largest, fmaxf(run[i], run[i + 1]));
+        }
+        const Nvfp4Block block(fmaxf(largest, __shfl_xor_sync(~0u, largest, 1)), args.p_global);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) weight(i) = block.unscaled(weight(i));
-    }
+        for (float& weight : run) weight = block.code_of_size(weight) * block.scale;
+    });
 }

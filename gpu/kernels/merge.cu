@@ -1,7 +1,9 @@
 // Merges partial attention results. A block takes one token and head.
+#include "overlap.cuh"
 #include "tensor.cuh"
 
 extern "C" __global__ void merge(const __grid_constant__ Args args) {
+    await_earlier_launch();
     const int head = blockIdx.x % args.heads, source = blockIdx.x / args.heads;
     int token = source;
     if (args.max_queries) {

@@ -5,23 +5,49 @@
 constexpr int NVFP4_BLOCK = 16;
 constexpr float UNIT_AMAX = 6.0f * 448.0f;
 
-// Saturating.
-__device__ inline float round_e4m3(float x) { return decode(encode(fminf(x, 448.0f), E4M3_FORMAT), E4M3_FORMAT); }
-
-// The steps are 0.5 below 2, 1 below 4, and 2 above; `rintf` sends ties to the even code.
-__device__ inline float round_e2m1(float x) {
-    const float size = fminf(fabsf(x), 6.0f), step = size < 2.0f ? 0.5f : size < 4.0f ? 1.0f : 2.0f;
-    return copysignf(rintf(size * (size < 2.0f ? 2.0f : size < 4.0f ? 1.0f : 0.5f)) * step, x);
+// Rounds a size that is not negative to FRACTION_BITS, ties to even, by adding a large power of two.
+template <int FRACTION_BITS>
+__device__ inline float round_size(float size, float least_normal, float largest) {
+    constexpr float SHIFT = 1 << (23 - FRACTION_BITS);
+    size = fminf(size, largest);
+    const float binade = __uint_as_float(__float_as_uint(fmaxf(size, least_normal)) & 0x7F800000);
+    return fmaf(binade, -SHIFT, fmaf(binade, SHIFT, size));
 }
+
+__device__ inline float round_e4m3(float size) { return round_size<3>(size, 0x1p-6f, 448.0f); }
+__device__ inline float round_e2m1_size(float size) { return round_size<1>(size, 1.0f, 6.0f); }
+__device__ inline float round_e2m1(float x) { return copysignf(round_e2m1_size(fabsf(x)), x); }
+
+// IEEE division without its slow path, which every zero would take. The divisor is within 2^10 of
+// `global`, and is scaled so that no step underflows for a quotient that matters. An overflow may give
+// NaN, which `round_size` saturates like infinity. Dividing by 0 gives 0.
+struct Divisor {
+    float lift, lifted, inverse;
+
+    __device__ Divisor(float divisor, float global)
+        : lift(__uint_as_float(0x7F000000 - (__float_as_uint(global) & 0x7F800000))), lifted(divisor * lift) {
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(lifted));
+        inverse = divisor > 0.0f ? fmaf(fmaf(-lifted, inverse, 1.0f), inverse, inverse) : 0.0f;
+    }
+
+    __device__ float divide(float x) const {
+        const float top = __fmul_rn(x, lift), guess = __fmul_rn(top, inverse);
+        return fmaf(fmaf(-guess, lifted, top), inverse, guess);
+    }
+};
 
 struct Nvfp4Block {
     float scale;  // an E4M3 value
     float step;   // times the global scale
+    Divisor by_step;
 
     __device__ Nvfp4Block(float largest, float global)
-        : scale(global > 0.0f ? round_e4m3(largest / (6.0f * global)) : 0.0f), step(scale * global) {}
+        : scale(round_e4m3(Divisor(6.0f * global, global).divide(largest))), step(scale * global),
+          by_step(step, global) {}
 
-    __device__ float code(float x) const { return step == 0.0f ? 0.0f : round_e2m1(x / step); }
+    __device__ float code_of_size(float size) const { return round_e2m1_size(by_step.divide(size)); }
+
+    __device__ float code(float x) const { return copysignf(code_of_size(fabsf(x)), x); }
 
     __device__ float dequantized(float x) const { return code(x) * step; }
 

@@ -8,8 +8,8 @@ constexpr unsigned NO_CANDIDATE = 0x007FFFFF;  // the rank of -inf
 
 // Unsigned order is the order of the scores, and both zeros are one.
 __device__ inline unsigned rank_of(float score) {
-    const unsigned bits = __float_as_uint(score == 0.0f ? 0.0f : score);
-    return bits >> 31 ? ~bits : bits | 1u << 31;
+    const int bits = __float_as_int(__fadd_rn(score, 0.0f));
+    return bits ^ (bits >> 31 | 1u << 31);
 }
 
 struct Threshold {
@@ -28,29 +28,36 @@ struct Tally {
     int shift;
 
     __device__ void add(unsigned rank) const {
-        if ((rank ^ prefix) >> shift < BINS) atomicAdd(&histogram[rank >> shift & (BINS - 1)], 1);
+        const unsigned digit = (rank ^ prefix) >> shift;
+        if (digit < BINS) atomicAdd(&histogram[digit], 1);
     }
 };
 
 // `add_ranks(tally)` adds each rank of this thread.
 template <typename AddRanks>
 __device__ inline Threshold find_threshold(int wanted, AddRanks add_ranks) {
-    __shared__ int histogram[BINS];
+    static_assert(THREADS == 4 * BINS, "a thread clears one bin");
+    __shared__ __align__(16) int histograms[4][BINS];
     __shared__ Threshold found;
+    histograms[threadIdx.x / BINS][threadIdx.x % BINS] = 0;
+    __syncthreads();
     Threshold so_far = {0, wanted};
+#pragma unroll 1
     for (int shift = 24; shift >= 0; shift -= 8) {
-        if (threadIdx.x < BINS) histogram[threadIdx.x] = 0;
-        __syncthreads();
-        add_ranks(Tally{histogram, so_far.rank, shift});
+        add_ranks(Tally{histograms[shift / 8], so_far.rank, shift});
         __syncthreads();
         if (threadIdx.x < 32) {
             // Each lane has eight bins, and the first lane the highest.
-            const int highest = BINS - 1 - 8 * threadIdx.x;
-            int own = 0;
-            for (int i = 0; i < 8; ++i) own += histogram[highest - i];
-            int missing = so_far.ties - (warp_prefix_sum(own) - own);
-            for (int bin = highest; bin > highest - 8 && missing > 0; missing -= histogram[bin--]) {
-                if (histogram[bin] >= missing) found = {so_far.rank | bin << shift, missing};
+            const int lowest = BINS - 8 - 8 * threadIdx.x;
+            const int4* own = (const int4*)&histograms[shift / 8][lowest];
+            const int counts[8] = {own[0].x, own[0].y, own[0].z, own[0].w, own[1].x, own[1].y, own[1].z, own[1].w};
+            int total = 0;
+#pragma unroll
+            for (int count : counts) total += count;
+            int missing = so_far.ties - (warp_prefix_sum(total) - total);
+#pragma unroll
+            for (int i = 7; i >= 0; missing -= counts[i--]) {
+                if (missing > 0 && counts[i] >= missing) found = {so_far.rank | (lowest + i) << shift, missing};
             }
         }
         __syncthreads();

@@ -19,6 +19,10 @@ __device__ inline KeyRange visible_keys(const Args& args, int position, int keys
     return {max(position - args.window_left, 0), min(position + args.window_right + 1, keys)};
 }
 
+// Which key of a tile a column holds, and the reverse. In a lossy build each lane gets runs of eight
+// neighbours, so that it holds whole N:M groups and half a block of P.
+__device__ constexpr int key_order(int at) { return LOSSY ? (at & ~30) | (at >> 2 & 6) | (at & 6) << 2 : at; }
+
 // Calls visit(score, row, key) on each score of this lane. `rows` are its warp's.
 template <int M, int N, typename Visit>
 __device__ inline void for_each_score(float (&s)[M][N][4], const Row* rows, int first_key, Visit visit) {
@@ -28,7 +32,8 @@ __device__ inline void for_each_score(float (&s)[M][N][4], const Row* rows, int 
         const Row row = rows[r * 8 + lane / 4];
 #pragma unroll
         for (int c = 0; c < 2 * N; ++c) {
-            visit(s[r / 2][c / 2][r % 2 * 2 + c % 2], row, first_key + lane % 4 * 2 + c / 2 * 8 + c % 2);
+            const int key = first_key + key_order(lane % 4 * 2) + key_order(c / 2 * 8 + c % 2);
+            visit(s[r / 2][c / 2][r % 2 * 2 + c % 2], row, key);
         }
     }
 }

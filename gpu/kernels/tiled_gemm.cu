@@ -23,7 +23,7 @@ constexpr int FRAGMENTS_N = TILE_N / 16 / WARPS_N, FRAGMENTS_M = TILE_M / 8 / WA
 template <int ROWS, int PITCH, typename RowAt>
 __device__ inline void load_rows(char* tile, int valid, RowAt row_at) {
     constexpr int PIECES = PITCH / 16 - 1;
-#pragma unroll 4
+#pragma unroll 2
     for (int at = threadIdx.x; at < ROWS * PIECES; at += 32 * WARPS) {
         const int row = at / PIECES, first = at % PIECES * 16;
         const char* start = row_at(row);
@@ -37,6 +37,18 @@ __device__ inline void load_rows(char* tile, int valid, RowAt row_at) {
 #pragma unroll 1
             for (int byte = 0; byte < 16; ++byte) to[byte] = byte < bytes ? start[first + byte] : 0;
         }
+    }
+}
+
+// The same for a tile of weights that is whole and aligned. A small batch reads each weight once.
+__device__ inline void load_whole_weights(char* tile, const char* from, long long stride) {
+    constexpr int PIECES = WEIGHT_PITCH / 16 - 1;
+#pragma unroll 8
+    for (int at = threadIdx.x; at < TILE_N * PIECES; at += 32 * WARPS) {
+        const unsigned row = unsigned(at) / PIECES, first = unsigned(at) % PIECES * 16;
+        const unsigned to = shared_address(tile) + row * WEIGHT_PITCH + first;
+        if (TILE_M > 16) copy_async(to, from + row * stride + first, true);
+        else stream_async(to, from + row * stride + first);
     }
 }
 
@@ -111,13 +123,20 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void tiled_gemm(const Args a
     __syncthreads();
 
     const int first_row = tile.n * TILE_N, tiles = (args.depth + TILE_K - 1) / TILE_K;
+    const char* first_weight = address(args.w, expert, first_row);
+    const long long stride = args.w.byte_strides[1];
+    const bool has_whole_rows = first_row + TILE_N <= args.rows && ((long long)first_weight | stride) % 16 == 0;
     const auto start_loading = [&](int number) {
         if (number < tiles) {
             char* stage = stages + number % args.stages * STAGE_BYTES;
             const int k = number * TILE_K;
-            load_rows<TILE_N, WEIGHT_PITCH>(stage, (args.depth - k) * WEIGHT_BYTES, [&](int at) {
-                return first_row + at < args.rows ? address(args.w, expert, first_row + at, k) : nullptr;
-            });
+            if (has_whole_rows && k + TILE_K <= args.depth) {
+                load_whole_weights(stage, first_weight + k * WEIGHT_BYTES, stride);
+            } else {
+                load_rows<TILE_N, WEIGHT_PITCH>(stage, (args.depth - k) * WEIGHT_BYTES, [&](int at) {
+                    return first_row + at < args.rows ? address(args.w, expert, first_row + at, k) : nullptr;
+                });
+            }
             load_rows<TILE_M, TOKEN_PITCH>(
                 stage + TILE_N * WEIGHT_PITCH, (args.depth - k) * TOKEN_BYTES,
                 [&](int at) { return sources[at] >= 0 ? address(args.a, sources[at], k) : nullptr; });

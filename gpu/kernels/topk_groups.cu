@@ -1,5 +1,6 @@
 // Top-k of a long row, in the registers of one block. The k groups with the largest maxima hold k
 // largest scores, so it selects twice: among the maxima, then among the scores of those groups.
+#include "overlap.cuh"
 #include "score_groups.cuh"
 
 constexpr int OWN_GROUPS = MAX_K / THREADS;
@@ -12,23 +13,27 @@ __device__ inline int choose(const unsigned (&ranks)[N], int k, Emit emit) {
 #pragma unroll
         for (int i = 0; i < N; ++i) tally.add(ranks[i]);
     });
-    int2 own = {};
-#pragma unroll
-    for (int i = 0; i < N; ++i) own.x += ranks[i] > threshold.rank, own.y += ranks[i] == threshold.rank;
-    const int2 through = {warp_prefix_sum(own.x), warp_prefix_sum(own.y)};
-    const Places places = place_warps({__shfl_sync(~0u, through.x, 31), __shfl_sync(~0u, through.y, 31)});
-    int above = places.above + through.x - own.x, tied = places.tied + through.y - own.y;
+    // A bit for each rank.
+    unsigned above = 0, tied = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-        if (threshold.admits(ranks[i], tied)) emit(i, above + min(tied, threshold.ties));
-        above += ranks[i] > threshold.rank, tied += ranks[i] == threshold.rank;
+        if (ranks[i] > threshold.rank) above |= 1u << i;
+        if (ranks[i] == threshold.rank) tied |= 1u << i;
+    }
+    const int2 through = {warp_prefix_sum(__popc(above)), warp_prefix_sum(__popc(tied))};
+    const Places places = place_warps({__shfl_sync(~0u, through.x, 31), __shfl_sync(~0u, through.y, 31)});
+    int tied_before = places.tied + through.y - __popc(tied);
+    int place = places.above + through.x - __popc(above) + min(tied_before, threshold.ties);
+    for (unsigned left = above | (tied_before < threshold.ties ? tied : 0); left; left &= left - 1) {
+        const int i = __ffs(left) - 1;
+        if (above >> i & 1 || tied_before++ < threshold.ties) emit(i, place++);
     }
     return places.all_above + threshold.ties;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) topk_groups(const __grid_constant__ Args args) {
     __shared__ int chosen_groups[MAX_K], chosen_columns[MAX_K];
-    __shared__ float chosen_scores[MAX_K];
+    await_earlier_launch();
     const int row = blockIdx.x;
     const Span visible = visible_columns(args.window, row);
 
@@ -42,25 +47,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) topk_groups(const __grid_c
         choose(maxima, args.k, [&](int i, int place) { chosen_groups[place] = threadIdx.x * OWN_MAXIMA + i; });
     __syncthreads();
 
-    int own[OWN_GROUPS];
     float scores[OWN_GROUPS * GROUP];
     unsigned ranks[OWN_GROUPS * GROUP];
 #pragma unroll
     for (int g = 0; g < OWN_GROUPS; ++g) {
         const int place = threadIdx.x * OWN_GROUPS + g;
-        own[g] = place < groups ? chosen_groups[place] : -1;
-        load_group(scores + g * GROUP, args, row, visible, own[g]);
+        load_group(scores + g * GROUP, args, row, visible, place < groups ? chosen_groups[place] : -1);
     }
 #pragma unroll
     for (int i = 0; i < OWN_GROUPS * GROUP; ++i) ranks[i] = rank_of(scores[i]);
     const int chosen = choose(ranks, args.k, [&](int i, int place) {
-        chosen_columns[place] = own[i / GROUP] * GROUP + i % GROUP, chosen_scores[place] = scores[i];
+        chosen_columns[place] = chosen_groups[threadIdx.x * OWN_GROUPS + i / GROUP] * GROUP + i % GROUP;
     });
     __syncthreads();
 
     for (int place = threadIdx.x; place < args.k; place += THREADS) {
-        store_index(place < chosen ? chosen_columns[place] : -1, args.indices, row, place);
+        const int column = place < chosen ? chosen_columns[place] : -1;
+        store_index(column, args.indices, row, place);
         if (args.values.data)
-            *(float*)address(args.values, row, place) = place < chosen ? chosen_scores[place] : -INFINITY_F32;
+            *(float*)address(args.values, row, place) = column < 0 ? -INFINITY_F32 : load(args.logits, row, column);
     }
 }

@@ -4,15 +4,16 @@ constexpr int BLOCK_ROWS = 16, BLOCK_KEYS = 16;
 #include "hopper/token_stream.cuh"
 #include "work.cuh"
 
-// The padding spreads the keys over the banks.
-constexpr int PITCH = STREAM_HEADS * DK + 8;
+// Rows are not padded: a copy that is not aligned costs more than bank conflicts do.
+constexpr int PITCH = STREAM_HEADS * DK;
 
 struct Shared {
-    TokenStream<2 * STREAM_HEADS * DK, 2 * PITCH, 384 / DK> stream;
+    TokenStream<2 * STREAM_HEADS * DK, 2 * PITCH, 256 / DK> stream;
     Row rows[STREAM_HEADS][BLOCK_ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared memory");
 
+// A dot product may take its dims in any order, so a lane has eight neighbours of each 32.
 __device__ inline void load_queries(unsigned (&q)[DK / 16][4], const Args& args, const Work& work) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -20,12 +21,12 @@ __device__ inline void load_queries(unsigned (&q)[DK / 16][4], const Args& args,
         const auto pairs =
             (const unsigned*)address(args.q, work.queries.start + work.query(args, row), work.head(args, row));
 #pragma unroll
-        for (int d = 0; d < DK / 8; ++d) q[d / 2][d % 2 * 2 + half] = pairs[4 * d + threadIdx.x % 4];
+        for (int d = 0; d < DK / 8; ++d) q[d / 2][d % 2 * 2 + half] = pairs[d / 4 * 16 + threadIdx.x % 4 * 4 + d % 4];
     }
 }
 
 extern "C" __global__ void __launch_bounds__(STREAM_THREADS) hopper_decode(const __grid_constant__ Args args) {
-    extern __shared__ __align__(16) char shared_bytes[];
+    extern __shared__ __align__(128) char shared_bytes[];
     Shared& shared = *(Shared*)shared_bytes;
     const int warp = warp_index(), lane = threadIdx.x % 32;
     const Work work(args, blockIdx.x * STREAM_HEADS + warp % STREAM_HEADS);
@@ -50,14 +51,13 @@ extern "C" __global__ void __launch_bounds__(STREAM_THREADS) hopper_decode(const
     float o[1][DK / 8][4] = {};
     shared.stream.for_each(tiles, [&](int tile, const char* keys) {
         const int key = share.start + tile * BLOCK_KEYS;
-        const unsigned k_at = shared_address(keys) + 2 * ((lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 8);
         float s[1][2][4] = {};
 #pragma unroll
-        for (int d = 0; d < DK / 16; ++d) {
-            unsigned k[4];
-            load_fragments(k, k_at + 32 * d);
-            mma(s[0][0], q[d], k[0], k[1]);
-            mma(s[0][1], q[d], k[2], k[3]);
+        for (int at = 0; at < DK / 16; ++at) {
+            const int n = at % 2, d = at / 2;
+            const uint4 k = ((const uint4*)keys)[(8 * n + lane / 4) * (PITCH / 8) + 4 * d + lane % 4];
+            mma(s[0][n], q[2 * d], k.x, k.y);
+            mma(s[0][n], q[2 * d + 1], k.z, k.w);
         }
         const float to_log2 = apply_biases(s, args, shared.rows[warp], key, args.scale, args.extent > 0);
         if (key < of_last.start || key + BLOCK_KEYS > of_first.end) {

@@ -27,9 +27,9 @@ struct KvStream {
     template <bool CLEANS, typename AllJobs>
     __device__ void feed(const Args& args, const TensorMap& map, AllJobs& jobs) {
         unsigned turn = 0, landed_parities = 0;
-        jobs.for_each([&](const Job& job, int tiles) {
-            for (int tile = 0; tile < tiles; ++tile, ++turn) {
-                const int first = job.key(tile), stage = turn % STAGES;
+        jobs.for_each([&](const Job& job, const Tiles& tiles) {
+            for (int tile = 0; tile < tiles.count; ++tile, ++turn) {
+                const int first = tiles.key(tile), stage = turn % STAGES;
                 const int2 box = locate_box(args, job, first);
                 const bool is_stale = CLEANS && (first < job.stored.start || first + BLOCK_KEYS > job.stored.end);
                 Barrier& full = ring.claim(turn);

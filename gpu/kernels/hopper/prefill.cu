@@ -2,12 +2,14 @@
 //
 // One group of warps produces, and two take 64 rows each. A group forms the softmax of one tile while
 // the tensor cores multiply its previous weights, and the two groups take turns to start products.
-constexpr int OWN_ROWS = 128, BLOCK_ROWS = CLUSTER * OWN_ROWS, STAGES = 2;
+constexpr int OWN_ROWS = 128, BLOCK_ROWS = OWN_ROWS, STAGES = 2;
 
 #include "hopper/kv_stream.cuh"
 #include "hopper/weights.cuh"
 #if REL_LOGITS
 #include "hopper/rel_logits.cuh"
+#else
+struct RelLogits {};
 #endif
 
 struct Shared {
@@ -15,7 +17,8 @@ struct Shared {
     KvStream<DK, STAGES> k;
     KvStream<DV, STAGES> v;
 #if REL_LOGITS
-    StagedRelLogits rel_logits[8];
+    alignas(128) RelBox rel_boxes[8];
+    Barrier rel_arrivals[8];
 #endif
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared memory");
@@ -31,29 +34,30 @@ struct Walk {
     Shared& shared;
     const Args& args;
     const Job& job;
-    const int warp, tiles;
+    const Tiles tiles;
+    const int warp;
+    RelLogits& rel_logits;
     Softmax<1> softmax;
     float o[DV / 8][4] = {};
 
     // The next tile has the turn `turn`.
     __device__ void run(unsigned turn) {
-        unsigned q[DK / 16][4], p[BLOCK_KEYS / 16][4];
+        unsigned p[BLOCK_KEYS / 16][4];
         Scores s;
-        fetch_bias(0);
-#pragma unroll
-        for (int d = 0; d < DK / 16; ++d) {
-            load_fragments(q[d], job.q.piece(16 * warp + threadIdx.x % 16, 2 * d + threadIdx.x % 32 / 16));
-        }
-        start_dots(s[0], q, shared.k.await(turn));
+#if REL_LOGITS
+        rel_logits.begin(job, warp);
+        if (tiles.first_biased == 0) rel_logits.fetch(0);
+#endif
+        start_dots(s[0], job.q, warp / 4 * 64, shared.k.await(turn));
         await_product(s[0]);
         shared.k.release(turn);
         weigh_tile(s, 0);
         round_weights(p, s[0]);
 
-        for (int tile = 1; tile < tiles; ++tile, ++turn) {
+        for (int tile = 1; tile < tiles.count; ++tile, ++turn) {
             const auto& k = shared.k.await(turn + 1);
             await_turn(warp / 4);
-            start_dots(s[0], q, k);
+            start_dots(s[0], job.q, warp / 4 * 64, k);
             start_values(o, p, shared.v.await(turn));
             pass_turn(warp / 4);
             await_product<1>(s[0]);
@@ -79,37 +83,27 @@ struct Walk {
         }
     }
 
-    __device__ bool has_bias(int tile) const {
-        return tile < tiles && job.first_position - (job.key(tile) + BLOCK_KEYS - 1) < args.extent;
-    }
-
-    __device__ void fetch_bias(int tile) {
-#if REL_LOGITS
-        if (has_bias(tile)) shared.rel_logits[warp].fetch(args, job.rows + 16 * warp, job.key(tile));
-#endif
-    }
-
     __device__ Shrink weigh_tile(Scores& s, int tile) {
         float scale = args.scale;
 #if REL_LOGITS
-        if (has_bias(tile)) {
-            shared.rel_logits[warp].add_to(s, scale, job.rows + 16 * warp, job.key(tile));
-            scale = 1.0f;
-        }
+        if (tile >= tiles.first_biased) rel_logits.add_to(s, scale), scale = 1.0f;
+        if (tile + 1 >= tiles.first_biased && tile + 1 < tiles.count) rel_logits.fetch(tile + 1);
 #endif
-        fetch_bias(tile + 1);
-        job.mask(s, args, 16 * warp, job.key(tile));
+        job.mask(s, args, 16 * warp, tiles, tile);
         return weigh(softmax, s, scale * LOG2_E);
     }
 };
 
-extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(384, 1)
     hopper_prefill(const __grid_constant__ Args args, const __grid_constant__ TensorMap k,
-                   const __grid_constant__ TensorMap v) {
+                   const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap rel) {
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *(Shared*)shared_bytes;
     if (threadIdx.x == 0) shared.jobs.init(10), shared.k.init(8), shared.v.init(8);
-    sync_blocks<CLUSTER>();
+#if REL_LOGITS
+    if (threadIdx.x < 8) shared.rel_arrivals[threadIdx.x].init(1);
+#endif
+    sync_blocks();
 
     const int warp = warp_index() - 4;
     if (warp < 0) {
@@ -119,12 +113,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1
         grow_registers<232>();
         if (warp >= 4) pass_turn(1);
         unsigned turn = 0;
-        shared.jobs.for_each([&](const Job& job, int tiles) {
-            Walk walk{shared, args, job, warp, tiles};
-            if (tiles > 0) walk.run(turn);
+#if REL_LOGITS
+        RelLogits rel_logits{rel, shared.rel_boxes[warp], shared.rel_arrivals[warp]};
+#else
+        RelLogits rel_logits;
+#endif
+        shared.jobs.for_each([&](const Job& job, const Tiles& tiles) {
+            Walk walk{shared, args, job, tiles, warp, rel_logits};
+            if (tiles.count > 0) walk.run(turn);
             walk.store();
-            turn += tiles;
+            turn += tiles.count;
         });
     }
-    if (CLUSTER > 1) sync_blocks<CLUSTER>();
 }

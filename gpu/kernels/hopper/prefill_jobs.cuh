@@ -13,22 +13,41 @@ struct Result {
     float log2_sink;
 };
 
+// A job's walk over the keys. Tiles from `first_whole` to before `end_whole` need no mask, and those
+// from `first_biased` on have relative logits.
+struct Tiles {
+    int count;  // -1 ends the jobs
+    int first_key, first_whole, end_whole, first_biased;
+
+    __device__ int key(int tile) const { return first_key + tile * BLOCK_KEYS; }
+
+    __device__ Tiles made_uniform() const {
+        return {uniform(count), uniform(first_key), uniform(first_whole), uniform(end_whole), uniform(first_biased)};
+    }
+};
+
 struct Job {
     SwizzledTile<OWN_ROWS, 2 * DK> q;
     Row rows[OWN_ROWS];
     Result results[OWN_ROWS];
-    int tiles;  // -1 ends the jobs
-    int sequence, kv_head, first_key, first_position;
+    // Of each warp's first row.
+    int2 head_and_token[OWN_ROWS / 16];
+    Tiles tiles;
+    int sequence, kv_head;
     Span keys;
-    // What every row of the job sees, and what any query of the sequence does. Other keys may be NaN.
-    KeyRange unmasked, stored;
-
-    __device__ int key(int tile) const { return first_key + tile * BLOCK_KEYS; }
+    // What any query of the sequence sees. Other keys may be NaN.
+    KeyRange stored;
 
     template <int N>
-    __device__ void mask(float (&s)[1][N][4], const Args& args, int first_row, int first) const {
-        if (first >= unmasked.start && first + BLOCK_KEYS <= unmasked.end) return;
-        apply_mask(s, args, rows + first_row, first, keys.length);
+    __device__ void mask(float (&s)[1][N][4], const Args& args, int first_row, const Tiles& tiles, int tile) const {
+        if (tile >= tiles.first_whole && tile < tiles.end_whole) return;
+        apply_mask(s, args, rows + first_row, tiles.key(tile), keys.length);
+    }
+
+    // The distance, head and token at which a warp's relative logits for the first tile start.
+    __device__ int3 rel_corner(int warp) const {
+        const int nearest = rows[16 * warp].position - (tiles.key(1) - 1);
+        return {nearest & -8, head_and_token[warp].x, head_and_token[warp].y};
     }
 
     // Stores the row's LSE, and returns the factor of its sums.
@@ -43,8 +62,6 @@ struct Job {
 template <int COUNT>
 struct Jobs {
     static constexpr int THREADS = 64;
-    // The relative logits of so many keys are fetched into L2 a job ahead: all of a short window.
-    static constexpr int PREFETCHED_KEYS = 5 * BLOCK_KEYS;
 
     Job jobs[COUNT];
     Ring<COUNT> ring;
@@ -57,8 +74,8 @@ struct Jobs {
             ring.await(turn);
             publish_to_async();
             const Job& job = jobs[turn % COUNT];
-            const int tiles = uniform(job.tiles);
-            if (tiles < 0) return;
+            const Tiles tiles = job.tiles.made_uniform();
+            if (tiles.count < 0) return;
             visit(job, tiles);
             ring.release(turn);
         }
@@ -74,7 +91,7 @@ struct Jobs {
             full.arrive_with_copies();
         });
         Barrier& full = ring.claim(turn);
-        if (threadIdx.x % THREADS == 0) jobs[turn % COUNT].tiles = -1;
+        if (threadIdx.x % THREADS == 0) jobs[turn % COUNT].tiles.count = -1;
         full.arrive();
     }
 
@@ -84,10 +101,11 @@ private:
         const int first_key = args.page_size ? of_first.start / args.box_keys * args.box_keys : of_first.start;
         if (threadIdx.x % THREADS == 0) {
             const int first = work.position(args, 0) - work.query(args, 0);
-            job.tiles = of_first.start < of_last.end ? (of_last.end - first_key - 1) / BLOCK_KEYS + 1 : 0;
+            const auto tiles_before = [&](int key) { return max(key - first_key, 0) / BLOCK_KEYS; };
+            job.tiles = {of_first.start < of_last.end ? tiles_before(of_last.end - 1) + 1 : 0, first_key,
+                         tiles_before(of_last.start + BLOCK_KEYS - 1), tiles_before(of_first.end),
+                         tiles_before(work.position(args, 0) - args.extent + 1)};
             job.sequence = work.sequence, job.kv_head = work.kv_head, job.keys = work.keys;
-            job.first_key = first_key, job.first_position = work.position(args, 0);
-            job.unmasked = {of_last.start, of_first.end};
             job.stored = {visible_keys(args, first, work.keys.length).start,
                           visible_keys(args, first + work.queries.length - 1, work.keys.length).end};
         }
@@ -97,7 +115,7 @@ private:
             const int token = work.queries.start + work.query(args, row), head = work.head(args, row);
             copy_queries(job, own / 32 * 32, address(args.q, token, head), args.head_size);
             job.rows[own] = work.describe(args, row);
-            if (REL_LOGITS) prefetch_rel_logits(job.rows[own], first_key, args.extent);
+            if (own % 16 == 0) job.head_and_token[own / 16] = {head, token};
             const bool exists = work.first_row + row < work.rows(args);
             job.results[own] = {exists ? address(args.out, 0, token, head) : nullptr,
                                 (float*)address(args.lse, 0, token, head), work.log2_sink(args, row)};
@@ -116,11 +134,5 @@ private:
                 copy_async(job.q.piece(first_row + row, piece), from + 16 * piece, 8 * piece < width);
             }
         }
-    }
-
-    __device__ static void prefetch_rel_logits(const Row& row, int first_key, int extent) {
-        const int farthest = row.position - first_key;
-        const int start = max(farthest - PREFETCHED_KEYS, 0) & -8, end = min((farthest + 8) & -8, extent);
-        if (start < end) prefetch_bulk(row.rel_logits + start, 2 * (end - start));
     }
 };

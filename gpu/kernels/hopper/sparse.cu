@@ -48,10 +48,11 @@ __device__ inline void copy_row(Rows& tile, int row, const char* from, int width
 // A lane's part of a row of 512 E4M3 codes, which have an f32 scale for each 128.
 struct Codes {
     static constexpr int PANELS = 8;
-    uint2 codes[PANELS] = {};
-    float4 scales = {};
+    uint2 codes[PANELS];
+    float4 scales;
 
     __device__ void fetch(const char* row, int scales_start) {
+        *this = {};
         if (!row) return;
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) codes[panel] = __ldg((const uint2*)row + 8 * panel + threadIdx.x % 8);
@@ -73,37 +74,46 @@ struct Codes {
     }
 };
 
+// `found` is the row of key lane % 16 among the warp's.
+__device__ inline const char* own_part(const char* found, int i) {
+    return (const char*)__shfl_sync(~0u, (unsigned long long)found, own_row(i) % 16);
+}
+
+// Lists are read two tiles ahead, and codes one.
 __device__ inline void gather(Shared& shared, const Args& args, const Share& share) {
-    const int lane = threadIdx.x % 32, key = threadIdx.x / 32 * 16 + lane % 16;
-    long long slot = share.slot(args, 0, key);
+    const int key = threadIdx.x / 32 * 16 + threadIdx.x % 16;
+    const char* found = locate_if_live(share.cache(args, 0), share.slot(args, 0, key)).codes;
+    long long next_slot = share.slot(args, 1, key);
 #pragma unroll 1
     for (int i = 0; i < 4 && share.tiles > 0; ++i) {
         const int head = share.first_head + own_row(i);
         copy_row(shared.q, own_row(i), head < args.heads ? address(args.q, share.row, head) : nullptr, args.kv.width);
     }
-    for (int tile = 0; tile < share.tiles; ++tile) {
-        const Packed& cache = share.cache(args, tile);
-        const char* found = locate_if_live(cache, slot).codes;
-        const unsigned live = __ballot_sync(~0u, found != nullptr);
-        slot = share.slot(args, tile + 1, key);
-        const char* rows[4];
-        Codes codes[4];
+    Codes codes[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            rows[i] = (const char*)__shfl_sync(~0u, (unsigned long long)found, own_row(i) % 16);
-            if (PACKED) codes[i].fetch(rows[i], cache.scales_start);
-        }
+    for (int i = 0; i < 4 * PACKED; ++i) codes[i].fetch(own_part(found, i), share.cache(args, 0).scales_start);
+
+    for (int tile = 0; tile < share.tiles; ++tile) {
+        const Packed &cache = share.cache(args, tile), &next_cache = share.cache(args, tile + 1);
+        const char* next = locate_if_live(next_cache, next_slot).codes;
+        next_slot = share.slot(args, tile + 2, key);
 
         Barrier& full = shared.ring.claim(tile);
         Rows& stage = shared.kv[tile % 2];
+        const unsigned live = __ballot_sync(~0u, found != nullptr);
+        if (threadIdx.x % 32 == 0) shared.live[tile % 2][threadIdx.x / 32] = live;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            if (PACKED) copy_row<Codes::PANELS>(stage, own_row(i), rows[i] ? rows[i] + cache.rest : nullptr, cache.width);
-            else copy_row(stage, own_row(i), rows[i], cache.width);
+            const char* row = own_part(found, i);
+            if (PACKED) copy_row<Codes::PANELS>(stage, own_row(i), row ? row + cache.rest : nullptr, cache.width);
+            else copy_row(stage, own_row(i), row, cache.width);
         }
+        found = next;
 #pragma unroll
-        for (int i = 0; i < 4 * PACKED; ++i) codes[i].dequantize(stage, own_row(i));
-        if (lane == 0) shared.live[tile % 2][threadIdx.x / 32] = live;
+        for (int i = 0; i < 4 * PACKED; ++i) {
+            codes[i].dequantize(stage, own_row(i));
+            codes[i].fetch(own_part(found, i), next_cache.scales_start);
+        }
         full.arrive_with_copies();
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -158,10 +168,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_sparse(const __g
 
     const int group = warp_index() / 4;
     if (group == 0) {
-        shrink_registers<120>();
+        shrink_registers<136>();
         gather(shared, args, share);
     } else if (group == 1) {
-        grow_registers<208>();
+        grow_registers<192>();
         consume<true>(shared, args, share);
     } else {
         grow_registers<176>();

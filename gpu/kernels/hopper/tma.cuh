@@ -25,14 +25,10 @@ __device__ inline void copy_box(unsigned to, const TensorMap& map, Barrier& arri
 #undef OPERANDS
 }
 
-// Here and below, addresses and sizes are multiples of 16.
+// Addresses and sizes are multiples of 16.
 __device__ inline void copy_bulk(void* to, const char* from, int bytes, Barrier& arrival) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      shared_address(to)),
                  "l"(from), "r"(bytes), "r"(arrival.at())
                  : "memory");
-}
-
-__device__ inline void prefetch_bulk(const void* from, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

@@ -3,19 +3,21 @@
 #pragma once
 #include "hopper/roles.cuh"
 #include "hopper/tma.cuh"
+#include "overlap.cuh"
 
 constexpr int STREAM_HEADS = 4, STREAM_THREADS = 32 * (STREAM_HEADS + 1);
 
 // A stage has 32 rows, one from each lane.
 template <int ROW_BYTES, int PITCH, int STAGES>
 struct TokenStream {
-    alignas(16) char rows[STAGES][32][PITCH];
+    alignas(128) char rows[STAGES][32][PITCH];
     Ring<STAGES> ring;
 
     // The whole block takes part.
     __device__ void init() {
         if (threadIdx.x == 0) ring.init(1, STREAM_HEADS);
         __syncthreads();
+        allow_next_launch();
     }
 
     // `locate(tile)` is where this lane's row lies.

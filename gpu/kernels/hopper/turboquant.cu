@@ -70,7 +70,7 @@ __device__ inline void add_values(float (&o)[WIDTH / 8][4], const unsigned (&p)[
 
 extern "C" __global__ void __launch_bounds__(STREAM_THREADS)
     hopper_turboquant(const __grid_constant__ Args args) {
-    extern __shared__ __align__(16) char shared_bytes[];
+    extern __shared__ __align__(128) char shared_bytes[];
     Stream& stream = *(Stream*)shared_bytes;
     const int warp = warp_index(), lane = threadIdx.x % 32;
     const TurboWork work(args, blockIdx.x * STREAM_HEADS + warp % STREAM_HEADS, ROWS, BLOCK_KEYS);

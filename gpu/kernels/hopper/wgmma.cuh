@@ -57,20 +57,11 @@ __device__ inline void start_dots(float (&c)[N][4], const SwizzledTile<A_ROWS, R
     });
 }
 
-// The same with A in registers.
-template <int N, int STEPS, int ROWS>
-__device__ inline void start_dots(float (&c)[N][4], const unsigned (&a)[STEPS][4],
-                                  const SwizzledTile<ROWS, 32 * STEPS>& b) {
-    const auto b_at = describe(b, 0);
-    start_product<STEPS>(
-        [&](int step) { wgmma<false>(c, a[step], advance(b_at, step_offset<ROWS>(step)), step); });
-}
-
 // o += P V, for 8 D columns of 16-bit V from `panel` on.
 template <int D, int STEPS, int ROW_BYTES>
 __device__ inline void start_values(float (&o)[D][4], const unsigned (&p)[STEPS][4],
                                     const SwizzledTile<16 * STEPS, ROW_BYTES>& v, int panel = 0) {
     const auto v_at = describe(v, 0, panel);
     pin(o);
-    start_product<STEPS>([&](int step) { wgmma<true>(o, p[step], advance(v_at, 16 * 128 * step), true); });
+    start_product<STEPS>([&](int step) { wgmma(o, p[step], advance(v_at, 16 * 128 * step), true); });
 }

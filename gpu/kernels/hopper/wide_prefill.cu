@@ -17,24 +17,24 @@ template <bool LEADS>
 __device__ inline void consume(Shared& shared, const Args& args) {
     const int first_row = warp_index() % 4 * 16, row = first_row + threadIdx.x % 32 / 4;
     unsigned turn = 0, handed = 0;
-    shared.jobs.for_each([&](const Job& job, int tiles) {
+    shared.jobs.for_each([&](const Job& job, const Tiles& tiles) {
         HalfSums o = {};
         float factors[2];
         if constexpr (LEADS) {
             Softmax<1> softmax;
-            for (int tile = 0; tile < tiles; ++tile, ++turn) {
+            for (int tile = 0; tile < tiles.count; ++tile, ++turn) {
                 float s[1][BLOCK_KEYS / 8][4];
                 start_dots(s[0], job.q, 0, shared.k.await(turn));
                 await_product(s[0]);
                 shared.k.release(turn);
-                job.mask(s, args, first_row, job.key(tile));
+                job.mask(s, args, first_row, tiles, tile);
                 lead_tile(o, softmax, s, args.scale, shared.handover, handed++, shared.v, turn);
             }
 #pragma unroll
             for (int half = 0; half < 2; ++half) factors[half] = job.finish(softmax, args, row + 8 * half, half);
             shared.handover.give(handed++, factors);
         } else {
-            for (int tile = 0; tile < tiles; ++tile) follow_tile(o, shared.handover, handed++, shared.v, turn++);
+            for (int tile = 0; tile < tiles.count; ++tile) follow_tile(o, shared.handover, handed++, shared.v, turn++);
             shared.handover.take(handed++, factors);
         }
 #pragma unroll

@@ -2,13 +2,12 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
-use std::ffi::c_void;
 use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute};
-use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaStream, result};
+use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaStream};
 use cudarc::nvrtc::Ptx;
 use kernproof_reference::call::{Call, Graph};
 use kernproof_reference::{Memory, Params, Precision};
@@ -16,7 +15,7 @@ use rayon::prelude::*;
 
 use super::allocation::{Allocation, Scratch, describe};
 use super::ops::{self, Launch};
-use super::tensor_map::TensorMap;
+use super::precompile::Precompiler;
 use super::{Capability, Compiler, Kernel, Sources, Target};
 use crate::{Backend, Hardware};
 
@@ -32,6 +31,9 @@ pub struct Cuda {
     real: Target,
     target: Target,
     compiler: Compiler,
+    /// Patched sources serve few calls, and are not compiled ahead.
+    is_patched: bool,
+    precompiler: Option<Precompiler>,
     functions: HashMap<Kernel, CudaFunction>,
     graphs: HashMap<usize, (CudaGraph, Resident)>,
 }
@@ -95,6 +97,8 @@ impl Cuda {
             real,
             target,
             compiler,
+            is_patched: false,
+            precompiler: None,
             functions: HashMap::new(),
             graphs: HashMap::new(),
         })
@@ -102,7 +106,7 @@ impl Cuda {
 
     /// Builds the kernels from these sources in place of the embedded ones.
     pub fn with_sources(self, sources: Sources) -> Self {
-        Self { compiler: self.compiler.with_sources(sources), ..self }
+        Self { compiler: self.compiler.with_sources(sources), is_patched: true, ..self }
     }
 
     pub fn target(&self) -> Target {
@@ -211,6 +215,9 @@ impl Cuda {
 
     fn load(&mut self, launch: &Launch) -> Result<()> {
         if !self.functions.contains_key(&launch.kernel) {
+            if !self.is_patched && self.precompiler.is_none() {
+                self.precompiler = Some(Precompiler::start(&self.compiler, &self.target));
+            }
             let cubin = self.compiler.cubin(&launch.kernel, self.target.capability)?;
             let module = self.context.load_module(Ptx::from_binary(cubin)).map_err(describe)?;
             let function = module.load_function(launch.kernel.name)?;
@@ -225,24 +232,9 @@ impl Cuda {
     }
 
     fn launch(&self, stream: &CudaStream, launches: &[Launch]) -> Result<()> {
-        for launch in launches.iter().filter(|launch| launch.blocks > 0) {
-            let maps = launch.maps.iter().map(TensorMap::encode).collect::<Result<Vec<_>>>()?;
-            let mut arguments = vec![launch.args.as_ptr().cast_mut().cast()];
-            arguments
-                .extend(maps.iter().map(|map| std::ptr::from_ref(map).cast_mut().cast::<c_void>()));
-            // SAFETY: the arguments were built from the struct that the kernel was compiled with, and
-            // the driver copies them. A wrong kernel can only spoil this worker's own context.
-            let launched = unsafe {
-                result::launch_kernel(
-                    self.functions[&launch.kernel].cu_function(),
-                    (launch.blocks as u32, 1, 1),
-                    (launch.threads as u32, 1, 1),
-                    launch.shared_bytes as u32,
-                    stream.cu_stream(),
-                    &mut arguments,
-                )
-            };
-            launched.map_err(describe).with_context(|| format!("launching {}", launch.kernel))?;
+        for (number, launch) in launches.iter().filter(|launch| launch.blocks > 0).enumerate() {
+            let may_overlap = number > 0 && self.target.is_hopper();
+            launch.start(&self.functions[&launch.kernel], stream, may_overlap)?;
         }
         Ok(())
     }

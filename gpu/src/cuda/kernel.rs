@@ -1,14 +1,13 @@
-//! Assembles kernel sources, and compiles them through a cache on disk.
+//! Assembles kernel sources, and compiles them.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use include_dir::{Dir, File, include_dir};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::args;
+use super::cache::Cache;
 use super::nvrtc::Nvrtc;
 
 static SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
@@ -74,10 +73,11 @@ fn paste(sources: &Sources, file: &str, text: &mut String) -> Result<()> {
     Ok(())
 }
 
+#[derive(Clone)]
 pub struct Compiler {
     nvrtc: Nvrtc,
     sources: Sources,
-    cache: Option<PathBuf>,
+    cache: Cache,
     hasty: bool,
     portable: bool,
 }
@@ -85,12 +85,10 @@ pub struct Compiler {
 impl Compiler {
     /// Caches in `KERNPROOF_CACHE`, or in the user's cache folder.
     pub fn new() -> Result<Self> {
-        let chosen = std::env::var_os("KERNPROOF_CACHE").map(PathBuf::from);
-        let cache = chosen.or_else(|| Some(dirs::cache_dir()?.join("kernproof")));
         Ok(Self {
             nvrtc: Nvrtc::load()?,
             sources: embedded_sources(),
-            cache: cache.map(|folder| folder.join("cuda")),
+            cache: Cache::locate(),
             hasty: false,
             portable: false,
         })
@@ -116,6 +114,19 @@ impl Compiler {
 
     /// Machine code for one compute capability.
     pub fn cubin(&self, kernel: &Kernel, capability: u32) -> Result<Vec<u8>> {
+        let Build { source, options, name } = self.build(kernel, capability)?;
+        self.cache.read_or_make(&name, || {
+            let cubin = self.nvrtc.compile(&source, &options);
+            cubin.with_context(|| format!("compiling {kernel} for sm_{capability}"))
+        })
+    }
+
+    /// Whether the cache lacks the kernel, could keep it, and nobody is compiling it.
+    pub(super) fn is_wanting(&self, kernel: &Kernel, capability: u32) -> bool {
+        self.build(kernel, capability).is_ok_and(|build| self.cache.is_wanting(&build.name))
+    }
+
+    fn build(&self, kernel: &Kernel, capability: u32) -> Result<Build> {
         let source = kernel.source(&self.sources)?;
         // `wgmma` is in the instruction set of 9.0 alone.
         let suffix = if capability == 90 { "a" } else { "" };
@@ -127,29 +138,13 @@ impl Compiler {
         options.extend(self.hasty.then(|| "--Ofast-compile=max".to_owned()));
         let key = xxh3_128(format!("{} {options:?}\n{source}", self.nvrtc.version).as_bytes());
         let name = format!("{}-sm{capability}-{key:032x}.cubin", kernel.name);
-        if let Some(cubin) = self.read_cached(&name) {
-            return Ok(cubin);
-        }
-        let cubin = self.nvrtc.compile(&source, &options);
-        let cubin = cubin.with_context(|| format!("compiling {kernel} for sm_{capability}"))?;
-        // A cache that cannot be written only costs time.
-        let _ = self.write_cached(&name, &cubin);
-        Ok(cubin)
+        Ok(Build { source, options, name })
     }
+}
 
-    /// A file ends with the hash of its code, so a damaged one is compiled again instead of blamed.
-    fn read_cached(&self, name: &str) -> Option<Vec<u8>> {
-        let file = std::fs::read(self.cache.as_ref()?.join(name)).ok()?;
-        let (cubin, hash) = file.split_last_chunk()?;
-        (xxh3_128(cubin).to_le_bytes() == *hash).then(|| cubin.to_vec())
-    }
-
-    fn write_cached(&self, name: &str, cubin: &[u8]) -> Result<()> {
-        let folder = self.cache.as_ref().context("no cache folder")?;
-        std::fs::create_dir_all(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&[cubin, &xxh3_128(cubin).to_le_bytes()].concat())?;
-        file.persist(folder.join(name))?;
-        Ok(())
-    }
+struct Build {
+    source: String,
+    options: Vec<String>,
+    /// In the cache.
+    name: String,
 }

@@ -3,12 +3,16 @@
 #[allow(unsafe_code)]
 mod allocation;
 mod args;
+mod cache;
 #[allow(unsafe_code)]
 mod device;
 mod kernel;
 #[allow(unsafe_code)]
+mod launch;
+#[allow(unsafe_code)]
 mod nvrtc;
 mod ops;
+mod precompile;
 mod target;
 #[allow(unsafe_code)]
 mod tensor_map;
@@ -16,5 +20,5 @@ mod wgmma;
 
 pub use device::{Cuda, gpus};
 pub use kernel::{Compiler, Kernel, Sources, embedded_sources};
-pub use ops::{check_support, choose, kernels};
+pub use ops::{check_support, choose, kernels, workspace_bytes};
 pub use target::{Capability, Target};

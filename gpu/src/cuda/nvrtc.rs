@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use cudarc::nvrtc::{result, sys};
 
 /// Proof that the library is present; without it cudarc would panic.
+#[derive(Clone)]
 pub struct Nvrtc {
     pub version: String,
 }

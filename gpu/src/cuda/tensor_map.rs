@@ -18,6 +18,7 @@ pub struct TensorMap {
     sizes: [u64; 4],
     byte_strides: [u64; 3],
     box_sizes: [u32; 4],
+    swizzle: sys::CUtensorMapSwizzle,
 }
 
 /// An axis beside that of the rows' own elements.
@@ -38,6 +39,7 @@ impl TensorMap {
             sizes: [width as u64, 1, 1, 1],
             byte_strides: [16; 3],
             box_sizes: [(BOX_BYTES / element_bytes) as u32, 1, 1, 1],
+            swizzle: sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
         };
         for (at, axis) in axes.iter().enumerate() {
             (map.sizes[at + 1], map.box_sizes[at + 1]) = (axis.size as u64, axis.in_box as u32);
@@ -52,6 +54,12 @@ impl TensorMap {
                 .iter()
                 .all(|stride| stride % 16 == 0 && (1..1 << 40).contains(stride));
         is_readable.then_some(map)
+    }
+
+    /// The box's rows have so many elements, and land one after the other.
+    pub fn with_plain_rows(mut self, width: usize) -> Self {
+        self.box_sizes[0] = width as u32;
+        Self { swizzle: sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE, ..self }
     }
 
     pub fn encode(&self) -> Result<sys::CUtensorMap> {
@@ -72,7 +80,7 @@ impl TensorMap {
                 self.box_sizes.as_ptr(),
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                self.swizzle,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

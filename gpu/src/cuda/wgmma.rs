@@ -3,7 +3,7 @@
 use kernproof_reference::DType;
 
 /// Overloads of `wgmma` for products of 64 rows and so many columns. With 16-bit operands there is
-/// also one that takes A from registers, and whose B may be transposed.
+/// also one that takes A from registers, and whose B is transposed.
 pub fn declarations(dtype: DType, widths: &[usize]) -> String {
     let distinct = std::collections::BTreeSet::from_iter(widths.iter().copied());
     distinct.into_iter().map(|width| overloads(dtype, width)).collect()
@@ -15,10 +15,10 @@ fn overloads(dtype: DType, width: usize) -> String {
     let results = list(|at| format!("%{at}"));
     let bindings = list(|at| format!(r#""+f"(c[{}][{}])"#, at / 4, at % 4));
     // The inputs are numbered from `adds` on.
-    let [adds, b, a0, a1, a2, a3, transposed] = std::array::from_fn(|at| registers + at);
-    let overload = |head: &str, a_declared: &str, operands: String, a_bound: &str| {
+    let [adds, b, a0, a1, a2, a3] = std::array::from_fn(|at| registers + at);
+    let overload = |a_declared: &str, operands: String, a_bound: &str| {
         format!(
-            r#"{head}__device__ inline void wgmma(float (&c)[{}][4], {a_declared}, unsigned long long b, int adds) {{
+            r#"__device__ inline void wgmma(float (&c)[{}][4], {a_declared}, unsigned long long b, int adds) {{
     asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{adds}, 0; "
                  "wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{dtype}.{dtype} {{{results}}}, {operands}; }}"
                  : {bindings} : "r"(adds), "l"(b), {a_bound});
@@ -29,15 +29,14 @@ fn overloads(dtype: DType, width: usize) -> String {
     };
     let untransposed = if dtype.is_fp8() { "" } else { ", 0, 0" };
     let operands = format!("%{a0}, %{b}, adds, 1, 1{untransposed}");
-    let from_memory = overload("", "unsigned long long a", operands, r#""l"(a)"#);
+    let from_memory = overload("unsigned long long a", operands, r#""l"(a)"#);
     if dtype.is_fp8() {
         return from_memory;
     }
     from_memory
         + &overload(
-            "template <int TRANSPOSED> ",
             "const unsigned (&a)[4]",
-            format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}, %{b}, adds, 1, 1, %{transposed}"),
-            r#""r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(TRANSPOSED)"#,
+            format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}, %{b}, adds, 1, 1, 1"),
+            r#""r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])"#,
         )
 }

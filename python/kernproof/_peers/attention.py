@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .contest import Contenders, Request, normal
 
-# Queries, keys, stages and warps. Each costs a compilation. The first is the default on Hopper.
-FLEX_TILES = [(128, 64, 3, 8), (128, 128, 2, 8), (128, 64, 1, 8), (64, 64, 3, 4), (128, 32, 3, 8)]
+# Queries, keys, stages and warps. Each costs a compilation.
+FLEX_TILES = [(128, 128, 2, 8), (128, 64, 1, 8), (64, 64, 3, 4), (128, 32, 3, 8)]
 # Above head size 256, larger tiles do not fit in shared memory.
 WIDE_FLEX_TILES = [(64, 32, 2, 8), (64, 64, 1, 8), (64, 16, 3, 8), (32, 32, 2, 4)]
 
@@ -96,6 +96,9 @@ def flex(request: Request) -> Contenders:
         scale=call.scale,
         enable_gqa=True,
     )
+    if width <= 256:
+        torch.compiler.reset()
+        yield "its defaults", run
     # Both hold for a causal mask, and neither for a window.
     promises = {"ROWS_GUARANTEED_SAFE": left < 0, "BLOCKS_ARE_CONTIGUOUS": left < 0}
     for m, n, stages, warps in FLEX_TILES if width <= 256 else WIDE_FLEX_TILES:

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use kernproof_cases::{Catalog, Instance, Tier};
 use kernproof_golden::Golden;
 use kernproof_gpu::Unsupported;
-use kernproof_gpu::cuda::{Kernel, Target, check_support, kernels};
+use kernproof_gpu::cuda::{Kernel, Target, check_support, kernels, workspace_bytes};
 use kernproof_reference::Operation;
 use rstest::rstest;
 
@@ -97,6 +97,25 @@ fn full_is_supported_on_every_target_and_launches_every_kernel() {
             compiled.symmetric_difference(&launched).map(ToString::to_string).collect();
         assert!(odd.is_empty(), "{}: {odd:#?}", target.name());
     }
+}
+
+#[rstest]
+#[case("attention/2q1kv-d64/prefill-N/bf16/p-fp4/splits2")]
+#[case("attention/8q4kv-d64/decode-N/bf16/paged16")]
+#[case("sparse_attention/latent-1h/chunk-2ofN/bf16/top100")]
+#[case("indexer_topk/latent-1h/prefill-N/top2")]
+#[case("turboquant_attention/2q1kv-d64/decode-N/bf16/k8v4")]
+fn a_workspace_grows_no_faster_than_the_context(#[case] id: &str) {
+    let catalog = Catalog::load(&[]).unwrap();
+    let [short, long] = ["6000", "12000"].map(|context| {
+        let case = catalog.unlisted(&format!("{}/normal", id.replace('N', context))).unwrap();
+        let Instance { memory, calls } = case.build(0).unwrap();
+        Target::all().map(|target| workspace_bytes(&calls[0], &memory, &target).unwrap())
+    });
+    assert!(
+        short.iter().zip(long).all(|(short, long)| long <= 5 * short / 2),
+        "{short:?} {long:?}"
+    );
 }
 
 #[rstest]

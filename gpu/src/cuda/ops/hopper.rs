@@ -40,13 +40,9 @@ impl Launch {
         (tasks, cluster): (usize, usize),
         target: &Target,
         args: &impl bytemuck::NoUninit,
-        maps: [TensorMap; 2],
+        maps: Vec<TensorMap>,
     ) -> Self {
         let blocks = cluster * tasks.min(target.multiprocessors / cluster);
-        Self {
-            shared_bytes: SHARED_BYTES,
-            maps: maps.into(),
-            ..Self::simple(kernel, blocks, THREADS, args)
-        }
+        Self { shared_bytes: SHARED_BYTES, maps, ..Self::simple(kernel, blocks, THREADS, args) }
     }
 }

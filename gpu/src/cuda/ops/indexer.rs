@@ -189,8 +189,13 @@ impl Logits {
         if let Some(maps) = maps.filter(|_| logits.byte_strides[1] == 4) {
             let tasks = rows.len().div_ceil(2) * columns.div_ceil(TASK_COLUMNS);
             let args = Args { rows: int(rows.len())?, tasks: int(tasks)?, ..args };
-            let launch =
-                Launch::persistent(hopper_kernel(), (tasks, 1), target, &args, maps.into());
+            let launch = Launch::persistent(
+                hopper_kernel(),
+                (tasks, 1),
+                target,
+                &args,
+                vec![maps.0, maps.1],
+            );
             return Ok(Launch { threads: 128 + 2 * TILE_KEYS, ..launch });
         }
         let blocks = rows.len() * columns.div_ceil(BLOCK_COLUMNS);

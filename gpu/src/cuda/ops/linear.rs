@@ -189,7 +189,7 @@ fn hopper_launch(
         (tasks, 2),
         planner.target,
         &args,
-        maps.into(),
+        vec![maps.0, maps.1],
     )))
 }
 

@@ -44,6 +44,8 @@ pub struct Launch {
     pub args: Vec<u8>,
     /// Further arguments.
     pub maps: Vec<TensorMap>,
+    /// The kernel starts with `await_earlier_launch`.
+    pub overlaps: bool,
 }
 
 struct Planner<'a> {
@@ -102,6 +104,17 @@ pub fn choose(
         launches.map(|launches| launches.into_iter().map(|launch| launch.kernel).collect()),
         selections.take(),
     )
+}
+
+/// The bytes of scratch that a call would allocate.
+pub fn workspace_bytes(call: &Call, memory: &Memory, target: &Target) -> Result<usize> {
+    let (addresses, mut total) = (vec![0; memory.buffers().len()], 0);
+    let mut count = |bytes| {
+        total += bytes;
+        Ok(0)
+    };
+    plan(call, memory, target, &addresses, &mut count, &RefCell::default())?;
+    Ok(total)
 }
 
 pub fn require_baseline(target: &Target) -> Result<()> {
@@ -216,7 +229,12 @@ impl Launch {
         threads: usize,
         args: &impl bytemuck::NoUninit,
     ) -> Self {
-        Self { kernel, blocks, threads, shared_bytes: 0, args: args::bytes(args), maps: Vec::new() }
+        let args = args::bytes(args);
+        Self { kernel, blocks, threads, shared_bytes: 0, args, maps: Vec::new(), overlaps: false }
+    }
+
+    fn overlapping(self) -> Self {
+        Self { overlaps: true, ..self }
     }
 }
 

@@ -112,14 +112,16 @@ fn hopper_kernel(dtype: DType, is_packed: bool) -> Kernel {
 fn hopper_choice(planner: &Planner, problem: &Problem, args: &Args) -> Result<Option<Kernel>> {
     let caches = || problem.lists.iter().map(|list| list.cache).zip([args.kv, args.extra_kv]);
     let are_plain = caches().all(|(cache, _)| cache.dtype() == problem.out_type());
-    let are_packed = caches().all(|(cache, rows)| {
-        (rows.coded, rows.group_log2, rows.scale_type) == (512, 7, DType::F32 as i32)
-            && require_aligned("kv", cache.view, 16).is_ok()
-    });
+    // The channels after the codes are bf16, and are copied as they are.
+    let are_packed = problem.out_type() == DType::BF16
+        && caches().all(|(cache, rows)| {
+            (rows.coded, rows.group_log2, rows.scale_type) == (512, 7, DType::F32 as i32)
+                && require_aligned("kv", cache.view, 16).is_ok()
+        });
     let needs = [
         (problem.heads > NARROW.heads(), "more than 16 heads"),
         (!problem.q.dtype().is_fp8() && args.scale > 0.0, "a 16-bit `q` and a positive scale"),
-        (are_plain || are_packed, "16-bit rows, or `v32_fp8` or `glm_fp8` aligned to 16 bytes"),
+        (are_plain || are_packed, "16-bit rows, or bf16 beside aligned `v32_fp8` or `glm_fp8`"),
     ];
     let takes = planner.takes_hopper("sparse attention", &needs)?;
     Ok(takes.then(|| hopper_kernel(problem.out_type(), are_packed)))
@@ -133,8 +135,9 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
     let tilings = [NARROW, Tiling::choose(usize::MAX, target)].into_iter();
     let attend =
         tilings.flat_map(|tiling| [DType::BF16, DType::F16].map(|dtype| tiling.kernel(dtype)));
-    let dtypes = [DType::BF16, DType::F16].into_iter().filter(|_| target.is_hopper());
-    let hopper = dtypes.flat_map(|dtype| [false, true].map(|packed| hopper_kernel(dtype, packed)));
+    let builds = [(DType::BF16, false), (DType::BF16, true), (DType::F16, false)];
+    let builds = builds.into_iter().filter(|_| target.is_hopper());
+    let hopper = builds.map(|(dtype, is_packed)| hopper_kernel(dtype, is_packed));
     attend.chain(hopper).chain([merge_kernel()]).collect()
 }
 

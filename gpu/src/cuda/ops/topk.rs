@@ -135,7 +135,7 @@ impl Narrowing {
                 let args = Args { maxima, groups: int(own_maxima * THREADS)?, ..args };
                 vec![
                     Launch::per_element(maxima_kernel(), rows * own_maxima * THREADS, &args),
-                    Launch::simple(groups_kernel(own_maxima), rows, THREADS, &args),
+                    Launch::simple(groups_kernel(own_maxima), rows, THREADS, &args).overlapping(),
                 ]
             }
             Self::Tiles { tiles, indices, values } => {

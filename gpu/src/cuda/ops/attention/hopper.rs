@@ -8,7 +8,7 @@ use super::tiling::splits_to_fill;
 use super::{Args, Served, with_merge};
 use crate::cuda::args::Tensor;
 use crate::cuda::ops::hopper::{SHARED_BYTES, stream};
-use crate::cuda::ops::{Launch, Planner, int, require_aligned};
+use crate::cuda::ops::{Launch, Planner, int};
 use crate::cuda::tensor_map::{Axis, TensorMap};
 use crate::cuda::{Kernel, wgmma};
 
@@ -16,6 +16,9 @@ const DECODE_HEAD_SIZES: [usize; 2] = [64, 128];
 const DECODE_ROWS: usize = 16;
 /// TMA takes a tile in at most eight boxes.
 const LEAST_BOX_KEYS: usize = 16;
+/// The rows of a warp, and the distances in its box of relative logits.
+const WARP_ROWS: usize = 16;
+const REL_WIDTH: usize = 136;
 
 /// A build of one of the two prefill kernels.
 #[derive(Clone, Copy)]
@@ -62,6 +65,7 @@ impl Prefill {
             ("DK", self.head_sizes.0),
             ("DV", self.head_sizes.1),
             ("REL_LOGITS", usize::from(self.has_rel_logits)),
+            ("REL_WIDTH", REL_WIDTH),
             ("BLOCK_KEYS", self.keys()),
             ("CLUSTER", self.cluster()),
             ("SHARED_BYTES", SHARED_BYTES),
@@ -112,9 +116,7 @@ pub fn prefill(
             keys_map(problem, args.v, problem.v_head_size, box_keys)?,
         ])
     });
-    let has_whole_pieces = problem.rel_logits.is_none_or(|rel| {
-        rel.view.width() % 8 == 0 && require_aligned("rel_logits", rel.view, 8).is_ok()
-    });
+    let rel_map = rel_logits_map(problem, &args);
     let is_plain = args.softcap == 0.0 && problem.alibi_slopes.is_none() && args.scale > 0.0;
     let needs = [
         needs_16_bits(problem),
@@ -124,9 +126,12 @@ pub fn prefill(
         ),
         (is_plain, "a positive scale, and neither a soft cap nor ALiBi"),
         (maps.is_some(), "some keys, in pages of a multiple of 16"),
-        (has_whole_pieces, "relative logits in multiples of 16 bytes"),
+        (
+            rel_map.is_some() || !has_rel_logits,
+            "relative logits in multiples of 16 bytes, for a group that is a power of two",
+        ),
     ];
-    let (true, Some(build), Some(box_keys), Some(maps)) =
+    let (true, Some(build), Some(box_keys), Some([k, v])) =
         (planner.takes_hopper("prefill", &needs)?, build, box_keys, maps)
     else {
         return Ok(None);
@@ -135,6 +140,7 @@ pub fn prefill(
     let tasks = args.tasks(problem);
     let args = Args { tasks: int(tasks)?, box_keys: int(box_keys)?, ..args };
     let kernel = build.kernel(problem.out_type());
+    let maps = if build.is_wide() { vec![k, v] } else { vec![k, v, rel_map.unwrap_or(k)] };
     Ok(Some(vec![Launch::persistent(
         kernel,
         (tasks, build.cluster()),
@@ -142,6 +148,17 @@ pub fn prefill(
         &args,
         maps,
     )]))
+}
+
+/// By distance, head and token. A box has the rows of one warp.
+fn rel_logits_map(problem: &Problem, args: &Args) -> Option<TensorMap> {
+    let heads = problem.group().min(WARP_ROWS);
+    let axes = [
+        Axis { index: 1, size: problem.q_heads, in_box: heads },
+        Axis { index: 0, size: problem.tokens, in_box: WARP_ROWS / heads },
+    ];
+    let map = TensorMap::new(args.rel_logits, 2, args.extent as usize, &axes)?;
+    problem.group().is_power_of_two().then(|| map.with_plain_rows(REL_WIDTH))
 }
 
 /// K or V by dim, token, head and page.
