@@ -31,7 +31,7 @@ fn case_ids() {
             let case = catalog.unlisted(&id).ok()?;
             let _ = (case.tags(), case.hash());
             // Only the cheap ones are built, for the test's sake.
-            (case.cost() < 6000).then(|| drop(case.build(0)));
+            (case.cost() < 21_000).then(|| drop(case.build(0)));
             Some(case.id)
         }));
         let read = read.unwrap_or_else(|_| panic!("on {id:?}"));

@@ -38,6 +38,17 @@ fn four_merged_shards_give_the_verdicts_of_one_run() {
 }
 
 #[test]
+fn cost_follows_the_work_and_not_the_position() {
+    let catalog = kernproof_cases::Catalog::load(&[]).unwrap();
+    let cost = |id: &str| catalog.unlisted(id).unwrap().cost();
+    let [near, far] = [90, 900_000].map(|keys| {
+        ["inkling_qkv_prep", "attention"]
+            .map(|op| cost(&format!("{op}/inkling-global/decode-{keys}/bf16/normal")))
+    });
+    assert!(far[0] == near[0] && far[1] > 100 * near[1], "{near:?} {far:?}");
+}
+
+#[test]
 fn merge_refuses_a_part_of_anything_else() {
     let scratch = Scratch::new();
     scratch.run("--shard 1/2 --jsonl a").finish().expect(0, &[]);
