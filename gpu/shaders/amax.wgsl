@@ -1,4 +1,4 @@
-// The largest magnitude in each cell of a matrix, into zeros. An item is a run of one row of a cell.
+// The largest magnitude in each cell of a matrix, into zeros. An item is a run of a cell's row.
 // uses: flat, items
 
 const RUN = 32u;

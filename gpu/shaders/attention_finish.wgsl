@@ -50,7 +50,8 @@ fn run_group(group: u32) {
         let split = read_total(partial);
         keys.sum += split.sum * softmax_weight(split.top, keys.top);
     }
-    let sink_bits = select(MINUS_INFINITY, read_bits(sub(args.sinks, row.token), row.head), exists(args.sinks));
+    let stored_sink = read_bits(sub(args.sinks, row.token), row.head);
+    let sink_bits = select(MINUS_INFINITY, stored_sink, exists(args.sinks));
     let sink = bounded(sink_bits);
     let top = max(keys.top, sink);
     let share = select(softmax_weight(keys.top, top), 1.0, keys.top == top);

@@ -121,9 +121,9 @@ fn absorb_on_schedule(first_key: u32, columns: u32) {
             format = E2M1;
         }
         for (var at = 0u; at < NVFP4_BLOCK; at++) {
-            let weight = weights[at];
-            let quantized = select(requantize(format, weight, step), weight, args.p_qdq == UNQUANTIZED);
-            set_own_entry(first + at, number(quantized) * factors[at]);
+            let quantized = requantize(format, weights[at], step);
+            let weight = select(quantized, weights[at], args.p_qdq == UNQUANTIZED);
+            set_own_entry(first + at, number(weight) * factors[at]);
         }
     }
 }

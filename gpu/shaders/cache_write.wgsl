@@ -24,7 +24,8 @@ fn run_item(item: u32) {
         return;
     }
     let row = sub2(args.rows, token, head);
-    let cached = sub(sub2(args.cache, u32(slot) / args.page_size, u32(slot) % args.page_size), head);
+    let heads = sub2(args.cache, u32(slot) / args.page_size, u32(slot) % args.page_size);
+    let cached = sub(heads, head);
     let start = item % blocks * NVFP4_BLOCK;
     let end = min(start + NVFP4_BLOCK, args.width);
 

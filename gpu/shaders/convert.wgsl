@@ -14,7 +14,8 @@ struct Args {
 
 fn run_item(item: u32) {
     let code = read_code(element(args.input, item), 0);
-    let x = select(decode(args.input.tensor.format, code), decode_e8m0(code), args.conversion == FROM_E8M0);
+    let decoded = decode(args.input.tensor.format, code);
+    let x = select(decoded, decode_e8m0(code), args.conversion == FROM_E8M0);
     let format = args.output.tensor.format;
     var converted = select(encode(format, x), encode_saturating(format, x), args.saturates != 0);
     converted = select(converted, encode_e8m0(x, args.saturates != 0), args.conversion == TO_E8M0);

@@ -20,7 +20,9 @@ fn run_item(item: u32) {
     let scale = read_code(sub(args.scale, row / args.cell_rows), column / args.cell_columns);
     let by_reciprocal = args.by_reciprocal != 0;
     let quotient = divide(select(x, ONE, by_reciprocal), scale);
-    let scaled = select(select(quotient, multiply(x, quotient), by_reciprocal), 0, magnitude(scale) == 0);
-    let clamped = select(min(magnitude(scaled), args.fp8_max) | (scaled & SIGN), NAN, is_nan(scaled));
+    let ratio = select(quotient, multiply(x, quotient), by_reciprocal);
+    let scaled = select(ratio, 0, magnitude(scale) == 0);
+    let size = min(magnitude(scaled), args.fp8_max);
+    let clamped = select(size | (scaled & SIGN), NAN, is_nan(scaled));
     write_bits(sub(args.q, row), column, rounded(args.format, clamped));
 }

@@ -14,5 +14,6 @@ struct Args {
 fn run_item(cell: u32) {
     let amax = max(min(read_code(element(args.amax, cell), 0), args.amax_limit), args.eps);
     let scale = max(divide(amax, args.fp8_max), args.min_scale);
-    write_code(element(args.scale, cell), 0, select(scale, power_of_two_from(scale), args.is_power_of_two != 0));
+    let stored = select(scale, power_of_two_from(scale), args.is_power_of_two != 0);
+    write_code(element(args.scale, cell), 0, stored);
 }

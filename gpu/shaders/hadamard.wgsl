@@ -1,4 +1,4 @@
-// Multiplies rows by the normalised Hadamard matrix, in butterflies. A workgroup takes a head of a token.
+// Multiplies rows by the normalised Hadamard matrix, in butterflies. A workgroup takes a row.
 // uses: tensor
 
 const MAX_WIDTH = 4096u;

@@ -1,4 +1,4 @@
-// The indexer's logits. A workgroup takes 64 keys of a row, and multiplies them by 64 heads at a time.
+// The indexer's logits. A workgroup takes 64 keys of a row, and 64 heads at a time.
 // uses: page_table, product, window
 
 struct Args {
@@ -42,7 +42,8 @@ fn run_group(group: u32) {
         q_row = sub2(args.q, row, first_head + min(lane, rows - 1));
         multiply_into_tile(rows, args.width);
         for (var head = 0u; head < rows; head++) {
-            sum += read(sub(args.weights, row), first_head + head) * max(tile_entry(head, lane), 0.0);
+            let weight = read(sub(args.weights, row), first_head + head);
+            sum += weight * max(tile_entry(head, lane), 0.0);
         }
     }
 

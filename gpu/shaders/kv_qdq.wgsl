@@ -23,7 +23,8 @@ fn run_item(item: u32) {
     // Each pair is a key of the run and a dim.
     let across = item % padded;
     let is_across_keys = args.is_across_keys != 0;
-    let first = select(vec2u(across % NVFP4_BLOCK, across - across % NVFP4_BLOCK), vec2u(0, across), is_across_keys);
+    let key = across % NVFP4_BLOCK;
+    let first = select(vec2u(key, across - key), vec2u(0, across), is_across_keys);
     let stride = select(vec2u(0, 1), vec2u(1, 0), is_across_keys);
     if first.x >= keys || first.y >= args.width {
         return;

@@ -59,7 +59,8 @@ fn run_group(group: u32) {
         let y = sub2(args.y, token, choice);
         for (var at = 0u; at < min(args.columns - first_column, SIDE); at++) {
             let sum = narrowed(args.sum_format, tile_entry(lane, at));
-            write(y, first_column + at, (sum + read(sub(args.bias, u32(expert)), first_column + at)) * factor);
+            let bias = read(sub(args.bias, u32(expert)), first_column + at);
+            write(y, first_column + at, (sum + bias) * factor);
         }
     }
 }
@@ -77,13 +78,18 @@ fn count_live_rows(is_live: bool) -> u32 {
 
 fn scales_from(scales: Tensor, first: u32) -> vec4f {
     let at = min(first + vec4u(0, 1, 2, 3), vec4u(args.depth - 1)) / args.block_depth;
-    let codes = vec4u(read_code(scales, at.x), read_code(scales, at.y), read_code(scales, at.z), read_code(scales, at.w));
+    let codes = vec4u(
+        read_code(scales, at.x), read_code(scales, at.y),
+        read_code(scales, at.z), read_code(scales, at.w),
+    );
     return select(vec4f(1.0), bitcast<vec4f>(codes), exists(scales));
 }
 
 fn as_weights(x: vec4f) -> vec4f {
     let format = args.weight_format;
-    return vec4f(narrowed(format, x.x), narrowed(format, x.y), narrowed(format, x.z), narrowed(format, x.w));
+    return vec4f(
+        narrowed(format, x.x), narrowed(format, x.y), narrowed(format, x.z), narrowed(format, x.w),
+    );
 }
 
 fn row_quad(first: u32) -> vec4f {
@@ -92,5 +98,6 @@ fn row_quad(first: u32) -> vec4f {
 
 // Four bits of a code times a 16-bit scale are exact in f32, so a weight is rounded once.
 fn column_quad(first: u32) -> vec4f {
-    return as_weights(read_quad(w_row, first, args.depth) * as_weights(scales_from(w_scales, first)));
+    let scales = as_weights(scales_from(w_scales, first));
+    return as_weights(read_quad(w_row, first, args.depth) * scales);
 }

@@ -1,4 +1,4 @@
-// For each row of a list, the entries from its first negative one on, into zeros. An item is an entry.
+// Counts the entries of each row from its first negative one on, into zeros. An item is an entry.
 // uses: items, tensor
 
 struct Args {

@@ -22,7 +22,8 @@ fn run_item(item: u32) {
     let end = min(start + args.cache.group, args.width);
     if start >= args.cache.coded {
         for (var channel = start; channel < end; channel++) {
-            store_bytes(planes.z + 2 * (channel - args.cache.coded), 2, encode(BF16, read_bits(row, channel)));
+            let code = encode(BF16, read_bits(row, channel));
+            store_bytes(planes.z + 2 * (channel - args.cache.coded), 2, code);
         }
         return;
     }
@@ -32,7 +33,8 @@ fn run_item(item: u32) {
         largest = max(largest, magnitude(read_bits(row, channel)));
     }
     let scale = scale_for(largest);
-    let narrow = select(encode(E4M3, scale), encode_e8m0(scale, true), args.cache.scale_kind == E8M0_SCALE);
+    let is_e8m0 = args.cache.scale_kind == E8M0_SCALE;
+    let narrow = select(encode(E4M3, scale), encode_e8m0(scale, true), is_e8m0);
     let size = scale_bytes(args.cache);
     store_bytes(planes.y + item % groups * size, size, select(narrow, scale, size == 4));
 
@@ -41,7 +43,8 @@ fn run_item(item: u32) {
         let x = read_bits(row, channel);
         if args.cache.code_bits == 4 {
             let shift = channel % 2 * 4;
-            store_field(planes.x + channel / 2, 0xFu << shift, encode(E2M1, multiply(x, reciprocal)) << shift);
+            let code = encode(E2M1, multiply(x, reciprocal));
+            store_field(planes.x + channel / 2, 0xFu << shift, code << shift);
         } else {
             store_field(planes.x + channel, 0xFF, encode_saturating(E4M3, divide(x, scale)));
         }

@@ -1,4 +1,4 @@
-// Lists the slots of each expert in order, over outputs that hold padding. A workgroup takes an expert.
+// Lists the slots of each expert in order, over padding. A workgroup takes an expert.
 // uses: flat, lanes
 
 struct Args {

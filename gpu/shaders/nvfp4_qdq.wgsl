@@ -30,7 +30,8 @@ fn run_item(item: u32) {
     let amax = read_code(args.amax, 0);
     let global = global_scale(amax);
     let inverse = divide(bits(UNIT_AMAX), amax);
-    let scale = select(rounded_saturating(E4M3, unrounded_scale(largest, global, inverse)), 0, amax == 0);
+    let unrounded = unrounded_scale(largest, global, inverse);
+    let scale = select(rounded_saturating(E4M3, unrounded), 0, amax == 0);
     write_code(element(args.block_scales, item), 0, scale);
 
     var step = multiply(scale, global);
@@ -43,8 +44,8 @@ fn run_item(item: u32) {
         let x = read_bits(element(args.x, at), 0);
         let scaled = select(divide(x, step), multiply(x, reciprocal), args.recipe >= TORCHAO);
         // 0 times an infinite reciprocal is the code 0.
-        let code = encode(E2M1, scaled);
-        write_bits(element(args.y, at), 0, select(multiply(decode(E2M1, code), step), 0, scale == 0));
+        let y = multiply(rounded(E2M1, scaled), step);
+        write_bits(element(args.y, at), 0, select(y, 0, scale == 0));
     }
 }
 

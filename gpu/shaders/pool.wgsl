@@ -35,7 +35,8 @@ fn channel_at(group: u32, position: u32, dim: u32) -> u32 {
 }
 
 fn logit(position: u32, channel: u32) -> f32 {
-    return member(args.gates, position, channel) + read(sub(args.bias, position % args.ratio), channel);
+    let bias = read(sub(args.bias, position % args.ratio), channel);
+    return member(args.gates, position, channel) + bias;
 }
 
 fn run_item(item: u32) {

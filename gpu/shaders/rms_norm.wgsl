@@ -38,7 +38,8 @@ fn run_group(group: u32) {
         if dim >= unrotated {
             let at = dim - unrotated;
             let partner = weighed(x, unrotated + (at ^ 1), factor) * select(1.0, -1.0, at % 2 == 0);
-            y = y * read(sub(args.cosines, token), at / 2) + partner * read(sub(args.sines, token), at / 2);
+            let cosine = read(sub(args.cosines, token), at / 2);
+            y = y * cosine + partner * read(sub(args.sines, token), at / 2);
         }
         write(sub2(args.out, token, group % args.heads), dim, y);
     }

@@ -18,7 +18,8 @@ fn open_keys(first: u32, end: u32) -> u32 {
 }
 
 fn locate(key: u32) -> Place {
-    return Place(true, open_slot(cached_row(args.cache, block.sequence, key, block.kv_head).address));
+    let slot = cached_row(args.cache, block.sequence, key, block.kv_head);
+    return Place(true, open_slot(slot.address));
 }
 
 fn within_width(quad: vec4f, dim: u32) -> vec4f {
@@ -26,7 +27,8 @@ fn within_width(quad: vec4f, dim: u32) -> vec4f {
 }
 
 fn key_quad(place: Place, dim: u32) -> vec4f {
-    return within_width(bitcast<vec4f>(key_points(place.slot.address, dim)) * place.slot.key_factor, dim);
+    let points = bitcast<vec4f>(key_points(place.slot.address, dim));
+    return within_width(points * place.slot.key_factor, dim);
 }
 
 fn value_quad(place: Place, dim: u32) -> vec4f {

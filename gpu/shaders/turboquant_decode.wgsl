@@ -17,7 +17,8 @@ fn run_item(item: u32) {
         let points = key_points(opened.address, first);
         let codes = value_codes(opened.address, first);
         for (var at = 0u; at < min(args.slot.width - first, 4); at++) {
-            write_bits(sub2(args.key, token, head), first + at, multiply(points[at], bits(opened.key_factor)));
+            let key = multiply(points[at], bits(opened.key_factor));
+            write_bits(sub2(args.key, token, head), first + at, key);
             let value = add(multiply(bits(codes[at]), opened.step), opened.minimum);
             write_bits(sub2(args.value, token, head), first + at, value);
         }

@@ -65,7 +65,8 @@ fn nearest_centroid(x: f32) -> u32 {
     var code = 0u;
     for (var stride = 1u << (args.slot.key_bits - 1); stride > 0; stride /= 2) {
         let next = code + stride;
-        let threshold = (read(args.slot.centroids, next - 1) + read(args.slot.centroids, next)) * 0.5;
+        let below = read(args.slot.centroids, next - 1);
+        let threshold = (below + read(args.slot.centroids, next)) * 0.5;
         code = select(code, next, threshold <= x);
     }
     return code;

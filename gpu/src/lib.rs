@@ -68,7 +68,7 @@ macro_rules! unsupported {
 }
 use unsupported;
 
-/// What both back ends really do, which is stricter than the defaults.
+/// What the back ends really do, which is stricter than the defaults.
 fn strict_precision(call: &Call) -> Precision {
     let mut precision = Precision::default();
     precision.p = call.inputs.get("q").filter(|q| q.dtype.is_fp8()).map(|_| DType::BF16);

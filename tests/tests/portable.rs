@@ -3,10 +3,11 @@
 use anyhow::Result;
 use kernproof_gpu::wgpu::{Wgpu, adapters};
 use kernproof_gpu::{Backend, Unsupported};
-use kernproof_reference::call::Call;
+use kernproof_reference::call::{Call, Views};
 use kernproof_reference::{DType, Memory, Params};
 use kernproof_tests::{Run, kernproof};
 use libtest_mimic::{Arguments, Completion, Trial};
+use serde_json::json;
 
 macro_rules! named {
     ($($test:ident),* $(,)?) => { [$((stringify!($test), $test as fn())),*] };
@@ -17,6 +18,7 @@ fn main() {
     let tests = named![
         every_smoke_case_passes,
         a_call_may_span_several_bindings_and_dispatches,
+        batches_of_scratch_change_no_result,
         a_limit_that_is_exceeded_is_named,
         loops_that_the_driver_cuts_give_no_result,
         a_lost_device_is_an_error,
@@ -71,6 +73,40 @@ fn with_small_bindings() -> Wgpu {
 
 fn a_call_may_span_several_bindings_and_dispatches() {
     select(&mut with_small_bindings(), 50, 1001).unwrap();
+}
+
+fn batches_of_scratch_change_no_result() {
+    let mut backends = [Wgpu::open(None).unwrap(), with_small_bindings()];
+    let lossy = json!({"p_qdq": "fp8", "skip_softmax_threshold": 0.9, "kv_tile": 16, "q_tile": 7});
+    let attention: &[(_, &[usize])] =
+        &[("q", &[200, 3, 16]), ("k", &[200, 1, 16]), ("v", &[200, 1, 16])];
+    let indexer: &[(_, &[usize])] =
+        &[("q", &[30, 2, 16]), ("weights", &[30, 2]), ("k", &[300, 16])];
+    for (op, params, shapes) in
+        [("attention", lossy, attention), ("indexer_topk", json!({"k": 5}), indexer)]
+    {
+        let [whole, batched] = backends.each_mut().map(|backend| {
+            let mut memory = Memory::default();
+            let mut inputs = Views::from_iter(shapes.iter().map(|(name, shape)| {
+                let values = (0..shape.iter().product()).map(|at: usize| ((at * at) as f64).sin());
+                (
+                    name.to_string(),
+                    memory.add_values(DType::BF16, shape, &Vec::from_iter(values)).unwrap(),
+                )
+            }));
+            for name in ["cu_seqlens_q", "cu_seqlens_k"].into_iter().filter(|_| op == "attention") {
+                inputs.insert(
+                    name.into(),
+                    memory.add_values(DType::I32, &[3], &[0.0, 60.0, 200.0]).unwrap(),
+                );
+            }
+            let mut call = Call::new(op, params.as_object().unwrap(), inputs, &memory).unwrap();
+            call.allocate_outputs(&mut memory).unwrap();
+            backend.run(&call, &mut memory).unwrap();
+            Vec::from_iter(call.outputs.values().map(|view| memory.tensor(view).unwrap().to_vec()))
+        });
+        assert!(whole == batched, "{op}");
+    }
 }
 
 fn a_limit_that_is_exceeded_is_named() {

@@ -37,7 +37,8 @@ fn multiply(x: Bits, y: Bits) -> Bits {
     let significand = ((high << 6) + (low >> 18)) | u32((low & 0x3FFFF) != 0);
 
     let larger = max(magnitude(x), magnitude(y));
-    let size = select(pack(a.exponent + b.exponent - 132, significand), INFINITY, !is_finite(larger));
+    let finite = pack(a.exponent + b.exponent - 132, significand);
+    let size = select(finite, INFINITY, !is_finite(larger));
     let is_undefined = is_nan(larger) | (!is_finite(larger) & (significand == 0));
     return select(size | ((x ^ y) & SIGN), NAN, is_undefined);
 }

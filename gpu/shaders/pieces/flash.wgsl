@@ -12,12 +12,11 @@
 struct Walk {
     q: Tensor,
     blocks: Tensor,
-    // The block and the split of each workgroup.
-    parts: Tensor,
     // The weighted sums of V, and for each the top score and the sum of the weights.
     partials: Tensor,
     totals: Tensor,
     p_format: Format,
+    block_count: u32,
     group: u32,
     head_size: u32,
     v_head_size: u32,
@@ -40,9 +39,8 @@ var<private> top: f32;
 var<private> total: f32;
 
 fn run_group(group: u32) {
-    let part = sub(args.walk.parts, group);
-    let split = read_code(part, 1);
-    block = read_block(args.walk.blocks, read_code(part, 0));
+    block = block_of_part(args.walk.blocks, args.walk.block_count, group);
+    let split = group - block.first_part;
     row = own_row(block, args.walk.group);
     top = HIDDEN;
     total = 0.0;

@@ -6,7 +6,7 @@ const E8M0_SCALE = 1u;
 const E4M3_SCALE = 2u;
 
 struct Packed {
-    // Of the codes, the scales and the bf16 channels: row i of a page has them at starts + i * pitches.
+    // Of the codes, the scales and the bf16 channels: row i has them at starts + i * pitches.
     starts: vec3u,
     pitches: vec3u,
     pages: Tensor,
@@ -30,7 +30,8 @@ fn scale_bytes(cache: Packed) -> u32 {
 // Of a coded channel.
 fn scale_at(cache: Packed, planes: vec3u, channel: u32) -> Bits {
     let stored = load_unaligned(planes.y + channel / cache.group * scale_bytes(cache));
-    let narrow = select(decode(E4M3, stored & 0xFF), decode_e8m0(stored & 0xFF), cache.scale_kind == E8M0_SCALE);
+    let code = stored & 0xFF;
+    let narrow = select(decode(E4M3, code), decode_e8m0(code), cache.scale_kind == E8M0_SCALE);
     return select(narrow, stored, cache.scale_kind == F32_SCALE);
 }
 
@@ -46,6 +47,10 @@ fn unscaled_quad(cache: Packed, planes: vec3u, channel: u32) -> vec4u {
         format = E2M1;
     }
     let stored = load_unaligned(planes.x + channel * cache.code_bits / 8);
-    let codes = (vec4u(stored) >> (vec4u(0, 1, 2, 3) * cache.code_bits)) & vec4u(2 * format.sign_bit - 1);
-    return vec4u(decode(format, codes.x), decode(format, codes.y), decode(format, codes.z), decode(format, codes.w));
+    let shifts = vec4u(0, 1, 2, 3) * cache.code_bits;
+    let codes = (vec4u(stored) >> shifts) & vec4u(2 * format.sign_bit - 1);
+    return vec4u(
+        decode(format, codes.x), decode(format, codes.y),
+        decode(format, codes.z), decode(format, codes.w),
+    );
 }

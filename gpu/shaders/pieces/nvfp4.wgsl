@@ -17,7 +17,8 @@ fn block_ratio(largest: Bits, global: Bits) -> Bits {
 // What the code 1 stands for in a block.
 fn nvfp4_step(largest: Bits, amax: Bits) -> Bits {
     let global = global_scale(amax);
-    return select(multiply(rounded_saturating(E4M3, block_ratio(largest, global)), global), 0, amax == 0);
+    let scale = rounded_saturating(E4M3, block_ratio(largest, global));
+    return select(multiply(scale, global), 0, amax == 0);
 }
 
 fn requantize(format: Format, x: Bits, step: Bits) -> Bits {

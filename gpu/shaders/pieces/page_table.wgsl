@@ -31,6 +31,7 @@ fn page_of(table: PageTable, row: u32, position: u32) -> i32 {
 
 fn slot_of(mapping: Mapping, row: u32, position: i32) -> i32 {
     let page = page_of(mapping.table, row, u32(position));
-    let slot = mapping.base + u32(page) * mapping.page_stride + u32(position) % mapping.table.page_size;
+    let offset = u32(position) % mapping.table.page_size;
+    let slot = mapping.base + u32(page) * mapping.page_stride + offset;
     return select(-1, i32(slot), position >= 0 && page >= 0);
 }

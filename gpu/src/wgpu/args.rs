@@ -45,7 +45,7 @@ pub struct Tensor {
 }
 
 impl Value {
-    /// Adds the fields of another value.
+    /// Adds the fields of another value, if it has any.
     pub fn and(self, more: Self) -> Self {
         match (self, more) {
             (Self::Fields(own), Self::Fields(more)) => Self::Fields([own, more].concat()),
@@ -122,6 +122,12 @@ impl Tensor {
     pub fn rows(mut self, first: usize, count: usize) -> Self {
         self.address += first * self.strides[0];
         self.shape[0] = count;
+        self
+    }
+
+    /// With its first row under this index. No lower one may be used.
+    pub fn starting_at(mut self, index: usize) -> Self {
+        self.address = self.address.wrapping_sub(index * self.strides[0]);
         self
     }
 

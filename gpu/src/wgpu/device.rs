@@ -30,6 +30,8 @@ pub struct Wgpu {
 
 pub struct Gpu {
     device: wgpu::Device,
+    core: Arc<wgpu::wgc::device::Device>,
+    limits: wgpu::Limits,
     pub queue: wgpu::Queue,
     /// The first error that wgpu has reported since the last check.
     fault: Arc<Mutex<Option<anyhow::Error>>>,
@@ -58,10 +60,9 @@ impl Wgpu {
         ensure!(count > 0, "no Vulkan, Metal or DX12 adapter was found");
         ensure!(number < count, "there is no adapter {number}: wgpu sees {count}, from 0 on");
         let hardware = adapter::describe(&found[number].get_info());
-        let mut limits = found[number].limits();
-        lower(&mut limits);
-        let gpu = Gpu::open(&found[number], limits)
-            .with_context(|| format!("opening {}", hardware.name))?;
+        let mut gpu =
+            Gpu::open(&found[number]).with_context(|| format!("opening {}", hardware.name))?;
+        lower(&mut gpu.limits);
         Ok(Self { hardware, gpu, kernels: HashMap::new() })
     }
 
@@ -94,8 +95,8 @@ impl Backend for Wgpu {
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {
         self.gpu.check()?;
-        let plan = ops::plan(call, memory)?;
-        let banks = Banks::holding(plan.bytes, &self.gpu.device.limits())?;
+        let plan = ops::plan(call, memory, &self.gpu.limits)?;
+        let banks = Banks::holding(plan.bytes, &self.gpu.limits)?;
         let arguments = plan.launches.iter().map(|launch| self.prepare(launch, banks));
         let arguments = arguments.collect::<Result<Vec<_>>>()?;
 
@@ -127,10 +128,14 @@ impl Backend for Wgpu {
 }
 
 impl Gpu {
-    fn open(adapter: &wgpu::Adapter, required_limits: wgpu::Limits) -> Result<Self> {
+    fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+        let required_limits = adapter.limits();
         let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))?;
-        let gpu = Self { device, queue, fault: Arc::default(), loss: Arc::default() };
+        // wgpu's own `poll` panics when the device is lost, and this one does not.
+        let core = device.as_core().context("the adapter is not a native one")?;
+        let limits = device.limits();
+        let gpu = Self { device, core, limits, queue, fault: Arc::default(), loss: Arc::default() };
         let (fault, loss) = (gpu.fault.clone(), gpu.loss.clone());
         gpu.device.on_uncaptured_error(Arc::new(move |error| {
             let error = match error {
@@ -149,10 +154,9 @@ impl Gpu {
 
     fn check(&self) -> Result<()> {
         let fault = self.fault.lock().unwrap_or_else(PoisonError::into_inner).take();
-        match self.loss.get() {
-            Some(reason) => Err(anyhow!("the device was lost: {reason}")),
-            None => fault.map_or(Ok(()), Err),
-        }
+        let reason = self.loss.get().map_or("no reason was given", String::as_str);
+        ensure!(self.core.is_valid(), "the device was lost: {reason}");
+        fault.map_or(Ok(()), Err)
     }
 
     pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
@@ -172,10 +176,8 @@ impl Gpu {
         record(&mut encoder);
         self.queue.submit([encoder.finish()]);
         self.check()?;
-        // wgpu's own `poll` panics when the device is lost.
-        let device = self.device.as_core().context("the adapter is not a native one")?;
         let timeout = Some(SUBMISSION_TIMEOUT);
-        let waited = device.poll(wgpu::wgt::PollType::Wait { submission_index: None, timeout });
+        let waited = self.core.poll(wgpu::wgt::PollType::Wait { submission_index: None, timeout });
         self.check()?;
         waited.map(drop).context("waiting for the GPU")
     }
@@ -183,7 +185,7 @@ impl Gpu {
     fn compile(&self, name: &str, banks: Banks) -> Result<Kernel> {
         let shader = Shader::new(name, banks)?;
         let (needed, room) =
-            (shader.workgroup_bytes(), self.device.limits().max_compute_workgroup_storage_size);
+            (shader.workgroup_bytes(), self.limits.max_compute_workgroup_storage_size);
         if needed > room {
             unsupported!(
                 "`{name}` shares {needed} bytes, and the adapter's \
@@ -232,7 +234,7 @@ impl Gpu {
             layout: &pipeline.get_bind_group_layout(0),
             entries: &Vec::from_iter((0..).zip([&uniform].into_iter().chain(banks)).map(entry)),
         });
-        let most = self.device.limits().max_compute_workgroups_per_dimension as usize;
+        let most = self.limits.max_compute_workgroups_per_dimension as usize;
         let at_once = (SUBMISSION_WORK / launch.group_work.max(1)).clamp(1, most.max(1));
         for first in (0..launch.groups).step_by(at_once) {
             // `first_group` leads the kernel's `Launch`.

@@ -1,13 +1,15 @@
 //! `attention`. Quantized operands are made first, as copies.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use kernproof_reference::DType;
 use kernproof_reference::nvfp4::{BLOCK, Qdq};
 use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence, Settings};
 
 use super::cache_write::{self, Run};
-use super::flash::{self, Block, Flash};
-use super::{Planner, quantize};
+use super::flash::{self, Batch, Block, Flash};
+use super::{ITEM_WORK, Planner, quantize};
 use crate::unsupported;
 use crate::wgpu::args::{MAX_COUNT, Tensor, Value, args};
 
@@ -29,7 +31,6 @@ pub fn plan(planner: &mut Planner) -> Result<()> {
         group: problem.group(),
         v_head_size: problem.v_head_size,
         split_keys: flash::split_keys(problem.head_size, problem.v_head_size, other_turns),
-        blocks: blocks(problem),
     };
     let (k, v, (left, right)) = (keys(planner, problem), values(planner, problem), reach(settings));
     let dense = args! {
@@ -53,9 +54,15 @@ pub fn plan(planner: &mut Planner) -> Result<()> {
         empty_lse: f32::NEG_INFINITY,
     };
     if changes_weights {
-        return attend_lossily(planner, problem, &flash, dense, &results);
+        return attend_lossily(planner, problem, &flash, dense, results);
     }
-    flash.attend(planner, "attention", args! { dense }, results);
+    flash.attend(
+        planner,
+        "attention",
+        &blocks(problem, 0..problem.tokens),
+        args! { dense },
+        results,
+    );
     Ok(())
 }
 
@@ -68,7 +75,8 @@ fn reach(settings: &Settings) -> (usize, usize) {
     )
 }
 
-fn blocks(problem: &Problem) -> Vec<Block> {
+/// Of some of the call's tokens.
+fn blocks(problem: &Problem, slab: Range<usize>) -> Vec<Block> {
     let ((left, right), group) = (reach(&problem.settings), problem.group());
     let of_sequence = |(sequence, Sequence { queries, keys, .. }): (usize, &Sequence)| {
         let (tokens, keys) = (queries.clone(), *keys);
@@ -76,14 +84,17 @@ fn blocks(problem: &Problem) -> Vec<Block> {
             Align::BottomRight => keys as i64 - tokens.len() as i64,
             Align::TopLeft => 0,
         };
-        flash::row_blocks(problem.kv_heads, tokens.len() * group).map(move |(kv_head, rows)| {
-            let key = |row: usize, offset: i64| {
-                ((row / group) as i64 + shift + offset).clamp(0, keys as i64) as usize
-            };
-            let seen = key(rows.start, -(left as i64))..key(rows.end - 1, right as i64 + 1);
-            let visible = if seen.is_empty() { 0..0 } else { seen };
-            Block { sequence, tokens: tokens.clone(), keys, kv_head, rows, visible }
-        })
+        let row = |token: usize| (token.clamp(tokens.start, tokens.end) - tokens.start) * group;
+        flash::row_blocks(problem.kv_heads, row(slab.start)..row(slab.end)).map(
+            move |(kv_head, rows)| {
+                let key = |row: usize, offset: i64| {
+                    ((row / group) as i64 + shift + offset).clamp(0, keys as i64) as usize
+                };
+                let seen = key(rows.start, -(left as i64))..key(rows.end - 1, right as i64 + 1);
+                let visible = if seen.is_empty() { 0..0 } else { seen };
+                Block { sequence, tokens: tokens.clone(), keys, kv_head, rows, visible }
+            },
+        )
     };
     problem.sequences.iter().enumerate().flat_map(of_sequence).collect()
 }
@@ -166,7 +177,7 @@ fn attend_lossily(
     problem: &Problem,
     flash: &Flash,
     dense: Value,
-    results: &Value,
+    results: Value,
 ) -> Result<()> {
     let settings = &problem.settings;
     let Settings { kv_tile, kv_splits, q_tile, sparsity_n, sparsity_m, p_amax, .. } = *settings;
@@ -174,33 +185,69 @@ fn attend_lossily(
         unsupported!("`kv_tile` {kv_tile} is no multiple of {BLOCK}");
     }
     let most_keys = problem.sequences.iter().map(|sequence| sequence.keys).max().unwrap_or(0);
-    let shape = [problem.tokens, problem.q_heads, most_keys.div_ceil(kv_tile)];
-    let tops = settings.follows_schedule().then(|| planner.temporary(DType::I32, &shape));
-    let votes = settings.skips().then(|| planner.temporary(DType::I32, &shape));
-    let schedule = args! { tops, votes, kv_tile, q_tile };
-    let args = schedule.clone().and(args! {
-        dense, sparsity_n, sparsity_m, p_amax,
+    let args = args! {
+        dense, kv_tile, q_tile, sparsity_n, sparsity_m, p_amax,
         p_qdq: settings.p_qdq as u32,
         dense_sink_tokens: settings.dense_sink_tokens.min(MAX_COUNT),
         dense_recent_tokens: settings.dense_recent_tokens.min(MAX_COUNT),
-    });
-
-    let batches = flash.batches(planner);
-    let survey = args.clone().and(args! { is_survey: true });
-    for batch in batches.iter().filter(|_| settings.follows_schedule()) {
-        flash.walk(planner, batch, "attention_lossy", &survey);
-        let rest = args! {
-            kv_splits,
-            blocks: batch.blocks.clone(),
-            group: flash.group,
-            log_threshold: settings.skips().then(|| settings.skip_softmax_threshold.ln()),
-        };
-        let (groups, work) = (batch.blocks.shape[0], shape[2] * super::ITEM_WORK);
-        planner.groups("attention_schedule", groups, work, schedule.clone().and(rest));
+    };
+    if !settings.follows_schedule() {
+        flash.attend(
+            planner,
+            "attention_lossy",
+            &blocks(problem, 0..problem.tokens),
+            args,
+            results,
+        );
+        return Ok(());
     }
-    for batch in &batches {
-        flash.walk(planner, batch, "attention_lossy", &args);
-        flash.finish(planner, batch, results);
+
+    let tiles = most_keys.div_ceil(kv_tile).max(1);
+    let slabs = slabs(problem, planner.scratch_bytes / 4 / (problem.q_heads * tiles));
+    let shape = [slabs.iter().map(Range::len).max().unwrap_or(0), problem.q_heads, tiles];
+    let tops = planner.temporary(DType::I32, &shape);
+    let votes = settings.skips().then(|| planner.temporary(DType::I32, &shape));
+    let blocks = Vec::from_iter(slabs.iter().map(|slab| blocks(problem, slab.clone())));
+    let scratch = flash.scratch(planner, blocks.iter().flatten());
+    let walk = args! {
+        kv_tile, q_tile, kv_splits,
+        group: flash.group,
+        log_threshold: settings.skips().then(|| settings.skip_softmax_threshold.ln()),
+    };
+    for (slab, blocks) in slabs.iter().zip(&blocks) {
+        if slab.start > 0 {
+            votes.iter().chain([&tops]).for_each(|used| planner.fill(used, 0));
+        }
+        let by_token = |tensor: &Tensor| tensor.clone().starting_at(slab.start);
+        let schedule = args! { tops: by_token(&tops), votes: votes.as_ref().map(by_token) };
+        let (args, walk) = (args.clone().and(schedule.clone()), walk.clone().and(schedule));
+        let batches = flash.batches(planner, &scratch, blocks);
+        for batch @ Batch { blocks, .. } in &batches {
+            flash.walk(
+                planner,
+                batch,
+                "attention_lossy",
+                &args! { is_survey: true }.and(args.clone()),
+            );
+            let walk = args! { blocks }.and(walk.clone());
+            planner.groups("attention_schedule", blocks.shape[0], tiles * ITEM_WORK, walk);
+        }
+        for batch in &batches {
+            flash.walk(planner, batch, "attention_lossy", &args);
+            flash.finish(planner, batch, &results);
+        }
     }
     Ok(())
+}
+
+/// Runs of about so many tokens, which keep the queries that vote together whole.
+fn slabs(problem: &Problem, size: usize) -> Vec<Range<usize>> {
+    let unit = if problem.settings.skips() { problem.settings.q_tile } else { 1 };
+    let after = |start: usize| {
+        let end = problem.tokens.min(start + size.max(unit));
+        let cut = problem.sequences.iter().find(|sequence| sequence.queries.contains(&end));
+        let end = end - cut.map_or(0, |sequence| (end - sequence.queries.start) % unit);
+        (start < end).then_some(start..end)
+    };
+    std::iter::successors(after(0), |slab| after(slab.end)).collect()
 }

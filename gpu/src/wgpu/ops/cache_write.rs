@@ -63,7 +63,8 @@ fn by_token(cache: Tensor, pages: Pages) -> Tensor {
 
 /// A `Cache` that is reached through the call's `block_table`.
 pub fn paged(planner: &Planner, cache: Tensor, pages: Pages) -> Value {
-    args! { pages: by_token(cache, pages), table: planner.input("block_table"), page_size: pages.size }
+    let table = planner.input("block_table");
+    args! { pages: by_token(cache, pages), table, page_size: pages.size }
 }
 
 pub fn quantize_runs(planner: &mut Planner, runs: &[Run], [heads, width]: [usize; 2], args: Value) {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use kernproof_reference::DType;
 use kernproof_reference::ops::merge::Problem;
 
-use super::{Planner, SCRATCH_BYTES};
+use super::Planner;
 use crate::wgpu::args::{Tensor, Value, args};
 use crate::wgpu::shader::LANES;
 
@@ -34,21 +34,31 @@ pub struct Flash {
     pub group: usize,
     pub v_head_size: usize,
     pub split_keys: usize,
-    pub blocks: Vec<Block>,
+}
+
+/// The partial results of one batch after the other.
+#[derive(Clone)]
+pub struct Scratch {
+    partials: Tensor,
+    totals: Tensor,
 }
 
 /// Blocks whose partial results fit the scratch together.
 pub struct Batch {
     pub blocks: Tensor,
-    parts: Tensor,
-    partials: Tensor,
-    totals: Tensor,
+    scratch: Scratch,
+    /// The splits of all blocks, and the most keys in one.
+    parts: usize,
+    longest: usize,
 }
 
 /// The rows of each block of a sequence, with its KV head.
-pub fn row_blocks(kv_heads: usize, rows: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+pub fn row_blocks(
+    kv_heads: usize,
+    rows: Range<usize>,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
     (0..kv_heads).flat_map(move |kv_head| {
-        (0..rows).step_by(LANES).map(move |first| (kv_head, first..rows.min(first + LANES)))
+        rows.clone().step_by(LANES).map(move |first| (kv_head, first..rows.end.min(first + LANES)))
     })
 }
 
@@ -62,22 +72,38 @@ impl Flash {
         (visible.end - visible.start / KEY_ALIGNMENT * KEY_ALIGNMENT).div_ceil(self.split_keys)
     }
 
-    pub fn batches(&self, planner: &mut Planner) -> Vec<Batch> {
-        let pitch = self.v_head_size.next_multiple_of(4);
-        let needs = || self.blocks.iter().map(|block| self.splits(block) * block.rows.len());
-        let room = needs().sum::<usize>().min(SCRATCH_BYTES / 4 / (pitch + 2));
-        let room = needs().fold(room, usize::max);
-        let partials = planner.temporary(DType::F32, &[room, pitch]);
-        let totals = planner.temporary(DType::F32, &[room, 2]);
+    fn partials(&self, block: &Block) -> usize {
+        self.splits(block) * block.rows.len()
+    }
 
-        let (mut batches, mut waiting) = (Vec::new(), self.blocks.iter().zip(needs()).peekable());
+    pub fn scratch<'a>(
+        &self,
+        planner: &mut Planner,
+        blocks: impl Iterator<Item = &'a Block> + Clone,
+    ) -> Scratch {
+        let (pitch, needs) =
+            (self.v_head_size.next_multiple_of(4), blocks.map(|block| self.partials(block)));
+        let room = needs.clone().sum::<usize>().min(planner.scratch_bytes / 4 / (pitch + 2));
+        let room = needs.fold(room, usize::max);
+        let partials = planner.temporary(DType::F32, &[room, pitch]);
+        Scratch { partials, totals: planner.temporary(DType::F32, &[room, 2]) }
+    }
+
+    /// `scratch` was made for these blocks, or for more.
+    pub fn batches(
+        &self,
+        planner: &mut Planner,
+        scratch: &Scratch,
+        blocks: &[Block],
+    ) -> Vec<Batch> {
+        let (mut batches, mut waiting, room) =
+            (Vec::new(), blocks.iter().peekable(), scratch.totals.shape[0]);
         while waiting.peek().is_some() {
-            let (mut blocks, mut parts, mut used) = (Vec::new(), Vec::new(), 0);
-            while let Some((block, need)) = waiting.next_if(|(_, need)| used + need <= room) {
+            let (mut table, mut parts, mut used, mut longest) = (Vec::new(), 0, 0, 0);
+            while let Some(block) = waiting.next_if(|block| used + self.partials(block) <= room) {
                 let Block { sequence, tokens, keys, kv_head, rows, visible } = block;
                 let splits = self.splits(block);
-                parts.extend((0..splits).map(|split| [blocks.len(), split]));
-                blocks.push([
+                table.push([
                     *sequence,
                     tokens.start,
                     tokens.len(),
@@ -89,15 +115,16 @@ impl Flash {
                     visible.end,
                     splits,
                     used,
+                    parts,
                 ]);
-                used += need;
+                (parts, used) = (parts + splits, used + self.partials(block));
+                longest = longest.max(visible.len().min(self.split_keys));
             }
-            let (blocks, parts) = (planner.table(&blocks), planner.table(&parts));
             batches.push(Batch {
-                blocks,
+                blocks: planner.table(&table),
+                scratch: scratch.clone(),
                 parts,
-                partials: partials.clone(),
-                totals: totals.clone(),
+                longest,
             });
         }
         batches
@@ -105,28 +132,36 @@ impl Flash {
 
     pub fn walk(&self, planner: &mut Planner, batch: &Batch, kernel: &'static str, args: &Value) {
         let (Self { q, group, v_head_size, split_keys, .. }, head_size) = (self, self.q.shape[2]);
-        let Batch { blocks, parts, partials, totals } = batch;
+        let Batch { blocks, scratch: Scratch { partials, totals }, parts, longest } = batch;
         let walk = args! {
-            q, blocks, parts, partials, totals, group, head_size, v_head_size, split_keys,
+            q, blocks, partials, totals, group, head_size, v_head_size, split_keys,
+            block_count: blocks.shape[0],
             p_format: self.p_type,
         };
-        let longest = self.blocks.iter().map(|block| block.visible.len()).max().unwrap_or(0);
-        let work = LANES * longest.min(*split_keys) * (head_size + v_head_size);
-        planner.groups(kernel, parts.shape[0], work, args! { walk }.and(args.clone()));
+        let work = LANES * longest * (head_size + v_head_size);
+        planner.groups(kernel, *parts, work, args! { walk }.and(args.clone()));
     }
 
     /// `results` has the outputs, the sinks and the conventions of `attention_finish.wgsl`.
     pub fn finish(&self, planner: &mut Planner, batch: &Batch, results: &Value) {
-        let (Self { group, v_head_size, .. }, Batch { blocks, parts, partials, totals }) =
-            (self, batch);
+        let Self { group, v_head_size, .. } = self;
+        let Batch { blocks, scratch: Scratch { partials, totals }, parts, .. } = batch;
         let args = args! { blocks, partials, totals, group, v_head_size }.and(results.clone());
         let groups = blocks.shape[0] * v_head_size.div_ceil(LANES);
-        let work = 16 * LANES * LANES * parts.shape[0].div_ceil(blocks.shape[0]);
+        let work = 16 * LANES * LANES * parts.div_ceil(blocks.shape[0]);
         planner.groups("attention_finish", groups, work, args);
     }
 
-    pub fn attend(&self, planner: &mut Planner, kernel: &'static str, args: Value, results: Value) {
-        for batch in self.batches(planner) {
+    pub fn attend(
+        &self,
+        planner: &mut Planner,
+        kernel: &'static str,
+        blocks: &[Block],
+        args: Value,
+        results: Value,
+    ) {
+        let scratch = self.scratch(planner, blocks.iter());
+        for batch in self.batches(planner, &scratch, blocks) {
             self.walk(planner, &batch, kernel, &args);
             self.finish(planner, &batch, &results);
         }

@@ -9,7 +9,7 @@ use kernproof_reference::ops::sparse::indexer::{
 use kernproof_reference::ops::sparse::topk::{IndexerTopk, Topk};
 use kernproof_reference::{DType, typed};
 
-use super::{Planner, SCRATCH_BYTES, lists};
+use super::{Planner, lists};
 use crate::wgpu::args::{Tensor, Value, args};
 use crate::wgpu::shader::LANES;
 
@@ -126,7 +126,7 @@ impl<'a> Logits<'a> {
 
     pub fn select(&self, planner: &mut Planner, indices: &Tensor, values: Option<Tensor>) {
         let (rows, columns) = (self.queries.rows, self.window.columns);
-        let batch = (SCRATCH_BYTES / 4 / columns.max(1)).clamp(1, rows.max(1));
+        let batch = (planner.scratch_bytes / 4 / columns.max(1)).clamp(1, rows.max(1));
         let logits = planner.temporary(DType::F32, &[batch, columns]);
         for first in (0..rows).step_by(batch) {
             let count = batch.min(rows - first);

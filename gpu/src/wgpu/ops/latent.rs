@@ -63,7 +63,7 @@ pub fn attend(planner: &mut Planner) -> Result<()> {
     let keys = extra.map_or(entries(main), |extra| first_extra + entries(extra));
 
     let blocks = (0..rows).flat_map(|row| {
-        flash::row_blocks(1, heads).map(move |(kv_head, rows)| Block {
+        flash::row_blocks(1, 0..heads).map(move |(kv_head, rows)| Block {
             sequence: row,
             tokens: row..row + 1,
             keys,
@@ -78,14 +78,11 @@ pub fn attend(planner: &mut Planner) -> Result<()> {
         group: heads,
         v_head_size: settings.v_dim,
         split_keys,
-        blocks: blocks.collect(),
     };
     let stops = settings.negative_index == NegativeIndex::Stop;
-    let args = args! {
-        scale,
-        main: describe(planner, main, stops),
-        extra: args! { first_key: first_extra }.and(extra.map(|list| describe(planner, list, stops)).into()),
-    };
+    let main = describe(planner, main, stops);
+    let extra = extra.map(|list| describe(planner, list, stops));
+    let args = args! { scale, main, extra: args! { first_key: first_extra }.and(extra.into()) };
     let results = args! {
         sinks: planner.input("sink").map(|sink| sink.repeated(0)),
         out: planner.output("out")?,
@@ -96,7 +93,7 @@ pub fn attend(planner: &mut Planner) -> Result<()> {
         lse_includes_sink: settings.lse_includes_sink,
         empty_lse: settings.empty_lse.value(),
     };
-    flash.attend(planner, "sparse_attention", args, results);
+    flash.attend(planner, "sparse_attention", &Vec::from_iter(blocks), args, results);
     Ok(())
 }
 

@@ -21,10 +21,9 @@ use super::args::{Tensor, Value, args};
 use super::shader::LANES;
 use crate::unsupported;
 
-/// Of each buffer in the arena. The first so many bytes are the kernels' status.
+/// Of each buffer in the arena. Before the first lies the status word of `entry.wgsl`.
 const ALIGNMENT: usize = 256;
-/// Work whose scratch would be larger runs in batches.
-const SCRATCH_BYTES: usize = 16 << 20;
+const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 /// What an item is taken to cost, in multiply-adds.
 const ITEM_WORK: usize = 1024;
 
@@ -51,6 +50,8 @@ struct Planner<'a> {
     call: &'a Call,
     params: &'a Params,
     inputs: Inputs<'a>,
+    /// Work whose scratch would be larger runs in batches.
+    scratch_bytes: usize,
     plan: Plan,
 }
 
@@ -63,7 +64,7 @@ enum Conversion {
     ToE8m0,
 }
 
-pub fn plan(call: &Call, memory: &Memory) -> Result<Plan> {
+pub fn plan(call: &Call, memory: &Memory, limits: &wgpu::Limits) -> Result<Plan> {
     let operation: fn(&mut Planner) -> Result<()> = match call.op.as_str() {
         "attention" => attention::plan,
         "merge_attention_states" => flash::merge,
@@ -99,7 +100,10 @@ pub fn plan(call: &Call, memory: &Memory) -> Result<Plan> {
         }
     }
     let plan = Plan { bytes: ALIGNMENT, ..Plan::default() };
-    let mut planner = Planner { call, params: &call.params, inputs: call.inputs(memory)?, plan };
+    let scratch_bytes =
+        (limits.max_storage_buffer_binding_size / 8).min(MAX_SCRATCH_BYTES) as usize;
+    let inputs = call.inputs(memory)?;
+    let mut planner = Planner { call, params: &call.params, inputs, scratch_bytes, plan };
     for buffer in memory.buffers() {
         let address = planner.reserve(buffer.bytes().len());
         planner.plan.addresses.push(address);
@@ -180,5 +184,35 @@ impl Planner<'_> {
     fn fill(&mut self, tensor: &Tensor, code: u32) {
         let code = self.constant(DType::I32, &[], vec![code]);
         self.convert(&code, tensor, Conversion::Verbatim, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scratch_of(op: &str, params: Params, shapes: &[(&str, &[usize])]) -> usize {
+        let mut memory = Memory::default();
+        let zeros = |(name, shape): &(&str, &[usize])| {
+            let bytes = vec![0; 4 * shape.iter().product::<usize>()];
+            (name.to_string(), memory.add_bytes(DType::F32, shape, &bytes).unwrap())
+        };
+        let inputs = shapes.iter().map(zeros).collect();
+        let mut call = Call::new(op, &params, inputs, &memory).unwrap();
+        call.allocate_outputs(&mut memory).unwrap();
+        plan(&call, &memory, &wgpu::Limits::default()).unwrap().bytes - memory.resident_bytes()
+    }
+
+    #[test]
+    fn scratch_does_not_grow_with_the_square_of_the_context() {
+        let (tokens, budget) = (1 << 17, MAX_SCRATCH_BYTES as usize);
+        let heads: &[usize] = &[tokens, 1, 16];
+        let skips = Params::from_iter([("skip_softmax_threshold".into(), 0.01.into())]);
+        let shapes = [("q", heads), ("k", heads), ("v", heads)];
+        assert!(scratch_of("attention", skips, &shapes) < 4 * budget);
+
+        let best = Params::from_iter([("k".into(), 4.into())]);
+        let shapes = [("q", heads), ("weights", &[tokens, 1]), ("k", &[tokens, 16])];
+        assert!(scratch_of("indexer_topk", best, &shapes) < 2 * budget);
     }
 }

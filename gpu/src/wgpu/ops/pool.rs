@@ -27,7 +27,10 @@ pub fn pool(planner: &mut Planner, problem: &Problem, out: &Tensor) {
     let is_final = norm_weight.is_none() && rope.is_none();
     let sums = if is_final { out.clone() } else { planner.temporary(DType::F32, &out.shape) };
     let tensor = |tensor| planner.tensor(tensor);
-    let stream = |stream: Stream| args! { tokens: planner.tensor(stream.new), state: stream.state.map(|state| planner.tensor(state)) };
+    let stream = |stream: Stream| {
+        let state = stream.state.map(|state| planner.tensor(state));
+        args! { tokens: planner.tensor(stream.new), state }
+    };
     let format = |rounds: bool| if rounds { DType::BF16 } else { DType::F32 };
     let pooling = args! {
         ratio, width,

@@ -122,7 +122,7 @@ pub fn attend(planner: &mut Planner) -> Result<()> {
     };
     let blocks = (0..problem.requests).flat_map(|sequence| {
         let keys = problem.slots(sequence).len();
-        flash::row_blocks(cache.heads, group).map(move |(kv_head, rows)| Block {
+        flash::row_blocks(cache.heads, 0..group).map(move |(kv_head, rows)| Block {
             sequence,
             tokens: sequence..sequence + 1,
             keys,
@@ -137,7 +137,6 @@ pub fn attend(planner: &mut Planner) -> Result<()> {
         group,
         v_head_size: slot.width,
         split_keys: flash::split_keys(slot.width, slot.width, slot.width / 4),
-        blocks: blocks.collect(),
     };
     let results = args! {
         out: planner.output("output")?,
@@ -146,6 +145,6 @@ pub fn attend(planner: &mut Planner) -> Result<()> {
         lse_factor: 1.0,
         empty_lse: f32::NEG_INFINITY,
     };
-    flash.attend(planner, "turboquant_attention", args, results);
+    flash.attend(planner, "turboquant_attention", &Vec::from_iter(blocks), args, results);
     Ok(())
 }
