@@ -11,7 +11,7 @@ __device__ inline void load_group(float* scores, const Args& args, int row, Span
     if (is_plain && first >= visible.start && first + GROUP <= end) {
 #pragma unroll
         for (int i = 0; i < GROUP; i += 4) {
-            const float4 four = __ldcs((const float4*)at + i / 4);
+            const float4 four = __ldg((const float4*)at + i / 4);
             scores[i] = four.x, scores[i + 1] = four.y, scores[i + 2] = four.z, scores[i + 3] = four.w;
         }
         return;

@@ -5,23 +5,9 @@ __device__ inline unsigned shared_address(const void* pointer) {
     return unsigned(__cvta_generic_to_shared(pointer));
 }
 
-// The L2 policy of data that is read once, and should push out nothing else.
-__device__ inline unsigned long long read_once() {
-    unsigned long long policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
 // Starts a copy of 16 bytes. If they do not exist, nothing is read and zeros arrive.
 __device__ inline void copy_async(unsigned to, const char* from, bool exists) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0)
-                 : "memory");
-}
-
-// The same for data that is read once.
-__device__ inline void stream_async(unsigned to, const char* from) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "l"(read_once())
                  : "memory");
 }
 

@@ -40,15 +40,13 @@ __device__ inline void load_rows(char* tile, int valid, RowAt row_at) {
     }
 }
 
-// The same for a tile of weights that is whole and aligned. A small batch reads each weight once.
+// The same for a tile of weights that is whole and aligned.
 __device__ inline void load_whole_weights(char* tile, const char* from, long long stride) {
     constexpr int PIECES = WEIGHT_PITCH / 16 - 1;
 #pragma unroll 8
     for (int at = threadIdx.x; at < TILE_N * PIECES; at += 32 * WARPS) {
         const unsigned row = unsigned(at) / PIECES, first = unsigned(at) % PIECES * 16;
-        const unsigned to = shared_address(tile) + row * WEIGHT_PITCH + first;
-        if (TILE_M > 16) copy_async(to, from + row * stride + first, true);
-        else stream_async(to, from + row * stride + first);
+        copy_async(shared_address(tile) + row * WEIGHT_PITCH + first, from + row * stride + first, true);
     }
 }
 

@@ -4,8 +4,8 @@ constexpr int BLOCK_ROWS = 16, BLOCK_KEYS = 16;
 #include "hopper/token_stream.cuh"
 #include "work.cuh"
 
-// Rows are not padded: a copy that is not aligned costs more than bank conflicts do.
-constexpr int PITCH = STREAM_HEADS * DK;
+// The padding spreads the keys over the banks. With less than a sector of 32 bytes, the copies slow down.
+constexpr int PITCH = STREAM_HEADS * DK + 16;
 
 struct Shared {
     TokenStream<2 * STREAM_HEADS * DK, 2 * PITCH, 256 / DK> stream;

@@ -50,7 +50,7 @@ __device__ inline void produce(Shared& shared, const Args& args, const TensorMap
                 copy_box(stage.w.piece(0, 0), w, full, step * TILE_K, first_row);
             }
             stage.scales[threadIdx.x] = low * w_scale, stage.scales[threadIdx.x + 128] = high * w_scale;
-            full.arrive_as_warp();
+            full.arrive();
         }
     });
 }
@@ -104,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1
                     const __grid_constant__ TensorMap w) {
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *(Shared*)shared_bytes;
-    if (threadIdx.x == 0) shared.ring.init(1 + 4, 8);
+    if (threadIdx.x == 0) shared.ring.init(1 + 128, 8);
     sync_blocks<CLUSTER>();
     if (warp_index() < 4) {
         shrink_registers<40>();

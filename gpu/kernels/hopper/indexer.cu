@@ -39,7 +39,7 @@ struct Queries {
 struct Shared {
     SwizzledTile<TILE_KEYS> keys[STAGES];
     Queries queries[2];
-    Ring<STAGES> key_ring;
+    Ring<STAGES, 1, Readers::TENSOR_CORES> key_ring;
     Ring<2> query_ring;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared memory");
@@ -67,8 +67,7 @@ __device__ inline void feed_queries(Shared& shared, const Args& args, const Tens
             const int row = task.row + at / HEADS, head = at % HEADS;
             ((float*)queries.weights)[at] = row < args.rows && head < args.heads ? load(args.weights, row, head) : 0.0f;
         }
-        __syncwarp();
-        if (threadIdx.x % 32 != 0) return;
+        if (threadIdx.x % 32 != 0) return full.arrive();
         queries.task = task;
         full.expect(sizeof queries.q);
         copy_box(queries.q.piece(0, 0), q, full, 0, 0, task.row);
@@ -135,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
                    const __grid_constant__ TensorMap k) {
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *(Shared*)shared_bytes;
-    if (threadIdx.x == 0) shared.key_ring.init(1, 4 * GROUPS), shared.query_ring.init(1, 4 * GROUPS);
+    if (threadIdx.x == 0) shared.key_ring.init(1, 4 * GROUPS), shared.query_ring.init(32, 4 * GROUPS);
     sync_blocks();
 
     const int warp = warp_index();

@@ -7,7 +7,7 @@ struct KvStream {
     typedef SwizzledTile<BLOCK_KEYS, 2 * WIDTH> Stage;
 
     Stage stages[STAGES];
-    Ring<STAGES, CLUSTER> ring;
+    Ring<STAGES, CLUSTER, Readers::TENSOR_CORES> ring;
     // Where a tile arrives that must be cleaned before it is announced.
     Barrier landed[STAGES];
 

@@ -18,7 +18,7 @@ struct Handover {
     float2 factors[128];
     Ring<1> ring;
 
-    __device__ void init() { ring.init(4, 4); }
+    __device__ void init() { ring.init(128, 4); }
 
     // The last turn of a walk has no weights, and its factors normalise the sums.
     __device__ void give(unsigned turn, const float (&by)[2], const Weights* p = nullptr) {
@@ -28,7 +28,7 @@ struct Handover {
         for (int step = 0; p && step < WEIGHT_STEPS; ++step) {
             weights[step][threadIdx.x % 128] = {(*p)[step][0], (*p)[step][1], (*p)[step][2], (*p)[step][3]};
         }
-        full.arrive_as_warp();
+        full.arrive();
     }
 
     __device__ void take(unsigned turn, float (&by)[2], Weights* p = nullptr) {

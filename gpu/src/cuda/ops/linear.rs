@@ -176,7 +176,7 @@ fn hopper_launch(
     };
     let (maps, y) =
         (map(args.a, 0, tokens).zip(map(args.w, 1, weights.rows())), planner.call.output("y")?);
-    let has_whole_pieces = weights.rows() % 8 == 0 && require_aligned("y", y, 8).is_ok();
+    let has_whole_pieces = weights.rows().is_multiple_of(8) && require_aligned("y", y, 8).is_ok();
     let needs = [
         (tokens > WIDE_TILE && maps.is_some(), "more than 128 tokens"),
         (y.dtype.size() == 2 && has_whole_pieces, "a 16-bit output in multiples of 16 bytes"),

@@ -108,7 +108,9 @@ pub fn prefill(
     let build = PREFILLS.into_iter().find(is_built);
     let keys = build.map_or(LEAST_BOX_KEYS, Prefill::keys);
     // A box lies in one page.
-    let divides = |size: &usize| keys % size == 0 && args.page_size as usize % size == 0;
+    let divides = |size: &usize| {
+        keys.is_multiple_of(*size) && (args.page_size as usize).is_multiple_of(*size)
+    };
     let box_keys = (LEAST_BOX_KEYS..=keys).step_by(LEAST_BOX_KEYS).filter(divides).max();
     let maps = box_keys.and_then(|box_keys| {
         Some([
@@ -181,7 +183,10 @@ pub fn decode(
     let needs = [
         needs_16_bits(problem),
         (is_built, "head size 64 or 128"),
-        (are_adjacent && problem.kv_heads % stream::HEADS == 0, "KV heads side by side, in fours"),
+        (
+            are_adjacent && problem.kv_heads.is_multiple_of(stream::HEADS),
+            "KV heads side by side, in fours",
+        ),
     ];
     if !planner.takes_hopper("decode", &needs)? {
         return Ok(None);
