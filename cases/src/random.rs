@@ -65,12 +65,14 @@ impl Random {
     /// Normal values with this standard deviation.
     pub fn fill(self, deviation: f64, into: &mut [f64]) {
         let quantiles = &NORMAL[..1 << 16];
-        for (index, four) in into.chunks_mut(4).enumerate() {
+        let draw = |index: usize| {
             let bits = self.bits(index);
-            for (lane, x) in four.iter_mut().enumerate() {
-                *x = f64::from(quantiles[usize::from((bits >> (16 * lane)) as u16)]) * deviation;
-            }
-        }
+            let quantile = |shift: u32| quantiles[usize::from((bits >> shift) as u16)];
+            [0, 16, 32, 48].map(|shift| f64::from(quantile(shift)) * deviation)
+        };
+        let (fours, rest) = into.as_chunks_mut();
+        fours.iter_mut().enumerate().for_each(|(index, four)| *four = draw(index));
+        rest.copy_from_slice(&draw(fours.len())[..rest.len()]);
     }
 
     pub fn shuffle<T>(self, items: &mut [T]) {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use ndarray::Array2;
 
 use crate::error::{refuse, require};
+use crate::simd::{preload, vectorized};
 use crate::{DType, Error, Memory, Result, Tensor, View, typed};
 
 pub(crate) const FLOAT: &[DType] = &[DType::F32, DType::F16, DType::BF16];
@@ -16,6 +17,8 @@ pub(crate) const INT: &[DType] = &[DType::I32, DType::I64];
 
 /// The largest head size, head count or other per-token width.
 pub(crate) const MAX_WIDTH: usize = 1 << 16;
+
+const PRELOADED_ROWS: usize = 64;
 
 /// The input tensors of one call, by name.
 #[derive(Clone, Debug)]
@@ -154,15 +157,26 @@ pub(crate) fn gather(
 ) -> Result<Array2<f64>> {
     let width = tensor.view.width();
     let mut matrix = Array2::zeros((rows.len(), width));
-    let into = matrix.as_slice_mut().expect("allocated in row-major order").chunks_mut(width);
-    rows.zip(into).try_for_each(|(row, into)| read_finite(name, tensor, row * width, into))?;
+    let into = matrix
+        .as_slice_mut()
+        .expect("allocated in row-major order")
+        .chunks_mut(PRELOADED_ROWS * width);
+    let starts = Vec::from_iter(rows.map(|row| row * width));
+    for (starts, into) in starts.chunks(PRELOADED_ROWS).zip(into) {
+        preload(Vec::from_iter(starts.iter().map(|start| tensor.bytes(*start, width))).into_iter());
+        let mut rows = starts.iter().zip(into.chunks_mut(width));
+        rows.try_for_each(|(start, into)| read_finite(name, tensor, *start, into))?;
+    }
     Ok(matrix)
 }
 
 /// Reads part of a row that the result depends on, refusing NaN and infinity.
 pub(crate) fn read_finite(name: &str, from: Tensor, start: usize, into: &mut [f64]) -> Result<()> {
-    from.read(start, into);
-    if !into.iter().fold(true, |finite, x| finite & x.is_finite()) {
+    let is_finite = vectorized!({
+        from.read_with(start, into, |x| x);
+        into.iter().fold(true, |finite, x| finite & x.is_finite())
+    });
+    if !is_finite {
         let at = into.iter().position(|x| !x.is_finite()).unwrap_or_default();
         refuse!(
             "`{name}`{:?} is {}, and the call uses it",

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Format;
 use crate::format::power_of_two;
+use crate::simd::vectorized;
 
 /// How a tensor's elements are stored. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -27,6 +28,21 @@ pub enum DType {
     U8,
     /// The E4M3 of AMD MI300, for caches.
     E4M3Fnuz,
+}
+
+/// How far apart the values of a type lie. A loop that holds this need not ask which type it is.
+#[derive(Clone, Copy)]
+pub(crate) struct Spacing {
+    pub roundoff: f64,
+    pub least_normal: f64,
+}
+
+impl Spacing {
+    #[inline(always)]
+    pub fn half_ulp(self, x: f64) -> f64 {
+        let binade = x.abs().max(self.least_normal).to_bits() & f64::INFINITY.to_bits();
+        self.roundoff * f64::from_bits(binade)
+    }
 }
 
 static F16_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::F16));
@@ -93,8 +109,12 @@ impl DType {
     /// The largest error of rounding a value of this size.
     #[inline]
     pub fn half_ulp(self, x: f64) -> f64 {
-        let binade = x.abs().max(self.least_normal()).to_bits() & f64::INFINITY.to_bits();
-        self.roundoff() * f64::from_bits(binade)
+        self.spacing().half_ulp(x)
+    }
+
+    #[inline]
+    pub(crate) fn spacing(self) -> Spacing {
+        Spacing { roundoff: self.roundoff(), least_normal: self.least_normal() }
     }
 
     pub const fn largest(self) -> f64 {
@@ -116,8 +136,9 @@ impl DType {
     }
 
     /// Decodes packed elements, passing each through `convert`.
-    #[inline]
+    #[inline(always)]
     pub fn decode<T>(self, bytes: &[u8], into: &mut [T], convert: impl Fn(f64) -> T) {
+        #[inline(always)]
         fn each<const N: usize, T>(bytes: &[u8], into: &mut [T], value: impl Fn([u8; N]) -> T) {
             into.iter_mut().zip(bytes.as_chunks().0).for_each(|(x, raw)| *x = value(*raw));
         }
@@ -149,14 +170,21 @@ impl DType {
 
     /// Rounds `values` and packs them into `bytes`.
     pub fn encode<T: Copy + Into<f64>>(self, values: &[T], bytes: &mut [u8]) {
+        const RUN: usize = 128;
+        let mut wide = [0.0; RUN];
+        for (values, bytes) in values.chunks(RUN).zip(bytes.chunks_mut(RUN * self.size())) {
+            wide.iter_mut().zip(values).for_each(|(wide, x)| *wide = (*x).into());
+            self.encode_wide(&wide[..values.len()], bytes);
+        }
+    }
+
+    fn encode_wide(self, values: &[f64], bytes: &mut [u8]) {
         #[inline(always)]
-        fn each<const N: usize, T: Copy + Into<f64>>(
-            values: &[T],
-            bytes: &mut [u8],
-            raw: impl Fn(f64) -> [u8; N],
-        ) {
-            let slots = bytes.as_chunks_mut().0.iter_mut();
-            slots.zip(values).for_each(|(slot, x)| *slot = raw((*x).into()));
+        fn each<const N: usize>(values: &[f64], bytes: &mut [u8], raw: impl Fn(f64) -> [u8; N]) {
+            let slots = bytes.as_chunks_mut().0;
+            vectorized!(for (slot, x) in slots.iter_mut().zip(values) {
+                *slot = raw(*x);
+            });
         }
         // Every storage format has a NaN, so encoding cannot fail.
         #[inline(always)]

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
 use ndarray::Array2;
 use rayon::prelude::*;
 
+use crate::dtype::Spacing;
 use crate::error::require;
 use crate::precision::ROUNDING_RMS;
 use crate::{DType, Format, Output, Result, Tensor};
@@ -74,7 +76,7 @@ pub enum Rule {
 }
 
 /// One output element.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Zeroable)]
 #[non_exhaustive]
 pub struct Element {
     /// Under a budget, NaN means that any value is right.
@@ -96,11 +98,13 @@ impl Expected {
         require_room(name, rows, width)?;
         let rows = if width == 0 { 0 } else { rows };
         let starts = (0..rows).map(start).collect();
+        // Zeroed pages are not mapped until the threads that fill them touch them.
+        let elements = Array2::from_shape_vec((rows, width), bytemuck::zeroed_vec(rows * width));
         Ok(Self {
             name,
             rule,
             starts,
-            elements: Array2::default((rows, width)),
+            elements: elements.expect("one element for each place"),
             widened: 0,
             invariant: None,
         })
@@ -147,9 +151,17 @@ impl Expected {
         let width = output.shape.last().copied().unwrap_or(1);
         let mut expected =
             Self::new(output.name, rule, (rows.len(), width), |at| rows[at] * width)?;
-        let runs = expected.flat_mut().par_chunks_mut(width.max(1)).enumerate();
-        first_error(runs.map(|(run, elements)| fill(run, elements)))?;
+        expected.fill_runs(&fill)?;
         Ok(expected)
+    }
+
+    fn fill_runs(
+        &mut self,
+        fill: &(dyn Fn(usize, &mut [Element]) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let width = self.elements.ncols().max(1);
+        let runs = self.flat_mut().par_chunks_mut(width).enumerate();
+        first_error(runs.map(|(run, elements)| fill(run, elements))).map(drop)
     }
 
     /// Every row of a tensor, filled in parallel.
@@ -218,6 +230,7 @@ pub(crate) struct Budget {
 
 impl Budget {
     /// An error that may take its full size in every element.
+    #[inline(always)]
     pub fn systematic(bound: f64) -> Self {
         Self { bound, variance: bound * bound }
     }
@@ -261,30 +274,34 @@ impl Budget {
     /// Adds the rounding of `value` to the output's type.
     #[inline]
     pub fn finish(self, value: f64, output: DType) -> Element {
-        if !value.is_finite() || (value == 0.0 && self.bound == 0.0) {
-            return Element::exact(value);
-        }
-        let rounding = output.half_ulp(value).powi(2) / 3.0;
+        self.finish_on(value, output.spacing())
+    }
+
+    /// It has no branch, so a loop over it is vectorized.
+    #[inline(always)]
+    pub fn finish_on(self, value: f64, output: Spacing) -> Element {
+        let rounding = output.half_ulp(value).powi(2) * (1.0 / 3.0);
         // GPUs may flush f32 subnormals to zero.
         let flush = f64::from(f32::MIN_POSITIVE);
-        Element {
-            value,
-            bound: ((self.bound + output.half_ulp(value.abs() + self.bound) + flush) as f32)
-                .next_up(),
-            sigma: ((self.variance + rounding).sqrt() + flush) as f32,
-        }
+        let bound = (self.bound + output.half_ulp(value.abs() + self.bound) + flush) as f32;
+        let next_up = f32::from_bits(bound.to_bits().wrapping_add(bound.is_finite().into()));
+        let sigma = ((self.variance + rounding).sqrt() + flush) as f32;
+        let is_exact = !value.is_finite() | ((value == 0.0) & (self.bound == 0.0));
+        if is_exact { Element::exact(value) } else { Element { value, bound: next_up, sigma } }
     }
 }
 
 impl std::ops::Add for Budget {
     type Output = Self;
 
+    #[inline(always)]
     fn add(self, other: Self) -> Self {
         Self { bound: self.bound + other.bound, variance: self.variance + other.variance }
     }
 }
 
 impl Element {
+    #[inline(always)]
     pub(crate) fn exact(value: f64) -> Self {
         Self { value, bound: 0.0, sigma: 0.0 }
     }

@@ -31,6 +31,7 @@ mod plain;
 mod precision;
 mod ranking;
 mod selection;
+mod simd;
 mod tensor;
 
 #[doc(hidden)]

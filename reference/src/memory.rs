@@ -145,6 +145,16 @@ impl Memory {
         count: usize,
         fill: impl Fn(usize, &mut [T]) -> usize + Sync,
     ) {
+        // A copy of the parallel loop for each caller would be much of the time to compile.
+        self.write_rows_with(view, count, &fill);
+    }
+
+    fn write_rows_with<T: Copy + Default + Into<f64>>(
+        &mut self,
+        view: &View,
+        count: usize,
+        fill: &(dyn Fn(usize, &mut [T]) -> usize + Sync),
+    ) {
         let width = view.width();
         let row_bytes = width * view.dtype.size();
         if row_bytes == 0 {

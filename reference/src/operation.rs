@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::ops::{Range, RangeInclusive};
 
+use rayon::prelude::*;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +12,7 @@ use serde_json::Value;
 use crate::confusion::{Confusion, Misread};
 use crate::error::{refuse, require};
 use crate::plain::Plain;
-use crate::{DType, Error, Expected, Inputs, Precision, Result, ops, typed};
+use crate::{DType, Element, Error, Expected, Inputs, Precision, Result, ops, typed};
 
 static ALL: &[Operation] = &[
     ops::attention::OPERATION,
@@ -172,7 +173,9 @@ impl Operation {
         let outputs = (self.expect)(params, inputs, scope)?;
         for output in &outputs {
             // An infinite budget would pass anything.
-            let usable = output.elements.iter().all(|element| element.bound.is_finite());
+            let elements = output.elements.as_slice().expect("allocated in row-major order");
+            let is_usable = |run: &[Element]| run.iter().all(|element| element.bound.is_finite());
+            let usable = elements.par_chunks(1 << 16).all(is_usable);
             require!(usable, "the inputs are so large that `{}` overflows f32", output.name);
         }
         Ok(outputs)

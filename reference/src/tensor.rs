@@ -124,7 +124,7 @@ impl<'a> Tensor<'a> {
     }
 
     /// Decodes part of one row, from element `start` on.
-    #[inline]
+    #[inline(always)]
     pub fn read_with<T>(&self, start: usize, into: &mut [T], convert: impl Fn(f64) -> T + Copy) {
         if into.is_empty() {
             return;

@@ -58,7 +58,7 @@ BASELINES: dict[str, Callable[[Request], float]] = {
 }
 
 
-def measure(request: Request, reply: dict[str, Any]) -> None:
+def measure(request: Request, gpu: int, reply: dict[str, Any]) -> None:
     """Fills in the reply step by step, so that a peer that fails leaves the limits in it."""
     peer, name = request["peer"], f"{request['id']} with {request['peer']}"
     reply["version"] = f"PyTorch {torch.__version__}"
@@ -68,6 +68,7 @@ def measure(request: Request, reply: dict[str, Any]) -> None:
         return
     if not torch.cuda.is_available():
         raise RuntimeError("PyTorch has no CUDA device")
+    torch.cuda.set_device(gpu)
     reply["version"] += f", cuDNN {torch.backends.cudnn.version()}"
     reply["limits"] = asdict(limits())
     if peer in BASELINES:

@@ -8,11 +8,12 @@ use ndarray::Array2;
 use rayon::prelude::*;
 
 use super::budget::Roundings;
+use super::chunks::{Origin, Source, Values};
 use super::confusions::{EMPTY_LSE_POSITIVE, HEAD_MODULO, SINK_TWICE};
 use super::lossy::Operands;
+use super::room::{Room, Rooms};
 use super::score::Row;
-use super::sums::{products, weigh_values};
-use super::weights::Softmax;
+use super::weights::{Softmax, independent_errors};
 use super::{Problem, Sequence};
 use crate::bind::gather;
 use crate::error::require;
@@ -21,6 +22,8 @@ use crate::operation::require_affordable;
 use crate::{Element, Expected, Result, Rule, Scope, Tensor};
 
 const MAX_BLOCK_ROWS: usize = 192;
+/// From so many rows of a KV head on, its blocks hand their keys and values on.
+const LEAST_SHARING_ROWS: usize = 4 * MAX_BLOCK_ROWS;
 const MAX_BLOCK_SCORES: usize = 1 << 23;
 /// The rows of a query group decide together, so they cannot be cut into smaller blocks.
 const MAX_GROUP_SCORES: usize = 1 << 26;
@@ -37,6 +40,7 @@ struct Block<'a> {
     context: &'a Context<'a>,
     sequence: &'a Sequence,
     kv_head: usize,
+    origin: Option<Origin>,
     /// Token and query head.
     rows: Vec<(usize, usize)>,
 }
@@ -67,9 +71,10 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
         let out = out_rest.split_off_mut(..block.rows.len() * width);
         work.push((block, out.zip(lse_rest.split_off_mut(..block.rows.len()))));
     }
+    let rooms = Rooms::default();
     let counts = work.into_par_iter().with_max_len(1).map(|(block, results)| {
         let (out, lse) = results.expect("the blocks cover the rows exactly");
-        block.attend(out, lse)
+        rooms.with(|room| block.attend(room, out, lse))
     });
     let counts = counts.collect::<Result<Vec<Counts>>>()?;
     out.rule = Rule::Budget { independent: counts.iter().map(|counts| counts.independent).sum() };
@@ -104,6 +109,9 @@ impl Context<'_> {
             let first_at = |token: usize| tokens.partition_point(|chosen| *chosen < token);
             let tokens = &tokens[first_at(sequence.queries.start)..first_at(sequence.queries.end)];
             pairs += tokens.iter().map(|t| problem.visible(sequence, *t).len() as f64).sum::<f64>();
+            // With a window, each block starts its chunks at another key.
+            let are_shared =
+                problem.settings.window_left < 0 && tokens.len() * group >= LEAST_SHARING_ROWS;
             for kv_head in 0..problem.kv_heads {
                 let heads = match self.confusion {
                     Some(HEAD_MODULO) => (kv_head..problem.q_heads).step_by(problem.kv_heads),
@@ -113,6 +121,7 @@ impl Context<'_> {
                     context: self,
                     sequence,
                     kv_head,
+                    origin: are_shared.then_some((sequence.queries.start, kv_head)),
                     rows: rows.to_vec(),
                 };
                 if problem.settings.skips() {
@@ -143,7 +152,7 @@ impl Context<'_> {
 }
 
 impl Block<'_> {
-    fn attend(&self, out: &mut [Element], lse: &mut [Element]) -> Result<Counts> {
+    fn attend(&self, room: &mut Room, out: &mut [Element], lse: &mut [Element]) -> Result<Counts> {
         let Context { problem, roundings, operands, confusion } = self.context;
         let rows = self.rows.iter().map(|&(t, h)| Row::new(problem, self.sequence, t, h));
         let mut rows = rows.collect::<Result<Vec<_>>>()?;
@@ -161,21 +170,29 @@ impl Block<'_> {
         let mut q = gather("q", problem.q, self.rows.iter().map(|(t, h)| t * problem.q_heads + h))?;
         operands.queries(&mut q);
         let q = q * problem.product_scale();
-        let (products, sizes) = products(roundings, &q, &rows, keys.clone(), |chunk| {
+        let read_keys = |chunk: Range<usize>| -> Values {
             let mut k = self.gather("k", problem.k, chunk)?;
             operands.keys(&mut k, problem.k.dtype());
             Ok(k.into())
-        })?;
-        let weights = Softmax { call: Some((problem, self.sequence)), roundings }
-            .weights(&rows, keys, products, &sizes);
-        let widened = weigh_values(roundings, &weights, out, |chunk| {
+        };
+        let read_values = |chunk: Range<usize>| -> Values {
             let first_raw = problem.first_raw_key(self.sequence).saturating_sub(chunk.start);
             let mut v = self.gather("v", problem.v, chunk)?;
             operands.values(&mut v, first_raw, problem.v.dtype());
-            Ok((v * problem.settings.v_scale).into())
-        })?;
+            let scale = problem.settings.v_scale;
+            Ok(if scale == 1.0 { v } else { v * scale }.into())
+        };
+        let k = Source { origin: self.origin, read: &read_keys };
+        let v = Source { origin: self.origin, read: &read_values };
+
+        let (Room { scores, errors, sums }, size) = (room, (rows.len(), keys.len()));
+        let mut products = scores.matrix(size);
+        let sizes = sums.products(roundings, (&q, &rows), keys.clone(), products.view_mut(), &k)?;
+        let softmax = Softmax { call: Some((problem, self.sequence)), roundings };
+        let weights = softmax.weights(&rows, keys, products, errors.matrix(size), &sizes);
+        let widened = sums.weigh_values(roundings, &weights, out, &v)?;
         lse.iter_mut().zip(&weights.rows).for_each(|(lse, row)| *lse = roundings.lse(&row.sums));
-        Ok(Counts { independent: weights.independent_errors(problem.v_head_size), widened })
+        Ok(Counts { independent: independent_errors(&weights.rows, problem.v_head_size), widened })
     }
 
     fn gather(&self, name: &str, tensor: Tensor, keys: Range<usize>) -> Result<Array2<f64>> {

@@ -2,6 +2,7 @@
 
 use super::Problem;
 use super::score::{Row, Score};
+use crate::dtype::Spacing;
 use crate::expected::Budget;
 use crate::ops::LseBase;
 
@@ -10,9 +11,11 @@ use crate::{DType, Element, Precision};
 
 /// The roundings that a kernel of the declared precision may make on this problem. A roundoff is 0
 /// where that rounding cannot occur.
+#[derive(Clone, Copy)]
 pub(super) struct Roundings {
-    out: DType,
-    p: DType,
+    out: Spacing,
+    p: Spacing,
+    p_is_fp8: bool,
     pub exp_error: f64,
     tanh_error: f64,
     scores: f64,
@@ -77,8 +80,9 @@ impl RowSums {
 
 impl ElementSums {
     /// How far the open decisions of the row can move this element.
+    #[inline(always)]
     pub fn widening(&self, row: &RowSums) -> f64 {
-        (self.steps + row.doubt * self.value.abs()) / row.certain()
+        (self.steps + row.doubt * self.value.abs()) * row.certain().recip()
     }
 }
 
@@ -135,9 +139,11 @@ impl Roundings {
         let accumulator = declared.accumulator.unwrap_or(DType::F32).roundoff();
         // Kernels often fold log2(e) into the scale, so prescaling rounds whatever the scale is.
         let prescaling = if declared.prescaled_q { out.roundoff() } else { 0.0 };
+        let p = declared.p.unwrap_or(call.q.stored);
         Self {
-            out,
-            p: declared.p.unwrap_or(call.q.stored),
+            out: out.spacing(),
+            p: p.spacing(),
+            p_is_fp8: p.is_fp8(),
             exp_error: declared.exp_error(),
             tanh_error: if call.softcap { declared.tanh_error() } else { 0.0 },
             scores: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
@@ -184,18 +190,15 @@ impl Roundings {
     /// The normalised weight below which P is subnormal, and the one below which it becomes zero.
     pub fn underflow(&self, largest_weight: f64) -> (f64, f64) {
         // 16-bit P may be normalised before it is rounded; FP8 P would not survive that.
-        let unit = if self.p.is_fp8() { largest_weight } else { 1.0 };
-        let subnormal = self.p.least_normal().max(DType::F32.least_normal()) * unit;
-        (subnormal, subnormal * self.p.roundoff())
+        let unit = if self.p_is_fp8 { largest_weight } else { 1.0 };
+        let subnormal = self.p.least_normal.max(DType::F32.least_normal()) * unit;
+        (subnormal, subnormal * self.p.roundoff)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn out(&self, row: &RowSums, sums: &ElementSums) -> Element {
         let ElementSums { value, lin, quad, weight_error, swing, .. } = *sums;
         let widening = Budget::systematic(sums.widening(row));
-        if lin == 0.0 {
-            return widening.finish(0.0, self.out);
-        }
         let size = value.abs();
         // How far independent relative errors of size 1 move the output, through both sums.
         let spread = (quad * quad + value * value * row.squares).sqrt();
@@ -205,13 +208,13 @@ impl Roundings {
         let random = |bound: f64, sigma: f64| Budget { bound, variance: sigma * sigma };
 
         let score = weight_error + size * row.weight_error;
-        let fp8_sum = if self.p.is_fp8() { self.fp8_products } else { 0.0 };
+        let fp8_sum = if self.p_is_fp8 { self.fp8_products } else { 0.0 };
         let drift = (U32 * (16.0 + row.keys / 4.0 + row.keys / 16.0) + fp8_sum) * running;
         let mut budget = random(score + drift, (score + drift) / 4.0)
             + random(0.0, drift / 2.0)
             + random(0.0, weight_error / lin * spread);
 
-        let p = self.p.roundoff();
+        let p = self.p.roundoff;
         budget =
             budget + random(p * lin.min(4.0 * quad + row.tied * size), ROUNDING_RMS * p * quad);
         // Equal weights all round the same way.
@@ -221,7 +224,8 @@ impl Roundings {
             let parts =
                 (quad * quad).max((quad * quad + value * value) / 2.0) + detour * detour / 2.0;
             let bound = self.partials * lin.min(running + 3.0 * quad);
-            budget = budget + random(bound, ROUNDING_RMS * self.partials * parts.sqrt());
+            budget =
+                budget + Budget { bound, variance: (ROUNDING_RMS * self.partials).powi(2) * parts };
         }
         if self.k + self.v > 0.0 {
             // A scale rounds the few FP8 mantissas with a common bias, which does not average out.
@@ -239,12 +243,12 @@ impl Roundings {
             let stall = self.narrow_accumulator * steps / 4.0 * (running - 4.0 * quad).max(0.0);
             budget = budget + random(2.0 * walk, ROUNDING_RMS * walk) + Budget::systematic(stall);
         }
-        (budget + widening).finish(value, self.out)
+        if lin == 0.0 { widening } else { budget + widening }.finish_on(value, self.out)
     }
 
     /// The largest score of a row that has no biases. Any key's error may decide it.
     pub fn top(&self, row: &Row, sums: &RowSums) -> Element {
-        let score = Score { value: sums.top, product: sums.top, biases: 0.0 };
+        let score = Score::plain(sums.top);
         let rounded_k = self.rounded_key_error(sums.products);
         let bound = self.row_score_error(row, 0, sums.products) + self.key_score_error(&score);
         Budget::systematic(bound + rounded_k).finish(sums.top, DType::F32)

@@ -3,12 +3,16 @@
 use ndarray::{Array2, ArrayView2, s};
 
 use super::budget::{Arithmetic, Roundings};
+use super::chunks::Source;
+use super::room::{Room, Rooms};
 use super::score::Row;
-use super::sums::{products, weigh_values};
-use super::weights::{Softmax, Weights};
+use super::weights::{Softmax, independent_errors};
 use crate::{Element, Precision, Result};
 
-pub(crate) struct Listed(Roundings);
+pub(crate) struct Listed {
+    roundings: Roundings,
+    rooms: Rooms,
+}
 
 /// What a softmax tells of one head, beside its output.
 #[derive(Clone, Copy)]
@@ -20,11 +24,11 @@ pub(crate) struct Summary {
 
 impl Listed {
     pub fn new(call: Arithmetic, declared: &Precision) -> Self {
-        Self(Roundings::new(call, declared))
+        Self { roundings: Roundings::new(call, declared), rooms: Rooms::default() }
     }
 
     /// `q` is scaled, and has a row for each head. A sink is -inf for none. Fills `out`, and also
-    /// returns how many of its errors are independent.
+    /// returns how many of its errors are independent. The rows of each matrix are contiguous.
     pub fn attend(
         &self,
         q: &Array2<f64>,
@@ -32,26 +36,32 @@ impl Listed {
         sinks: &[f64],
         out: &mut [Element],
     ) -> Result<(Vec<Summary>, f64)> {
-        let (roundings, keys) = (&self.0, k.nrows());
+        let (roundings, keys) = (&self.roundings, k.nrows());
+        let (softmax, size) = (Softmax { call: None, roundings }, (sinks.len(), keys));
         let bare: Vec<Row> = sinks.iter().map(|_| Row::plain(keys, f64::NEG_INFINITY)).collect();
-        let (products, sizes) =
-            products(roundings, q, &bare, 0..keys, |chunk| Ok(k.slice(s![chunk, ..]).into()))?;
-        let softmax = |rows: &[Row], products| -> Weights {
-            Softmax { call: None, roundings }.weights(rows, 0..keys, products, &sizes)
-        };
-        let with_sinks = sinks.iter().any(|sink| sink.is_finite()).then(|| {
-            let rows: Vec<Row> = sinks.iter().map(|sink| Row::plain(keys, *sink)).collect();
-            softmax(&rows, products.clone())
-        });
-        let without = softmax(&bare, products);
-        let weights = with_sinks.as_ref().unwrap_or(&without);
-        weigh_values(roundings, weights, out, |chunk| Ok(v.slice(s![chunk, ..]).into()))?;
+        let rows: Vec<Row> = sinks.iter().map(|sink| Row::plain(keys, *sink)).collect();
+        self.rooms.with(|Room { scores, errors, sums }| {
+            let mut products = scores.matrix(size);
+            let k = Source { origin: None, read: &|chunk| Ok(k.slice(s![chunk, ..]).into()) };
+            let sizes = sums.products(roundings, (q, &bare), 0..keys, products.view_mut(), &k)?;
+            let mut copies = sinks
+                .iter()
+                .any(|sink| sink.is_finite())
+                .then(|| (products.to_owned(), Array2::zeros(size)));
+            let without = copies.as_mut().map(|(products, errors)| {
+                softmax.weights(&bare, 0..keys, products.view_mut(), errors.view_mut(), &sizes)
+            });
+            let weights = softmax.weights(&rows, 0..keys, products, errors.matrix(size), &sizes);
+            let values = Source { origin: None, read: &|chunk| Ok(v.slice(s![chunk, ..]).into()) };
+            sums.weigh_values(roundings, &weights, out, &values)?;
 
-        let summary = |head: usize| Summary {
-            lse: roundings.lse(&without.rows[head].sums),
-            lse_with_sink: roundings.lse(&weights.rows[head].sums),
-            top: roundings.top(&bare[head], &without.rows[head].sums),
-        };
-        Ok(((0..sinks.len()).map(summary).collect(), without.independent_errors(v.ncols())))
+            let of_bare = without.as_ref().map_or(&weights.rows, |without| &without.rows);
+            let summary = |head: usize| Summary {
+                lse: roundings.lse(&of_bare[head].sums),
+                lse_with_sink: roundings.lse(&weights.rows[head].sums),
+                top: roundings.top(&bare[head], &of_bare[head].sums),
+            };
+            Ok(((0..sinks.len()).map(summary).collect(), independent_errors(of_bare, v.ncols())))
+        })
     }
 }

@@ -2,12 +2,14 @@
 
 mod blocked;
 mod budget;
+mod chunks;
 mod confusions;
 mod decisions;
 pub(crate) mod listed;
 mod lossy;
 #[cfg(test)]
 mod plain;
+mod room;
 mod score;
 mod sums;
 #[cfg(test)]

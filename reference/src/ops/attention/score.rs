@@ -27,6 +27,13 @@ pub(super) struct Score {
     pub biases: f64,
 }
 
+impl Score {
+    #[inline(always)]
+    pub fn plain(product: f64) -> Self {
+        Self { value: product, product, biases: 0.0 }
+    }
+}
+
 impl Problem<'_> {
     pub(super) fn position(&self, sequence: &Sequence, token: usize) -> i64 {
         let index = (token - sequence.queries.start) as i64;
@@ -91,6 +98,11 @@ impl Row {
             }
         }
         Ok(Self { position, visible, sink, slope, softcap: problem.settings.softcap, rel_logits })
+    }
+
+    /// Each score is its product.
+    pub fn is_plain(&self) -> bool {
+        self.softcap == 0.0 && self.slope == 0.0 && self.rel_logits.is_empty()
     }
 
     /// The score of a visible key whose scaled product with the query is `x`.

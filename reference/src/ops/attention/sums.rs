@@ -4,107 +4,243 @@
 
 use std::ops::Range;
 
-use ndarray::linalg::general_mat_mul;
-use ndarray::{Array2, CowArray, Ix2, Zip, s};
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, s};
 
-use super::budget::{ElementSums, ProductSizes, Roundings};
+use super::budget::{ElementSums, ProductSizes, Roundings, RowSums};
+use super::chunks::{Chunks, KEY_CHUNK, Source};
 use super::score::Row;
 use super::weights::{Weights, budget_factor};
+use crate::simd::{Panels, Store, higher, largest, rows, rows_mut, transpose, vectorized};
 use crate::{Element, Result};
 
-const KEY_CHUNK: usize = 128;
+/// So many rows go through all the work on a chunk together, while they are in the cache.
+const BAND: usize = 48;
+/// The budget sums keep their unit while the largest value of each chunk is within this of it.
+const UNIT_RANGE: f64 = 16.0;
 
-/// The real keys or values of a run of keys.
-type Chunk<'a> = Result<CowArray<'a, f64, Ix2>>;
-
-/// The products of every row of the scaled `q` with every key.
-pub(super) fn products<'a>(
-    roundings: &Roundings,
-    q: &Array2<f64>,
-    rows: &[Row],
-    keys: Range<usize>,
-    read_keys: impl Fn(Range<usize>) -> Chunk<'a>,
-) -> Result<(Array2<f64>, Vec<ProductSizes>)> {
-    let q_abs = q.mapv(|x| x.abs() as f32);
-    let q_squares = roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
-
-    let mut products = Array2::zeros((rows.len(), keys.len()));
-    let mut sizes = vec![ProductSizes::default(); rows.len()];
-    for chunk in chunks(keys.clone()) {
-        let k = read_keys(chunk.clone())?;
-        let columns = s![.., chunk.start - keys.start..chunk.end - keys.start];
-        general_mat_mul(1.0, q, &k.t(), 0.0, &mut products.slice_mut(columns));
-
-        let k_abs = k.mapv(|x| x.abs() as f32);
-        let lin = q_abs.dot(&k_abs.t());
-        let quad = q_squares.as_ref().map(|q| q.dot(&k_abs.mapv(|x| x * x).t()));
-        for (at, (row, sizes)) in rows.iter().zip(&mut sizes).enumerate() {
-            let inside = |key: usize| key.clamp(chunk.start, chunk.end) - chunk.start;
-            let visible = s![at, inside(row.visible.start)..inside(row.visible.end)];
-            let largest =
-                |of: &Array2<f32>| f64::from(of.slice(visible).fold(0.0, |a, &b| b.max(a)));
-            sizes.lin = sizes.lin.max(largest(&lin));
-            sizes.quad = sizes.quad.max(quad.as_ref().map_or(0.0, largest).sqrt());
-        }
-    }
-    Ok((products, sizes))
+/// Holds only memory to work in.
+#[derive(Default)]
+pub(super) struct Sums {
+    transposed: Store<f64>,
+    keys: Chunks,
+    values: Chunks,
+    band: [Store<f32>; 3],
+    wide: [Store<f64>; 5],
+    narrow: [Store<f32>; 5],
 }
 
-/// Fills `out`, and returns how many of its elements an open decision has widened.
-pub(super) fn weigh_values<'a>(
-    roundings: &Roundings,
-    weights: &Weights,
-    out: &mut [Element],
-    read_values: impl Fn(Range<usize>) -> Chunk<'a>,
-) -> Result<usize> {
-    let size = (weights.rows.len(), out.len() / weights.rows.len());
-    let [mut value, mut low, mut high, mut lin, mut quad, mut error, mut steps] =
-        std::array::from_fn(|_| Array2::<f64>::zeros(size));
-    for chunk in chunks(weights.keys.clone()) {
-        let v = read_values(chunk.clone())?;
-        let columns = chunk.start - weights.keys.start..chunk.end - weights.keys.start;
-        general_mat_mul(1.0, &weights.p.slice(s![.., columns.clone()]), &v, 1.0, &mut value);
-        Zip::from(&mut low).and(&mut high).and(&value).for_each(|low, high, &value| {
-            (*low, *high) = (value.min(*low), value.max(*high));
-        });
-        for (mut sums, row) in steps.rows_mut().into_iter().zip(&weights.rows) {
-            for (key, step) in row.steps.iter().filter(|(key, _)| chunk.contains(key)) {
-                sums.zip_mut_with(&v.row(key - chunk.start), |sum, v| *sum += step * v.abs());
+impl Sums {
+    /// Fills `into` with the products of every row of the scaled `q` with every key.
+    pub fn products(
+        &mut self,
+        roundings: &Roundings,
+        (q, of_q): (&Array2<f64>, &[Row]),
+        keys: Range<usize>,
+        mut into: ArrayViewMut2<f64>,
+        source: &Source,
+    ) -> Result<Vec<ProductSizes>> {
+        let q_abs = q.mapv(|x| x.abs() as f32);
+        let q_squares = roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
+        let mut sizes = vec![ProductSizes::default(); of_q.len()];
+        for (number, chunk) in runs(keys.clone(), KEY_CHUNK).enumerate() {
+            let k = self.keys.place(source, number, q.ncols());
+            if !k.holds(source, &chunk) {
+                let mut real = self.transposed.matrix((q.ncols(), chunk.len()));
+                transpose(k.load(source, &chunk)?.view(), real.view_mut());
+                k.exact.set(real.view(), |x| x);
+                k.magnitudes.set(real.view(), |x| x.abs() as f32);
+                if q_squares.is_some() {
+                    k.squares.set(real.view(), |x| x as f32 * x as f32);
+                }
+            }
+
+            let columns = chunk.start - keys.start..chunk.end - keys.start;
+            k.exact.multiply(q.view(), into.slice_mut(s![.., columns]));
+            for band in runs(0..of_q.len(), BAND) {
+                let mut sums = self.band[0].matrix((band.len(), chunk.len()));
+                let mut tops = |q: &Array2<f32>, k: &Panels<f32>| {
+                    k.multiply(q.slice(s![band.clone(), ..]), sums.view_mut());
+                    largest_visible(sums.view(), &of_q[band.clone()], &chunk)
+                };
+                let lin = tops(&q_abs, &k.magnitudes);
+                let squares = q_squares.as_ref().map_or([0.0; BAND], |q| tops(q, &k.squares));
+                for ((sizes, lin), squares) in sizes[band].iter_mut().zip(lin).zip(squares) {
+                    sizes.lin = sizes.lin.max(lin);
+                    sizes.quad = sizes.quad.max(squares.sqrt());
+                }
+            }
+        }
+        Ok(sizes)
+    }
+
+    /// Fills `out`, and returns how many of its elements an open decision has widened.
+    pub fn weigh_values(
+        &mut self,
+        roundings: &Roundings,
+        weights: &Weights,
+        out: &mut [Element],
+        source: &Source,
+    ) -> Result<usize> {
+        let size @ (height, width) = (weights.rows.len(), out.len() / weights.rows.len());
+        let [mut value, mut steps, lin, squares, error] =
+            self.wide.each_mut().map(|store| store.zeros(size));
+        let [mut low, mut high, recent @ ..] = self.narrow.each_mut().map(|it| it.zeros(size));
+        let mut budget = BudgetSums { recent, unit: 0.0, earlier: [lin, squares, error] };
+        let has_steps = weights.rows.iter().any(|row| !row.steps.is_empty());
+        for (number, chunk) in runs(weights.keys.clone(), KEY_CHUNK).enumerate() {
+            let v = self.values.place(source, number, width);
+            if has_steps || !v.holds(source, &chunk) || budget.fit_unit(v.top) != v.unit {
+                let real = v.load(source, &chunk)?;
+                add_steps(weights, &chunk, real.view(), steps.view_mut());
+                v.top = largest_magnitude(real.view());
+                v.unit = budget.fit_unit(v.top);
+                let per_unit = v.unit.recip();
+                v.exact.set(real.view(), |x| x);
+                v.magnitudes.set(real.view(), move |x| budget_factor(x.abs() * per_unit));
+                v.squares.set(real.view(), move |x| budget_factor(x.abs() * per_unit).powi(2));
+            }
+
+            let columns = chunk.start - weights.keys.start..chunk.end - weights.keys.start;
+            for band in runs(0..height, BAND) {
+                let here = s![band.clone(), ..];
+                let p = weights.p.slice(s![band.clone(), columns.clone()]);
+                let mut factors = self.band.each_mut().map(|store| store.matrix(p.dim()));
+                v.exact.multiply_add(p, value.slice_mut(here));
+                note_range(value.slice(here), low.slice_mut(here), high.slice_mut(here));
+
+                weights.budget_factors(band, columns.clone(), &mut factors);
+                let values = [&v.magnitudes, &v.squares, &v.magnitudes];
+                for ((factors, values), sums) in factors.iter().zip(values).zip(&mut budget.recent)
+                {
+                    values.multiply_add(factors.view(), sums.slice_mut(here));
+                }
             }
         }
 
-        let unit = v.fold(f64::MIN_POSITIVE, |largest, x| x.abs().max(largest));
-        let per_unit = unit.recip();
-        let v = v.mapv(|x| budget_factor(x.abs() * per_unit));
-        let (rounded, moved) = weights.budget_factors(columns);
-        let add = |sum: &mut Array2<f64>, part: Array2<f32>, unit: f64| {
-            sum.zip_mut_with(&part, |sum, part| *sum += f64::from(*part) * unit);
-        };
-        add(&mut error, moved.dot(&v), unit);
-        add(&mut lin, rounded.dot(&v), unit);
-        let square = |x: f32| x * x;
-        add(&mut quad, rounded.mapv_into(square).dot(&v.mapv_into(square)), unit * unit);
+        budget.settle();
+        let ([lin, squares, error], mut widened) = (&budget.earlier, 0);
+        let mut sigmas = vec![[0.0; 2]; width];
+        for (at, (out, row)) in out.chunks_exact_mut(width).zip(&weights.rows).enumerate() {
+            let wide = [&value, lin, squares, error, &steps].map(|all| row_of(all, at));
+            let range = [&low, &high].map(|all| row_of(all, at));
+            widened += budgets(roundings, &row.sums, wide, range, &mut sigmas);
+            for ((out, &[bound, sigma]), &value) in out.iter_mut().zip(&sigmas).zip(wide[0]) {
+                *out = Element { value, bound, sigma };
+            }
+        }
+        Ok(widened)
     }
+}
 
-    let mut widened = 0;
-    for (row, (out, weights)) in out.chunks_mut(size.1).zip(&weights.rows).enumerate() {
-        for (channel, out) in out.iter_mut().enumerate() {
-            let at = (row, channel);
+/// For each row, the largest of its sums with the keys that it sees.
+fn largest_visible(sums: ArrayView2<f32>, of_rows: &[Row], keys: &Range<usize>) -> [f64; BAND] {
+    let mut tops = [0.0; BAND];
+    vectorized!(for ((row, sums), top) in of_rows.iter().zip(rows(sums)).zip(&mut tops) {
+        let inside = |key: usize| key.clamp(keys.start, keys.end) - keys.start;
+        let visible = &sums[inside(row.visible.start)..inside(row.visible.end)];
+        *top = largest(visible, 0.0, |x| x).into();
+    });
+    tops
+}
+
+fn largest_magnitude(values: ArrayView2<f64>) -> f64 {
+    let mut top = UNIT_RANGE * f64::MIN_POSITIVE;
+    vectorized!(for row in rows(values) {
+        top = largest(row, top, f64::abs);
+    });
+    top
+}
+
+/// Adds |v| times the step that its weight may jump by.
+fn add_steps(weights: &Weights, keys: &Range<usize>, v: ArrayView2<f64>, into: ArrayViewMut2<f64>) {
+    for (sums, row) in rows_mut(into).zip(&weights.rows) {
+        for (key, step) in row.steps.iter().filter(|(key, _)| keys.contains(key)) {
+            let v = v.row(key - keys.start);
+            sums.iter_mut().zip(v).for_each(|(sum, v)| *sum += step * v.abs());
+        }
+    }
+}
+
+/// Widens the range that each running sum has covered.
+fn note_range(sums: ArrayView2<f64>, low: ArrayViewMut2<f32>, high: ArrayViewMut2<f32>) {
+    vectorized!(for ((sums, low), high) in rows(sums).zip(rows_mut(low)).zip(rows_mut(high)) {
+        for ((sum, low), high) in sums.iter().zip(low).zip(high) {
+            let sum = (*sum as f32).clamp(f32::MIN, f32::MAX);
+            (*low, *high) = (if sum < *low { sum } else { *low }, higher(*high, sum));
+        }
+    });
+}
+
+/// Stores the bound and the sigma of each element of a row, and counts the widened ones.
+fn budgets(
+    roundings: &Roundings,
+    row: &RowSums,
+    wide: [&[f64]; 5],
+    range: [&[f32]; 2],
+    into: &mut [[f32; 2]],
+) -> usize {
+    vectorized!({
+        let (roundings, row, width, mut widened) = (*roundings, *row, into.len(), 0);
+        let [value, lin, squares, error, steps] = wide;
+        let (value, lin, squares) = (&value[..width], &lin[..width], &squares[..width]);
+        let (error, steps) = (&error[..width], &steps[..width]);
+        let (low, high) = (&range[0][..width], &range[1][..width]);
+        for at in 0..width {
             let sums = ElementSums {
                 value: value[at],
                 lin: lin[at],
-                quad: quad[at].sqrt(),
+                quad: squares[at].sqrt(),
                 weight_error: error[at],
-                swing: high[at] - low[at],
+                swing: f64::from(high[at]) - f64::from(low[at]),
                 steps: steps[at],
             };
-            *out = roundings.out(&weights.sums, &sums);
-            widened += usize::from(sums.widening(&weights.sums) > 0.0);
+            let Element { bound, sigma, .. } = roundings.out(&row, &sums);
+            into[at] = [bound, sigma];
+            widened += usize::from(sums.widening(&row) > 0.0);
         }
-    }
-    Ok(widened)
+        widened
+    })
 }
 
-fn chunks(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    keys.clone().step_by(KEY_CHUNK).map(move |start| start..keys.end.min(start + KEY_CHUNK))
+/// Σ p|v|, Σ p²v² and Σ pδ|v| of each element.
+struct BudgetSums<'a> {
+    /// Over the latest chunks, with V in multiples of `unit`, so that no square leaves f32's range.
+    recent: [ArrayViewMut2<'a, f32>; 3],
+    unit: f64,
+    /// Over the chunks before those.
+    earlier: [ArrayViewMut2<'a, f64>; 3],
+}
+
+impl BudgetSums<'_> {
+    /// The unit for a chunk whose largest magnitude is `top`.
+    fn fit_unit(&mut self, top: f64) -> f64 {
+        if !(self.unit..=self.unit * UNIT_RANGE).contains(&top) {
+            self.settle();
+            self.unit = top / UNIT_RANGE.sqrt();
+        }
+        self.unit
+    }
+
+    fn settle(&mut self) {
+        if self.unit == 0.0 {
+            return;
+        }
+        let units = [self.unit, self.unit * self.unit, self.unit];
+        for ((earlier, recent), unit) in self.earlier.iter_mut().zip(&mut self.recent).zip(units) {
+            let both = rows_mut(earlier.view_mut()).zip(rows_mut(recent.view_mut()));
+            vectorized!(for (earlier, recent) in both {
+                for (sum, recent) in earlier.iter_mut().zip(recent) {
+                    *sum += f64::from(std::mem::take(recent)) * unit;
+                }
+            });
+        }
+    }
+}
+
+fn row_of<'a, T>(matrix: &'a ArrayViewMut2<T>, at: usize) -> &'a [T] {
+    matrix.row(at).to_slice().expect("rows are contiguous")
+}
+
+fn runs(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
 }

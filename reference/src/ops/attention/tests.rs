@@ -169,6 +169,19 @@ proptest! {
         assert_close(&blocked[1], &lse, 1e-12);
     }
 
+    /// On one thread, every block works in the memory that the block before it left.
+    #[test]
+    fn the_number_of_threads_changes_no_bit(sample in samples()) {
+        let tensors = [sample.query_side(0..sample.queries), sample.packed(0..sample.keys)];
+        let (call, memory) = call("attention", &sample.params, tensors.concat());
+        let [one, three] = [1, 3].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            let outputs = pool.install(|| call.expect(&memory, &Scope::default())).unwrap();
+            Vec::from_iter(outputs.into_iter().map(|output| (output.rule, output.elements)))
+        });
+        prop_assert!(one == three);
+    }
+
     #[test]
     fn paged_equals_packed(mut sample in samples(), size in 3..20_usize, head_major: bool, table in shuffled_pages()) {
         let packed = sample.whole();
@@ -210,6 +223,38 @@ proptest! {
         let params = Params::from_iter([("lse_base".to_owned(), sample.params["lse_base"].clone())]);
         for (merged, whole) in evaluate("merge_attention_states", &params, parts).iter().zip(sample.whole()) {
             assert_close(merged, &whole, 1e-5);
+        }
+    }
+}
+
+/// Blocks hand their keys and values on only where there are many rows.
+#[test]
+fn shared_chunks_give_what_fresh_ones_do() {
+    let params = json!({ "causal": true }).as_object().unwrap().clone();
+    let sample = Sample {
+        queries: 300,
+        keys: 400,
+        group: 3,
+        params,
+        biases: false,
+        sinks: false,
+        salt: 1.0,
+    };
+    let mut keys = sample.packed(0..400);
+    // Values that grow from chunk to chunk change the unit of the budget sums.
+    keys[1].3.iter_mut().enumerate().for_each(|(at, x)| *x *= 1.01_f64.powi(at as i32 / 2));
+    let (call, memory) =
+        call("attention", &sample.params, [sample.query_side(0..300), keys].concat());
+    let [all, few] = [None, Some(40)].map(|max_tokens| {
+        call.expect(&memory, &Scope { max_tokens, ..Scope::default() }).unwrap().remove(0)
+    });
+    assert!(few.starts.len() < all.starts.len() / 4);
+    for (start, fresh) in few.starts.iter().zip(few.elements.rows()) {
+        let shared = all.elements.row(all.starts.iter().position(|other| other == start).unwrap());
+        for (fresh, shared) in fresh.iter().zip(shared) {
+            assert_eq!(fresh.value, shared.value);
+            assert_abs_diff_eq!(fresh.bound / shared.bound, 1.0, epsilon = 1e-4);
+            assert_abs_diff_eq!(fresh.sigma / shared.sigma, 1.0, epsilon = 1e-4);
         }
     }
 }

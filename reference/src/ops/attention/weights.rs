@@ -2,28 +2,31 @@
 
 use std::ops::Range;
 
-use ndarray::{Array2, Zip, s};
+use ndarray::{ArrayViewMut2, s};
 
 use super::budget::{ProductSizes, Roundings, RowSums};
 use super::decisions::{Schedule, Scores};
 use super::lossy::PQdq;
-use super::score::Row;
+use super::score::{Row, Score};
 use super::{Problem, Sequence};
 use crate::format::power_of_two;
 use crate::precision::U32;
+use crate::simd::{exp, fuses, higher, largest, preload, rows, rows_mut, sum, vectorized};
 
 /// Budget sums raise smaller weights and relative values to this, so that no square underflows f32.
 const LEAST_FACTOR: f32 = power_of_two(-31) as f32;
 /// A doubtful key that is left out here may weigh this many times its own weight once quantized.
 const QUANTIZED_GROWTH: f64 = 2.0;
+/// Weights this far below the largest are 0. They lie far outside f32, and subnormal arithmetic is slow.
+const NEGLIGIBLE: f64 = 300.0;
 
 /// A matrix row for each row of the block, and a column for each of its `keys`.
-pub(super) struct Weights {
+pub(super) struct Weights<'a> {
     pub keys: Range<usize>,
     /// What each value is multiplied by.
-    pub p: Array2<f64>,
+    pub p: ArrayViewMut2<'a, f64>,
     /// The relative error of each weight.
-    errors: Array2<f32>,
+    errors: ArrayViewMut2<'a, f32>,
     pub rows: Vec<RowWeights>,
 }
 
@@ -44,33 +47,31 @@ pub(super) struct Softmax<'a> {
 
 impl Softmax<'_> {
     /// With skip-softmax, `rows` are one whole query group of one head.
-    pub fn weights(
+    pub fn weights<'b>(
         &self,
         rows: &[Row],
         keys: Range<usize>,
-        mut p: Array2<f64>,
+        mut p: ArrayViewMut2<'b, f64>,
+        mut errors: ArrayViewMut2<'b, f32>,
         sizes: &[ProductSizes],
-    ) -> Weights {
-        let mut errors = Array2::zeros(p.raw_dim());
-        let matrix_rows = p.rows_mut().into_iter().zip(errors.rows_mut());
-        let scores = rows.iter().zip(sizes).zip(matrix_rows).map(|((row, sizes), (p, errors))| {
-            let (p, errors) = p.into_slice().zip(errors.into_slice()).expect("rows are contiguous");
-            self.scores(row, *sizes, keys.start, p, errors)
-        });
-        let mut scores: Vec<Scores> = scores.collect();
-        if let Some((Problem { settings, .. }, sequence)) = self.call
-            && settings.skips()
-        {
-            Schedule::new(settings, sequence.keys).skip(
-                &mut scores,
-                keys.clone(),
-                settings.skip_softmax_threshold,
-            );
-        }
-        let normalised = scores.into_iter().zip(rows.iter().zip(sizes));
-        let rows = normalised
-            .map(|(scores, (row, sizes))| self.normalise(scores, row.sink, *sizes))
-            .collect();
+    ) -> Weights<'b> {
+        let matrix_rows = rows_mut(p.view_mut()).zip(rows_mut(errors.view_mut()));
+        let scores = rows.iter().zip(sizes).zip(matrix_rows);
+        let scores = scores
+            .map(|((row, sizes), (p, errors))| self.scores(row, *sizes, keys.start, p, errors));
+        let normalise = |(scores, (row, sizes)): (Scores, (&Row, &ProductSizes))| {
+            self.normalise(scores, row.sink, *sizes)
+        };
+        let rows = match self.call.filter(|(problem, _)| problem.settings.skips()) {
+            // Each row is finished while it is in the cache.
+            None => scores.zip(rows.iter().zip(sizes)).map(normalise).collect(),
+            Some((Problem { settings, .. }, sequence)) => {
+                let (mut scores, threshold) =
+                    (Vec::from_iter(scores), settings.skip_softmax_threshold);
+                Schedule::new(settings, sequence.keys).skip(&mut scores, keys.clone(), threshold);
+                scores.into_iter().zip(rows.iter().zip(sizes)).map(normalise).collect()
+            }
+        };
         Weights { keys, p, errors, rows }
     }
 
@@ -85,8 +86,10 @@ impl Softmax<'_> {
     ) -> Scores<'b> {
         let inside = |key: usize| key.saturating_sub(first_key).min(p.len());
         let visible = inside(row.visible.start)..inside(row.visible.end);
-        p[..visible.start].fill(0.0);
-        p[visible.end..].fill(0.0);
+        for hidden in [0..visible.start, visible.end..p.len()] {
+            p[hidden.clone()].fill(0.0);
+            errors[hidden].fill(0.0);
+        }
         let (values, errors) = (&mut p[visible.clone()], &mut errors[visible]);
 
         let keys = self.call.map_or(0, |(_, sequence)| sequence.keys);
@@ -97,15 +100,27 @@ impl Softmax<'_> {
         }) {
             shared_error += self.roundings.rounded_key_error(sizes);
         }
-        for (key, (value, error)) in row.visible.clone().zip(values.iter_mut().zip(&mut *errors)) {
-            let score = row.score(key, *value);
-            *value = score.value;
-            // A bias of -inf hides its key exactly.
-            *error = if score.value.is_finite() {
-                (shared_error + self.roundings.key_score_error(&score)) as f32
-            } else {
-                0.0
-            };
+        let roundings = *self.roundings;
+        // A bias of -inf hides its key exactly.
+        let error_of = move |score: &Score| {
+            let error = (shared_error + roundings.key_score_error(score)) as f32;
+            if score.value.is_finite() { error } else { 0.0 }
+        };
+        if row.is_plain() {
+            vectorized!({
+                // A copy of its own is known not to change in the loop.
+                let error_of = { error_of };
+                for (value, error) in values.iter().zip(&mut *errors) {
+                    *error = error_of(&Score::plain(*value));
+                }
+            });
+        } else {
+            for (key, (value, error)) in
+                row.visible.clone().zip(values.iter_mut().zip(&mut *errors))
+            {
+                let score = row.score(key, *value);
+                (*value, *error) = (score.value, error_of(&score));
+            }
         }
         let mut scores = Scores {
             keys: row.visible.clone(),
@@ -124,7 +139,7 @@ impl Softmax<'_> {
 
     /// Turns scores into weights, and their errors into relative errors of the weights.
     fn normalise(&self, mut scores: Scores, sink: f64, products: ProductSizes) -> RowWeights {
-        let top = scores.values.iter().fold(sink, |top, x| x.max(top));
+        let top = vectorized!(largest(scores.values, sink, |x| x));
         let mut sums = RowSums {
             keys: scores.values.len() as f64,
             products,
@@ -157,31 +172,24 @@ impl Softmax<'_> {
         if total > 0.0 {
             sums.weight_error = total * self.roundings.sink_weight_error(sink);
         }
-        let mut previous = f64::NAN;
-        for (p, error) in scores.values.iter_mut().zip(scores.errors) {
-            let below = top - *p;
-            // Smaller weights are far below f32's range, and subnormal arithmetic is slow.
-            (*p, *error) = match below < 300.0 {
-                true => ((-below).exp(), *error + (exp_error + 2.0 * U32 * below) as f32),
-                false => (0.0, 0.0),
+        let (p, errors) = (&mut *scores.values, scores.errors);
+        vectorized!({
+            sums.tied = match fuses() {
+                true => exponentiate::<true>(p, errors, top, exp_error),
+                false => exponentiate::<false>(p, errors, top, exp_error),
             };
-            total += *p;
-            sums.squares += *p * *p;
-            sums.weight_error += *p * f64::from(*error);
-            sums.tied += if below == previous { *p } else { 0.0 };
-            previous = below;
-        }
+            total += sum(p, p, |p, _| p);
+            sums.squares = sum(p, p, |p, _| p * p);
+            sums.weight_error += sum(p, errors, |p, error| p * f64::from(error));
+        });
         if let Some(quantized) = quantized {
             // The denominator keeps the unquantized weights. The quantized ones take few values.
             scores.values.copy_from_slice(&quantized);
             sums.tied = total;
         }
         let largest = total.recip();
-        scores
-            .values
-            .iter_mut()
-            .chain(steps.iter_mut().map(|step| &mut step.1))
-            .for_each(|p| *p *= largest);
+        vectorized!(scale(scores.values, largest));
+        steps.iter_mut().for_each(|step| step.1 *= largest);
         sums.lse = top + total.ln();
         sums.squares *= largest * largest;
         [&mut sums.weight_error, &mut sums.tied, &mut sums.doubt]
@@ -191,36 +199,75 @@ impl Softmax<'_> {
     }
 }
 
-impl Weights {
-    /// A row's errors come from its weights, so no more are independent than keys matter.
-    pub fn independent_errors(&self, width: usize) -> f64 {
-        let rows_with_keys =
-            self.rows.iter().map(|row| &row.sums).filter(|sums| sums.squares > 0.0);
-        rows_with_keys.map(|sums| sums.squares.recip().min(width as f64).min(sums.keys)).sum()
-    }
+/// A row's errors come from its weights, so no more are independent than keys matter.
+pub(super) fn independent_errors(rows: &[RowWeights], width: usize) -> f64 {
+    let rows_with_keys = rows.iter().map(|row| &row.sums).filter(|sums| sums.squares > 0.0);
+    rows_with_keys.map(|sums| sums.squares.recip().min(width as f64).min(sums.keys)).sum()
+}
 
-    /// For each weight: the size that its rounding error is relative to, and its other errors.
-    pub fn budget_factors(&self, columns: Range<usize>) -> (Array2<f32>, Array2<f32>) {
-        let size = (self.rows.len(), columns.len());
-        let (mut rounded, mut moved) = (Array2::zeros(size), Array2::zeros(size));
-        for (row, &RowWeights { underflow: (subnormal, flushed), .. }) in
-            self.rows.iter().enumerate()
-        {
-            let at = s![row, columns.clone()];
-            let results = Zip::from(rounded.row_mut(row)).and(moved.row_mut(row));
-            results.and(self.p.slice(at)).and(self.errors.slice(at)).for_each(
-                |rounded, moved, &p, &error| {
-                    let lost = p < flushed;
-                    *rounded = budget_factor(if lost || p > subnormal { p } else { subnormal });
-                    *moved = budget_factor(p) * (error + if lost { 1.0 } else { 0.0 });
-                },
-            );
-        }
-        (rounded, moved)
+impl Weights<'_> {
+    /// For each weight: the size that its rounding error is relative to, the square of that, and its
+    /// other errors.
+    pub fn budget_factors(
+        &self,
+        band: Range<usize>,
+        columns: Range<usize>,
+        into: &mut [ArrayViewMut2<f32>; 3],
+    ) {
+        let [rounded, squares, moved] = into.each_mut().map(|factors| rows_mut(factors.view_mut()));
+        let here = s![band.clone(), columns];
+        preload(rows(self.errors.slice(here)));
+        let given =
+            rows(self.p.slice(here)).zip(rows(self.errors.slice(here))).zip(&self.rows[band]);
+        let all = given.zip(rounded.zip(squares).zip(moved));
+        vectorized!(for (((p, errors), row), ((rounded, squares), moved)) in all {
+            let (subnormal, flushed) = row.underflow;
+            let given = p.iter().zip(errors);
+            let results = rounded.iter_mut().zip(squares).zip(moved);
+            for ((&p, &error), ((rounded, square), moved)) in given.zip(results) {
+                let lost = p < flushed;
+                let size = budget_factor(if lost { p } else { higher(subnormal, p) });
+                (*rounded, *square) = (size, size * size);
+                *moved = budget_factor(p) * (error + if lost { 1.0 } else { 0.0 });
+            }
+        });
     }
 }
 
-#[inline]
+/// Returns the weight of the keys that score the same as the key before.
+#[inline(always)]
+fn exponentiate<const FUSED: bool>(
+    scores: &mut [f64],
+    errors: &mut [f32],
+    top: f64,
+    exp_error: f64,
+) -> f64 {
+    let pairs = scores.iter().zip(scores.get(1..).unwrap_or_default());
+    let is_tie =
+        |(before, score): (&f64, &f64)| (top - score == top - before) & (top - score < NEGLIGIBLE);
+    let (mut has_ties, mut tied) = (false, 0.0);
+    for pair in pairs.clone() {
+        has_ties |= is_tie(pair);
+    }
+    if has_ties {
+        for (_, score) in pairs.filter(|pair| is_tie(*pair)) {
+            tied += exp::<FUSED>(score - top);
+        }
+    }
+    for (p, error) in scores.iter_mut().zip(errors) {
+        let below = top - *p;
+        let weighed = (exp::<FUSED>(-below), *error + (exp_error + 2.0 * U32 * below) as f32);
+        (*p, *error) = if below < NEGLIGIBLE { weighed } else { (0.0, 0.0) };
+    }
+    tied
+}
+
+#[inline(always)]
+fn scale(values: &mut [f64], factor: f64) {
+    values.iter_mut().for_each(|x| *x *= factor);
+}
+
+#[inline(always)]
 pub(super) fn budget_factor(x: f64) -> f32 {
-    if x > 0.0 { LEAST_FACTOR.max(x as f32) } else { 0.0 }
+    if x > 0.0 { higher(LEAST_FACTOR, x as f32) } else { 0.0 }
 }

@@ -225,5 +225,6 @@ fn beside_its_rotation(given: Array2<f64>, is_rotated: bool) -> Array2<f64> {
         .for_each(|row| rotate(row.into_slice().expect("rows are contiguous")));
     let halves =
         if is_rotated { [other.view(), given.view()] } else { [given.view(), other.view()] };
-    concatenate(Axis(1), &halves).expect("the halves have one shape")
+    let joined = concatenate(Axis(1), &halves).expect("the halves have one shape");
+    joined.as_standard_layout().into_owned()
 }

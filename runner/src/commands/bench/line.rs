@@ -72,15 +72,15 @@ impl Line {
 }
 
 pub fn read(path: &Path) -> Result<Vec<Line>> {
-    let parse = |text: &[u8]| -> Result<Line> {
-        let line: serde_json::Value = serde_json::from_slice(text)?;
+    let parse = |text: &str| -> Result<Line> {
+        let line: serde_json::Value = serde_json::from_str(text)?;
         let version = &line["version"];
         ensure!(*version == FORMAT_VERSION, "`version` is {version}, not {FORMAT_VERSION}");
         Ok(kernproof_reference::typed::decode(line)?)
     };
-    let text = files::read(path, MAX_FILE_MIB).with_context(|| path.display().to_string())?;
-    let numbered = text.split(|byte| *byte == b'\n').zip(1..);
-    let filled = numbered.filter(|(text, _)| !text.trim_ascii().is_empty());
+    let text = files::read(path, MAX_FILE_MIB).and_then(files::lines_as_text);
+    let text = text.with_context(|| path.display().to_string())?;
+    let filled = text.lines().zip(1..).filter(|(text, _)| !text.trim().is_empty());
     let lines =
         filled.map(|(text, at)| parse(text).with_context(|| format!("{}:{at}", path.display())));
     let lines = lines.collect::<Result<Vec<_>>>()?;

@@ -95,7 +95,7 @@ fn measure(args: &Args) -> Result<(Vec<Line>, Exit)> {
     }
     let Timings { mut lines, requests, has_failure } = timings;
     if !args.no_peers {
-        for (line, reply) in lines.iter_mut().zip(peers::time(&requests)?) {
+        for (line, reply) in lines.iter_mut().zip(peers::time(&requests, args.backend.device)?) {
             line.compare(reply);
         }
     }

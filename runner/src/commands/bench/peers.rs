@@ -78,11 +78,12 @@ impl Request {
 }
 
 /// A reply for each request, unless interrupted. A peer that ends the process loses only its own row.
-pub fn time(requests: &[Request]) -> Result<Vec<Reply>> {
+pub fn time(requests: &[Request], gpu: Option<usize>) -> Result<Vec<Reply>> {
     let (package, python, mut replies) = (Package::unpack()?, python::interpreter(), Vec::new());
     while replies.len() < requests.len() && !interrupted() {
         let (mut command, answered) = (package.command("_peers")?, replies.len());
         command.arg(serde_json::to_string(&requests[answered..])?).stderr(Stdio::inherit());
+        command.arg(gpu.unwrap_or(0).to_string());
         let error = match command.output() {
             Ok(output) => {
                 let lines = output.stdout.split(|byte| *byte == b'\n');
