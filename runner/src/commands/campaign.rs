@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, bail, ensure};
 use kernproof_cases::{Case, Catalog};
 
 use super::Sources;
@@ -188,7 +188,7 @@ impl Campaign<'_> {
         let (results, planned) = (self.records.len(), self.plan.lines);
         let kept = self.jsonl.path().filter(|_| results > 0).map(|path| {
             let path = path.display();
-            format!("{results} of {planned} results are kept in {path}; --resume runs the rest")
+            format!("{results} of {planned} results are kept in {path}; --resume finishes the run")
         });
         let written = self.jsonl.finish().and(write(&self.records));
         if interrupted() {
@@ -198,11 +198,11 @@ impl Campaign<'_> {
             );
             return written.map(|()| Exit::Interrupted);
         }
-        match kept {
-            Some(kept) => outcome.map_err(|cause| anyhow!("{cause:#}\n{kept}"))?,
-            None => outcome?,
+        match (outcome.and(written), kept) {
+            (Err(cause), Some(kept)) => bail!("{cause:#}\n{kept}"),
+            (ended, _) => ended?,
         }
-        written.map(|()| report::exit(&self.records, self.work.options.deny_unsupported))
+        Ok(report::exit(&self.records, self.work.options.deny_unsupported))
     }
 }
 

@@ -153,6 +153,8 @@ fn a_full_disk_keeps_the_results_so_far() {
         .finish()
         .expect(2, &["cannot write", "results are kept in"]);
     assert!((1..CASES).contains(&read_lines(&scratch.path("r")).len()));
+    #[cfg(target_os = "linux")]
+    scratch.run("--jsonl r --resume --html /dev/full").finish().expect(2, &["No space", "7 of 7"]);
     scratch.run("--jsonl r --resume").finish().expect(0, &["7 pass"]);
     assert_eq!(read_lines(&scratch.path("r")).len(), CASES);
 }
