@@ -127,9 +127,13 @@ def test_a_kernel_is_judged_on_real_activations(command, repository):
 def test_cargo_install_gives_a_binary_that_needs_no_checkout(command, adapter, repository):
     if subprocess.run(["git", "-C", repository, "rev-parse"], capture_output=True).returncode:
         pytest.skip("this is no git checkout")
-    options = ["--locked", "--root", "installed", "--target-dir", repository / "target/install"]
-    # An unoptimised build embeds the same files, minutes sooner.
-    options += ["--debug", "--config", "profile.dev.opt-level=0"]
+    # The dependencies come from the release build. Our crates embed the same files unoptimised.
+    built = repository / os.environ.get("CARGO_TARGET_DIR", "target")
+    crates = ["kernproof"] + [f"kernproof-{x}" for x in ("cases", "golden", "gpu", "reference")]
+    settings = [f"profile.release.package.{crate}.opt-level=0" for crate in crates]
+    settings.append(f"build.build-dir={json.dumps(str(built))}")
+    options = ["--locked", "--root", "installed", "--target-dir", "built"]
+    options += [f"--config={setting}" for setting in settings]
 
     command("cargo", "install", "--git", repository.as_uri(), *options, "kernproof").expect(0)
     for backend in "cpu", adapter(""):
