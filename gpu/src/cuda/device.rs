@@ -215,7 +215,8 @@ impl Cuda {
 
     fn load(&mut self, launch: &Launch) -> Result<()> {
         if !self.functions.contains_key(&launch.kernel) {
-            if !self.is_patched && self.precompiler.is_none() {
+            let may_start = !self.is_patched && self.precompiler.is_none();
+            if may_start && self.compiler.is_wanting(&launch.kernel, self.target.capability) {
                 self.precompiler = Some(Precompiler::start(&self.compiler, &self.target));
             }
             let cubin = self.compiler.cubin(&launch.kernel, self.target.capability)?;

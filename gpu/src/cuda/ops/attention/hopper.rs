@@ -14,6 +14,8 @@ use crate::cuda::{Kernel, wgmma};
 
 const DECODE_HEAD_SIZES: [usize; 2] = [64, 128];
 const DECODE_ROWS: usize = 16;
+/// Of one block, or of the two in a wide cluster.
+const PREFILL_ROWS: usize = 128;
 /// TMA takes a tile in at most eight boxes.
 const LEAST_BOX_KEYS: usize = 16;
 /// The rows of a warp, and the distances in its box of relative logits.
@@ -42,11 +44,6 @@ impl Prefill {
 
     fn cluster(self) -> usize {
         if self.is_wide() { 2 } else { 1 }
-    }
-
-    /// Of a cluster.
-    fn rows(self) -> usize {
-        self.cluster() * if self.is_wide() { 64 } else { 128 }
     }
 
     /// Relative logits need room too, and five tiles of 112 just cover a window of 512.
@@ -138,7 +135,7 @@ pub fn prefill(
     else {
         return Ok(None);
     };
-    let args = served.in_blocks_of(build.rows())?;
+    let args = served.in_blocks_of(PREFILL_ROWS)?;
     let tasks = args.tasks(problem);
     let args = Args { tasks: int(tasks)?, box_keys: int(box_keys)?, ..args };
     let kernel = build.kernel(problem.out_type());
