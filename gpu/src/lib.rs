@@ -11,6 +11,8 @@ use std::fmt;
 use anyhow::Result;
 use kernproof_reference::call::Call;
 use kernproof_reference::{DType, Memory, Precision};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 pub trait Backend {
     /// What the kernels run on.
@@ -38,7 +40,9 @@ pub trait Backend {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The GPU, for reports and known failures. What a worker does not know is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Hardware {
     /// `nvidia`, `amd`, `intel`, `apple`, `mesa`, or the PCI id in hexadecimal.
     pub vendor: String,

@@ -26,8 +26,8 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn new(worker: Worker, seed: u64) -> Result<Self> {
-        Ok(Self { worker, seed, repeat: 1, goldens: HashMap::new() })
+    pub fn new(worker: Worker, seed: u64) -> Self {
+        Self { worker, seed, repeat: 1, goldens: HashMap::new() }
     }
 
     pub fn run(&mut self, case: &Case) -> Result<Record> {

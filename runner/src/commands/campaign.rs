@@ -146,8 +146,8 @@ impl Campaign<'_> {
 
         let jobs = usize::from(options.jobs).min(pending.len()).max(1);
         let trial = |worker| Trial::new(worker, options.seed);
-        let others = (1..jobs).map(|_| trial(worker.another())).collect::<Result<Vec<_>>>()?;
-        let (first, queue) = (trial(worker)?, Queue::new(&pending, jobs));
+        let others = Vec::from_iter((1..jobs).map(|_| trial(worker.another())));
+        let (first, queue) = (trial(worker), Queue::new(&pending, jobs));
         let progress = Mutex::new(Progress { queue, jsonl, records, terminal, outcome: Ok(()) });
         let job = |number, trial| work.job(number, trial, illegal, plan, &progress);
         std::thread::scope(|scope| {
@@ -275,7 +275,6 @@ impl Progress<'_> {
 
 impl Options {
     fn fails(&self, record: &Record) -> bool {
-        record.status.is_failure()
-            || (self.deny_unsupported && record.status == Status::Unsupported)
+        record.status.fails(self.deny_unsupported)
     }
 }

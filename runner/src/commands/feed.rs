@@ -31,7 +31,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     for id in std::io::stdin().lines() {
         let id = id?;
         let case = cases.get(id.as_str()).with_context(|| format!("no case {id}"))?;
-        let start = || Trial::new(args.backend.start_quietly()?, args.seed);
+        let start = || args.backend.start_quietly().map(|worker| Trial::new(worker, args.seed));
         let trial = started.take().map_or_else(start, Ok)?;
         let trial = started.insert(trial);
         let mut record = trial.run(case)?;

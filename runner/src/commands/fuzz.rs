@@ -50,7 +50,7 @@ struct Tally {
 
 pub fn execute(args: &Args) -> Result<Exit> {
     let (catalog, spaces) = (Catalog::load(&[])?, spaces_of(&args.operations)?);
-    let mut trial = Trial::new(args.backend.start()?, args.seed)?;
+    let mut trial = Trial::new(args.backend.start()?, args.seed);
     let (start, progress, mut tally) =
         (Instant::now(), ProgressBar::new_spinner(), Tally::default());
     let mut failure = None;

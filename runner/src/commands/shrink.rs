@@ -39,7 +39,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
         "{} has no tensors to shrink; `explain` shows the call",
         case.op
     );
-    let mut trial = Trial::new(args.backend.start()?, args.seed)?;
+    let mut trial = Trial::new(args.backend.start()?, args.seed);
     let original = trial.run(case)?;
     ensure!(original.status.is_failure(), "nothing to shrink: {}", original.describe());
 

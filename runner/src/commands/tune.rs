@@ -80,7 +80,7 @@ pub fn execute(Subject::Moe(args): &Subject) -> Result<Exit> {
             Duration::from_secs(60),
         )?,
         0,
-    )?;
+    );
 
     let batches = std::collections::BTreeSet::from_iter(args.batch_sizes.iter().copied());
     let bar = progress_bar(

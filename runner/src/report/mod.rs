@@ -30,8 +30,7 @@ pub const FORMAT_VERSION: u32 = 1;
 /// The exit code that these results call for.
 pub fn exit(records: &[Record], deny_unsupported: bool) -> Exit {
     let statuses = || records.iter().map(|record| record.status);
-    let is_denied = |status| deny_unsupported && status == Status::Unsupported;
-    if statuses().any(|status| status.is_failure() || is_denied(status)) {
+    if statuses().any(|status| status.fails(deny_unsupported)) {
         Exit::Failed
     } else if statuses().all(|status| status == Status::Unsupported) {
         Exit::BadInput

@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use kernproof_cases::Tag;
+use kernproof_gpu::Hardware;
 use kernproof_reference::{Expected, Params, Precision, Scope};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::{FORMAT_VERSION, Plan, terminal};
 use crate::diagnosis::{Diagnosis, diagnose};
 use crate::verdict::{Evidence, Measure, Verdict};
-use crate::worker::Hardware;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -108,6 +108,11 @@ impl Status {
     /// It fails the run.
     pub fn is_failure(self) -> bool {
         matches!(self, Self::Wrong | Self::Crash | Self::Timeout | Self::UnexpectedPass)
+    }
+
+    /// The same, where a refusal may count too.
+    pub fn fails(self, deny_unsupported: bool) -> bool {
+        self.is_failure() || (deny_unsupported && self == Self::Unsupported)
     }
 
     /// Whether the kernel was right, expected or not. `None` if it was not judged.

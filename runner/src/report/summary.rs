@@ -7,11 +7,12 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use chrono::{DateTime, SecondsFormat, Utc};
 use kernproof_cases::{Case, Tier};
+use kernproof_gpu::Hardware;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Plan, Record, Status};
-use crate::worker::{Hardware, Worker};
+use crate::worker::Worker;
 
 /// What ran on which hardware, and what can be trusted there.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

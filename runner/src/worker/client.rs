@@ -5,12 +5,13 @@ use std::io::Read;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use kernproof_gpu::Hardware;
 use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, Operation, Params, Precision};
 
 use super::declared::Declarations;
 use super::process::{Lost, Pipes, Process};
-use super::protocol::{self, BufferShape, Hardware, Hello, Reply, Request};
+use super::protocol::{self, BufferShape, Hello, Reply, Request};
 use super::{BackendName, choice};
 use crate::python::Package;
 use crate::report::Status;

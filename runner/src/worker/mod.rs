@@ -13,5 +13,4 @@ pub use backend::{BackendName, Builtin};
 pub use choice::all_of_device;
 pub use client::{Done, Outcome, Worker};
 pub use process::{end_with_parent, interrupted};
-pub use protocol::Hardware;
 pub use server::serve;

@@ -3,9 +3,9 @@
 use std::io::{BufRead, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use kernproof_gpu::Hardware;
 use kernproof_reference::call::Call;
 use kernproof_reference::{Buffer, DType, Params, Precision, typed};
-use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -32,18 +32,6 @@ pub struct Hello {
     pub unavailable: Option<String>,
     #[serde(default, skip_serializing_if = "Declarations::is_absent")]
     pub operations: Declarations,
-}
-
-/// The GPU, for reports and known failures. What a worker does not know is empty.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Hardware {
-    pub vendor: String,
-    pub name: String,
-    pub driver: String,
-    pub compiler: String,
-    /// A CPU stands in for the GPU.
-    pub software: bool,
 }
 
 /// Followed by the bytes of every extent of every buffer.
@@ -99,13 +87,6 @@ pub enum Reply {
         #[serde(default)]
         healthy: bool,
     },
-}
-
-impl From<kernproof_gpu::Hardware> for Hardware {
-    fn from(own: kernproof_gpu::Hardware) -> Self {
-        let kernproof_gpu::Hardware { vendor, name, driver, compiler, software } = own;
-        Self { vendor, name, driver, compiler, software }
-    }
 }
 
 impl BufferShape {

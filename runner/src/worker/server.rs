@@ -14,7 +14,7 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
     let hello = Hello {
         protocol: protocol::VERSION,
         device: backend.as_ref().map(|backend| backend.device()).unwrap_or_default(),
-        hardware: backend.as_ref().ok().and_then(|backend| backend.hardware()).map(Into::into),
+        hardware: backend.as_ref().ok().and_then(|backend| backend.hardware()),
         capability: backend.as_ref().ok().and_then(|backend| backend.capability()),
         unavailable: backend.as_ref().err().map(|cause| format!("{cause:#}")),
         ..Hello::default()

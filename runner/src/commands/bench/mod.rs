@@ -113,7 +113,7 @@ struct Timings {
 
 impl Timings {
     fn add(&mut self, worker: Worker, workloads: &[&Workload]) -> Result<()> {
-        let mut trial = Trial::new(worker, 0)?;
+        let mut trial = Trial::new(worker, 0);
         for workload in workloads {
             let start = Instant::now();
             let (record, instance) = trial.attempt(&workload.case, !workload.times_reference)?;
