@@ -49,13 +49,13 @@ impl Case {
     }
 
     /// The runs that `then` puts into one process, each as a case of its own.
-    pub fn runs(&self) -> Vec<Self> {
+    pub fn variants(&self) -> Vec<Self> {
         let runs = self.settings.runs().unwrap_or_else(|_| vec![self.settings.clone()]);
         runs.into_iter().map(|settings| self.changed(settings)).collect()
     }
 
     pub fn tags(&self) -> Vec<Tag> {
-        let runs = self.runs();
+        let runs = self.variants();
         Tag::ALL
             .into_iter()
             .filter(|tag| runs.iter().any(|run| tag.lifted(run).settings != run.settings))

@@ -20,7 +20,7 @@ impl Case {
             };
             run.steps().into_iter().map(of_step).sum::<f64>() * (1 + decode_steps + replays) as f64
         };
-        self.runs().iter().map(of_run).sum::<f64>() as u64
+        self.variants().iter().map(of_run).sum::<f64>() as u64
     }
 }
 

@@ -20,7 +20,7 @@ impl Case {
             ..self.settings.clone()
         };
         let mut found = Vec::from_iter((0..self.settings.then.len()).map(shorter));
-        found.extend(self.runs().into_iter().skip(1).map(|run| run.settings));
+        found.extend(self.variants().into_iter().skip(1).map(|run| run.settings));
         found.extend(batches(&self.settings));
         found.extend(plainer(&self.settings));
         found.extend(narrower(&self.settings));

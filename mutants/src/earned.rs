@@ -64,7 +64,7 @@ pub fn shortcomings(catalog: &Catalog, case: &Case) -> Result<Vec<String>> {
     let mut rejects_zeros = false;
     for (step, call) in (1..).zip(&calls) {
         let op = call.operation()?;
-        let facts = |case: &Case| Vec::from_iter(case.runs().iter().map(|run| run.facts(op)));
+        let facts = |case: &Case| Vec::from_iter(case.variants().iter().map(|run| run.facts(op)));
         for max_tokens in [Some(FIRST_TOKENS), case.judged_tokens()] {
             let mut open = Vec::new();
             for feature in features.iter_mut().filter(|feature| feature.is_needed != Some(true)) {

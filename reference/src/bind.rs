@@ -36,6 +36,12 @@ impl<'a> Inputs<'a> {
         tensors.collect::<Result<_>>().map(Self)
     }
 
+    /// From tensors that lie anywhere, not only in a [`Memory`].
+    #[doc(hidden)]
+    pub fn from_tensors(tensors: impl IntoIterator<Item = (&'a str, Tensor<'a>)>) -> Self {
+        Self(tensors.into_iter().collect())
+    }
+
     #[doc(hidden)]
     pub fn get(&self, name: &str) -> Option<Tensor<'a>> {
         self.0.get(name).copied()

@@ -14,7 +14,7 @@ use crate::precision::ROUNDING_RMS;
 use crate::{DType, Format, Output, Result, Tensor};
 
 /// The most elements of one output that the reference computes in one call.
-const MAX_EXPECTED: usize = 1 << 28;
+pub const MAX_EXPECTED: usize = 1 << 28;
 
 /// What the reference expects of one output.
 #[derive(Clone, Debug)]
@@ -196,6 +196,32 @@ impl Expected {
 }
 
 impl Rule {
+    /// How far `got` is from the expected element of an output of type `dtype`. It is never NaN.
+    /// Under a rule without a budget it is 0 or infinite.
+    #[doc(hidden)]
+    #[inline]
+    pub fn error(self, dtype: DType, got: f64, expected: &Element) -> f64 {
+        let value = expected.value;
+        let both_nan = got.is_nan() && value.is_nan();
+        let agrees = match self {
+            Self::Budget { .. } if (got - value).is_finite() => return (got - value).abs(),
+            Self::Budget { .. } if value.is_nan() => true,
+            // An infinity is right where the value, or a legal neighbour, overflows the type.
+            Self::Budget { .. } => {
+                got == dtype.round(value + f64::from(expected.bound).copysign(value))
+            }
+            Self::Codes(format) => {
+                let is_nan =
+                    |code: f64| code < format.codes() as f64 && format.decode(code as u16).is_nan();
+                got == value || (is_nan(got) && is_nan(value))
+            }
+            Self::Values => got == value || both_nan,
+            // An invariant judges whole rows. One element can only be compared with our own answer.
+            Self::Exact | Self::Invariant => got.to_bits() == value.to_bits() || both_nan,
+        };
+        if agrees { 0.0 } else { f64::INFINITY }
+    }
+
     /// A budget for so many errors that are independent of one another.
     pub(crate) fn independent(count: usize) -> Self {
         Self::Budget { independent: count as f64 }

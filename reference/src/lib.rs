@@ -60,10 +60,10 @@ pub use tensor::View;
 #[doc(hidden)]
 pub use {
     confusion::Confusion,
-    expected::{Fault, Returned},
+    expected::{Fault, MAX_EXPECTED, Returned},
     format::{Layout, Specials},
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
-    operation::Approximation,
+    operation::{Approximation, require_affordable},
     plain::FollowUp,
     selection::Selection,
     tensor::{Tensor, element_count},

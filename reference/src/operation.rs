@@ -330,7 +330,7 @@ pub(crate) fn to_params(params: &impl Serialize) -> Params {
 }
 
 /// Refuses a call that would keep the reference busy for hours.
-pub(crate) fn require_affordable(multiply_adds: f64) -> Result<()> {
+pub fn require_affordable(multiply_adds: f64) -> Result<()> {
     const LIMIT_LOG2: i32 = 42;
     if multiply_adds > 2_f64.powi(LIMIT_LOG2) {
         refuse!(

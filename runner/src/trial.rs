@@ -174,7 +174,7 @@ impl Trial {
     }
 
     fn passes_run_by_run(&mut self, case: &Case) -> Result<bool> {
-        let runs = case.runs();
+        let runs = case.variants();
         if runs.len() == 1 {
             return Ok(false);
         }

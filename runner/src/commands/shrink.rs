@@ -74,7 +74,7 @@ pub(super) fn save(
     let instance = instance.context("it was refused")?;
     // A script makes one call, on ordinary memory.
     let has_script = !Operation::named(smallest.op)?.is_plain()
-        && smallest.runs().len() == 1
+        && smallest.variants().len() == 1
         && !smallest.tags().contains(&Tag::Fenced);
     let script =
         has_script.then(|| reproducer::script(&trial.worker, smallest, &record, &instance));

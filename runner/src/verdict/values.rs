@@ -93,7 +93,7 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
             for (at, (&got, element)) in
                 (start..).zip(values.iter().zip(expected.elements.row(run)))
             {
-                tally.add(at, got, element, error(expected.rule, output.dtype, got, element));
+                tally.add(at, got, element, expected.rule.error(output.dtype, got, element));
             }
             tally
         },
@@ -134,12 +134,12 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
 }
 
 pub fn is_outside(rule: Rule, dtype: DType, got: f64, expected: &Element) -> bool {
-    error(rule, dtype, got, expected) > f64::from(expected.bound)
+    rule.error(dtype, got, expected) > f64::from(expected.bound)
 }
 
 /// The error as a share of the bound.
 pub fn bound_used(rule: Rule, dtype: DType, got: f64, expected: &Element) -> f64 {
-    share(error(rule, dtype, got, expected), expected)
+    share(rule.error(dtype, got, expected), expected)
 }
 
 #[inline]
@@ -151,28 +151,6 @@ fn or_infinite<'de, D: Deserializer<'de>, T: Deserialize<'de> + From<f32>>(
     source: D,
 ) -> Result<T, D::Error> {
     Ok(Option::deserialize(source)?.unwrap_or(f32::INFINITY.into()))
-}
-
-/// Never NaN. Under an exact rule it is 0 or infinite.
-#[inline]
-fn error(rule: Rule, dtype: DType, got: f64, expected: &Element) -> f64 {
-    let value = expected.value;
-    let agrees = match rule {
-        Rule::Budget { .. } if (got - value).is_finite() => return (got - value).abs(),
-        Rule::Budget { .. } if value.is_nan() => true,
-        // An infinity is right where the value, or a legal neighbour, overflows the output's type.
-        Rule::Budget { .. } => {
-            got == dtype.round(value + f64::from(expected.bound).copysign(value))
-        }
-        Rule::Codes(format) => {
-            let is_nan =
-                |code: f64| code < format.codes() as f64 && format.decode(code as u16).is_nan();
-            got == value || (is_nan(got) && is_nan(value))
-        }
-        Rule::Values => got == value || (got.is_nan() && value.is_nan()),
-        _ => got.to_bits() == value.to_bits() || (got.is_nan() && value.is_nan()),
-    };
-    if agrees { 0.0 } else { f64::INFINITY }
 }
 
 /// How many different values the output effectively holds: equal values have equal errors.

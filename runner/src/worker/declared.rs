@@ -71,7 +71,7 @@ impl Declarations {
 
     /// Why the worker does not serve a case. No input is built for this.
     pub fn refusal(&self, case: &Case) -> Result<Option<String>> {
-        case.runs().iter().find_map(|run| self.refusal_of_run(run).transpose()).transpose()
+        case.variants().iter().find_map(|run| self.refusal_of_run(run).transpose()).transpose()
     }
 
     fn refusal_of_run(&self, case: &Case) -> Result<Option<String>> {
