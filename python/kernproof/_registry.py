@@ -12,6 +12,10 @@ class Unsupported(Exception):
     """Raise this, with the reason, for a call that the kernel does not serve."""
 
 
+class Unavailable(ImportError):
+    """A library that an adapter needs is missing. The message says what to install."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     op: str

@@ -25,6 +25,11 @@ pub const READY: &[(&str, &str)] = &[
     ("torch-scaled-mm", "kernproof.adapters.torch_scaled_mm:promoted"),
     ("torch-scaled-mm-fast", "kernproof.adapters.torch_scaled_mm:fast"),
     ("triton-example", "kernproof.adapters.triton_example"),
+    ("ggml", "kernproof.adapters.ggml"),
+    ("mlx", "kernproof.adapters.mlx"),
+    ("onnxruntime", "kernproof.adapters.onnxruntime:standard_attention"),
+    ("onnxruntime-gqa", "kernproof.adapters.onnxruntime:group_query_attention"),
+    ("onnxruntime-mha", "kernproof.adapters.onnxruntime:multi_head_attention"),
 ];
 
 /// A copy of the package on disk, for as long as the value lives.

@@ -1,0 +1,62 @@
+"""The ready adapters for libraries that need no GPU."""
+
+import os
+
+import pytest
+
+from kernproof.adapters._libraries import LIBRARIES
+
+# In f32 these kernels round nothing that would need a declaration.
+ATTENTION = [
+    f"attention/4q2kv-d64/{shape}/f32/{rest}"
+    for shape, rest in [
+        ("prefill-70", "ladder"),
+        ("chunk-5of90", "paged16/normal"),
+        ("decode-33", "paged16/hnd/ladder"),
+        ("mixed-short", "window_left=9/padded/ladder"),
+    ]
+]
+TOPK = "topk/latent-1h/around-100/top100/normal"
+OTHERS = {
+    "ggml": [
+        TOPK,
+        "cast/bf16/encode/edges",
+        "kv_cache_write/4q2kv-d64/mixed-short/f16/paged16/holes/normal",
+        "fused_moe/e5-top2-h256-n128/tokens-9/bf16/unquantized/normal",
+    ],
+    "mlx": [TOPK, "cast/bf16/encode/edges", "cast/e4m3fn/decode/edges"],
+}
+
+
+def need(library):
+    """CI installs every one of them, so there a missing one fails its test."""
+    if LIBRARIES[library].installed() is None and not os.environ.get(
+        "KERNPROOF_TEST_ALL_LIBRARIES"
+    ):
+        pytest.skip(f"{library} is not installed")
+
+
+@pytest.mark.parametrize(
+    "name", ["ggml", "mlx", "onnxruntime", "onnxruntime-gqa", "onnxruntime-mha"]
+)
+def test_a_library_passes_in_f32(judge, name):
+    need(name.split("-")[0])
+    cases = ATTENTION + OTHERS.get(name, [])
+    assert judge(name, *cases).expect(0).statuses == ["pass"] * len(cases)
+
+
+def test_the_f16_sum_of_ggml_is_caught(judge):
+    need("ggml")
+    run = judge("ggml", "attention/llama3-8b/decode-4099/f16/paged16/flat")
+    assert run.expect(1).statuses == ["wrong"]
+
+
+def test_a_side_input_is_converted_exactly_or_refused():
+    import torch
+
+    import kernproof
+    from kernproof.adapters._shared import exactly
+
+    assert exactly(torch.tensor([1.5, -torch.inf]), torch.half, "sinks").dtype == torch.half
+    with pytest.raises(kernproof.Unsupported, match="would round them"):
+        exactly(torch.tensor([1.5, 0.1]), torch.half, "sinks")
