@@ -72,30 +72,15 @@ macro_rules! unsupported {
 }
 use unsupported;
 
-/// What the back ends really do, which is stricter than the defaults.
+/// What a kernel declares if it keeps every step in f32, and has accurate functions. That is stricter
+/// than the defaults. A kernel that narrows a step says so beside its own code.
 fn strict_precision(call: &Call) -> Precision {
     let mut precision = Precision::default();
+    // Beside an FP8 query, P still has 16 bits.
     precision.p = call.inputs.get("q").filter(|q| q.dtype.is_fp8()).map(|_| DType::BF16);
     precision.partials = Some(DType::F32);
     precision.dequantized = Some(DType::F32);
     precision.intermediates = Some(DType::F32);
-    match call.op.as_str() {
-        // Packed rows are widened for the tensor cores, and the planner's scratch has 16-bit partials.
-        "sparse_attention" => (precision.dequantized, precision.partials) = (None, None),
-        "turboquant_attention" => {
-            (precision.p, precision.dequantized) = (Some(DType::F16), Some(DType::F16))
-        }
-        // The pooled keys are stored in their own type.
-        "kpool_select" => precision.intermediates = None,
-        // 16-bit tensor cores round an activation that the definition leaves in f32.
-        "fused_moe"
-            if call.params.get("round_activation").is_some_and(|rounds| rounds == false)
-                && call.params.get("quant").is_none_or(|quant| quant != "fp8_w8a8") =>
-        {
-            precision.intermediates = None
-        }
-        _ => {}
-    }
     precision.exp_error = Some(2_f64.powi(-21));
     precision.tanh_error = Some(2_f64.powi(-21));
     precision

@@ -53,7 +53,7 @@ impl<'a> Inputs<'a> {
 }
 
 /// Hands out tensors, and holds axes of the same name to the same size.
-pub(crate) struct Binder<'a, 'b> {
+pub struct Binder<'a, 'b> {
     inputs: &'b Inputs<'a>,
     /// Each axis's size, and what set it.
     sizes: BTreeMap<&'static str, (usize, String)>,
@@ -61,10 +61,21 @@ pub(crate) struct Binder<'a, 'b> {
 
 impl<'a, 'b> Binder<'a, 'b> {
     pub fn new(inputs: &'b Inputs<'a>, known: &[&str]) -> Result<Self> {
-        match inputs.0.keys().find(|name| !known.contains(name)) {
+        let binder = Self { inputs, sizes: BTreeMap::new() };
+        binder.allow_only(known).map(|()| binder)
+    }
+
+    /// Refuses every input that is not listed.
+    pub fn allow_only(&self, known: &[&str]) -> Result<()> {
+        match self.inputs.0.keys().find(|name| !known.contains(name)) {
             Some(name) => Err(typed::unknown("input tensor", name, known.iter().copied())),
-            None => Ok(Self { inputs, sizes: BTreeMap::new() }),
+            None => Ok(()),
         }
+    }
+
+    /// An input as it was given, without any check.
+    pub fn get(&self, name: &str) -> Option<Tensor<'a>> {
+        self.inputs.get(name)
     }
 
     pub fn required(
@@ -143,18 +154,6 @@ impl<'a, 'b> Binder<'a, 'b> {
     }
 }
 
-/// Refuses a parameter that is not finite as an f32, which is how kernels receive it.
-pub(crate) fn require_finite(name: &str, value: f64) -> Result<()> {
-    require!((value as f32).is_finite(), "`{name}` is {value:e}, which is not finite in f32");
-    Ok(())
-}
-
-/// Refuses a parameter that is not positive as an f32.
-pub(crate) fn require_positive(name: &str, value: f64) -> Result<()> {
-    require!(value as f32 > 0.0, "`{name}` is {value:e}; it must be positive");
-    require_finite(name, value)
-}
-
 /// Whole rows that the result depends on.
 pub(crate) fn gather(
     name: &str,
@@ -191,6 +190,13 @@ pub(crate) fn read_finite(name: &str, from: Tensor, start: usize, into: &mut [f6
         );
     }
     Ok(())
+}
+
+/// One whole row that the result depends on.
+pub(crate) fn finite_row(name: &str, from: Tensor, row: usize) -> Result<Vec<f64>> {
+    let mut values = vec![0.0; from.view.width()];
+    read_finite(name, from, row * values.len(), &mut values)?;
+    Ok(values)
 }
 
 /// A whole tensor that the result depends on.

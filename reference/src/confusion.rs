@@ -1,42 +1,88 @@
 //! Known misreadings of an operation. A wrong result that matches one is diagnosed by its name.
+//!
+//! The maths of an operation knows nothing of its confusions. Most confusions rewrite the call. One
+//! that no parameter can express has a small function of its own, which changes the bound problem.
 
 use serde_json::Value;
 
-use crate::{Inputs, Params};
+use crate::{DType, Expected, Inputs, Op, Operation, Params, Scope, Tensor, View};
 
 #[derive(Debug)]
 pub struct Confusion {
     pub name: &'static str,
     /// Completes "the kernel ...".
     pub explanation: &'static str,
-    /// Turns the call into the one that such a kernel computes. `None` if it does not apply.
-    pub(crate) misread: fn(&mut Misread) -> Option<()>,
+    misreading: Misreading,
 }
 
-/// A call with every parameter filled in.
+/// Either function returns `None` if the confusion does not apply to the call.
+#[derive(Debug)]
+enum Misreading {
+    RewritesCall(fn(&mut Misread) -> Option<()>),
+    Computes(Compute),
+}
+
+/// Gives what a kernel with some confusion returns for a call.
+pub(crate) type Compute = fn(&Misread, &Scope) -> Option<Vec<Expected>>;
+
+/// The call that a confusion misreads, with every parameter filled in.
 pub(crate) struct Misread<'a> {
     pub params: Params,
     pub inputs: Inputs<'a>,
 }
 
 impl Confusion {
+    /// A confusion that turns the call into the one that such a kernel computes.
     pub(crate) const fn new(
         name: &'static str,
         explanation: &'static str,
-        misread: fn(&mut Misread) -> Option<()>,
+        rewrite: fn(&mut Misread) -> Option<()>,
     ) -> Self {
-        Self { name, explanation, misread }
+        Self { name, explanation, misreading: Misreading::RewritesCall(rewrite) }
+    }
+
+    /// A confusion that no valid call expresses.
+    pub(crate) const fn computed(
+        name: &'static str,
+        explanation: &'static str,
+        compute: Compute,
+    ) -> Self {
+        Self { name, explanation, misreading: Misreading::Computes(compute) }
+    }
+
+    /// A misread call may be illegal, for instance by reaching a NaN. It then explains nothing.
+    pub(crate) fn expect(
+        &self,
+        operation: &Operation,
+        params: &Params,
+        inputs: &Inputs,
+        scope: &Scope,
+    ) -> Option<Vec<Expected>> {
+        let mut call = Misread { params: params.clone(), inputs: inputs.clone() };
+        let rewrite = match self.misreading {
+            Misreading::Computes(compute) => return compute(&call, scope),
+            Misreading::RewritesCall(rewrite) => rewrite,
+        };
+        rewrite(&mut call)?;
+        let shapes = |params, inputs| {
+            let outputs = operation.outputs(params, inputs).ok()?;
+            Some(Vec::from_iter(outputs.into_iter().map(|output| output.shape)))
+        };
+        if shapes(&call.params, &call.inputs) != shapes(params, inputs) {
+            return None;
+        }
+        operation.expect(&call.params, &call.inputs, scope).ok()
     }
 }
 
-impl Misread<'_> {
-    /// `None` if the parameter has this value already.
+impl<'a> Misread<'a> {
+    /// Sets a parameter. `None` if it has this value already.
     pub fn set(&mut self, name: &str, value: impl Into<Value>) -> Option<()> {
         let value = value.into();
         (self.params.insert(name.to_owned(), value.clone())? != value).then_some(())
     }
 
-    /// `None` if the call has no such input.
+    /// Removes an input. `None` if the call has no such input.
     pub fn ignore(&mut self, input: &str) -> Option<()> {
         self.inputs.remove(input).map(drop)
     }
@@ -45,16 +91,42 @@ impl Misread<'_> {
     pub fn ignore_scales(&mut self, names: &[&str]) -> Option<()> {
         (names.iter().filter_map(|name| self.set(name, 1.0)).count() > 0).then_some(())
     }
+
+    /// The bound problem, for a computed confusion to change.
+    pub fn problem<O: Op>(&self) -> Option<O::Problem<'a>> {
+        O::problem(&self.params, &self.inputs).ok()
+    }
 }
 
-pub(crate) const LSE_BASE_2: Confusion = Confusion {
-    name: "lse-base-2",
-    explanation: "keeps the LSE in base 2, not e (if it always does, declare fixed lse_base \"2\")",
-    misread: |call| call.set("lse_base", "2"),
-};
+/// A copy of an input with other values, which stands in for it in a bound problem.
+pub(crate) struct Substitute {
+    view: View,
+    bytes: Vec<u8>,
+}
 
-pub(crate) const LSE_BASE_E: Confusion = Confusion {
-    name: "lse-base-e",
-    explanation: "keeps the LSE in base e, not 2 (if it always does, declare fixed lse_base \"e\")",
-    misread: |call| call.set("lse_base", "e"),
-};
+impl Substitute {
+    /// Floats become f64, so that the change adds no rounding.
+    pub fn new(input: Tensor, change: impl Fn(f64) -> f64) -> Self {
+        let dtype = if input.dtype().is_float() { DType::F64 } else { input.dtype() };
+        let values = Vec::from_iter(input.to_vec().into_iter().map(change));
+        let mut bytes = vec![0; values.len() * dtype.size()];
+        dtype.encode(&values, &mut bytes);
+        Self { view: View::packed(0, 0, dtype, input.shape()), bytes }
+    }
+
+    pub fn tensor(&self) -> Tensor<'_> {
+        Tensor::new(&self.view, &self.bytes).expect("the bytes were made for this view")
+    }
+}
+
+pub(crate) const LSE_BASE_2: Confusion = Confusion::new(
+    "lse-base-2",
+    "keeps the LSE in base 2, not e (if it always does, declare fixed lse_base \"2\")",
+    |call| call.set("lse_base", "2"),
+);
+
+pub(crate) const LSE_BASE_E: Confusion = Confusion::new(
+    "lse-base-e",
+    "keeps the LSE in base e, not 2 (if it always does, declare fixed lse_base \"e\")",
+    |call| call.set("lse_base", "e"),
+);

@@ -8,9 +8,7 @@ use bytemuck::Zeroable;
 use ndarray::Array2;
 use rayon::prelude::*;
 
-use crate::dtype::Spacing;
 use crate::error::require;
-use crate::precision::ROUNDING_RMS;
 use crate::{DType, Format, Output, Result, Tensor};
 
 /// The most elements of one output that the reference computes in one call.
@@ -242,88 +240,6 @@ pub(crate) fn first_error<T: Send>(
     results: impl IndexedParallelIterator<Item = Result<T>>,
 ) -> Result<Vec<T>> {
     results.collect::<Vec<_>>().into_iter().collect()
-}
-
-/// A value, and a kernel's error in it so far.
-pub(crate) type Inexact = (f64, Budget);
-
-/// A kernel's error before it rounds its output.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Budget {
-    pub bound: f64,
-    pub variance: f64,
-}
-
-impl Budget {
-    /// An error that may take its full size in every element.
-    #[inline(always)]
-    pub fn systematic(bound: f64) -> Self {
-        Self { bound, variance: bound * bound }
-    }
-
-    /// One rounding of a value of this size.
-    pub fn rounding(roundoff: f64, size: f64) -> Self {
-        let bound = roundoff * size.abs();
-        Self { bound, variance: (ROUNDING_RMS * bound).powi(2) }
-    }
-
-    /// One rounding to this type, or to f32 if it is wider. Below the least normal value, the steps
-    /// get no smaller.
-    pub fn kept_in(dtype: DType, size: f64) -> Self {
-        let dtype = if dtype == DType::F64 { DType::F32 } else { dtype };
-        if size == 0.0 || size.abs() >= dtype.least_normal() {
-            return Self::rounding(dtype.roundoff(), size);
-        }
-        let bound = dtype.half_ulp(size);
-        Self { bound, variance: bound * bound / 3.0 }
-    }
-
-    pub fn times(self, factor: f64) -> Self {
-        Self { bound: self.bound * factor.abs(), variance: self.variance * factor * factor }
-    }
-
-    /// A rounding that is part of the definition. It absorbs the error, unless a boundary lies
-    /// within it: then the neighbouring results are right too.
-    #[inline]
-    pub fn through_rounding(self, value: f64, dtype: DType) -> Inexact {
-        let rounded = dtype.round(value);
-        let step = |end: f64| (dtype.round(end) - rounded).abs();
-        (rounded, Self::systematic(step(value - self.bound).max(step(value + self.bound))))
-    }
-
-    /// For an output whose definition ends with a rounding to its type.
-    pub fn finish_rounded(self, value: f64, output: DType) -> Element {
-        let (value, Self { bound, .. }) = self.through_rounding(value, output);
-        Element { value, bound: bound as f32, sigma: bound as f32 }
-    }
-
-    /// Adds the rounding of `value` to the output's type.
-    #[inline]
-    pub fn finish(self, value: f64, output: DType) -> Element {
-        self.finish_on(value, output.spacing())
-    }
-
-    /// It has no branch, so a loop over it is vectorized.
-    #[inline(always)]
-    pub fn finish_on(self, value: f64, output: Spacing) -> Element {
-        let rounding = output.half_ulp(value).powi(2) * (1.0 / 3.0);
-        // GPUs may flush f32 subnormals to zero.
-        let flush = f64::from(f32::MIN_POSITIVE);
-        let bound = (self.bound + output.half_ulp(value.abs() + self.bound) + flush) as f32;
-        let next_up = f32::from_bits(bound.to_bits().wrapping_add(bound.is_finite().into()));
-        let sigma = ((self.variance + rounding).sqrt() + flush) as f32;
-        let is_exact = !value.is_finite() | ((value == 0.0) & (self.bound == 0.0));
-        if is_exact { Element::exact(value) } else { Element { value, bound: next_up, sigma } }
-    }
-}
-
-impl std::ops::Add for Budget {
-    type Output = Self;
-
-    #[inline(always)]
-    fn add(self, other: Self) -> Self {
-        Self { bound: self.bound + other.bound, variance: self.variance + other.variance }
-    }
 }
 
 impl Element {

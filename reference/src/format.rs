@@ -154,6 +154,12 @@ pub(crate) const fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
+/// The least power of two that is not below a positive `x`.
+pub(crate) fn power_of_two_from(x: f32) -> f32 {
+    let fraction = (1 << 52) - 1;
+    f64::from_bits((f64::from(x).to_bits() + fraction) & !fraction) as f32
+}
+
 /// The code of a non-negative value, as if the exponent field had no upper end.
 #[inline]
 fn round_magnitude(magnitude: f64, layout: &Layout) -> u64 {

@@ -26,14 +26,19 @@ mod error;
 mod expected;
 mod format;
 mod memory;
+mod op;
 mod operation;
-mod plain;
+mod output;
+mod params;
 mod precision;
 mod ranking;
+mod scope;
 mod selection;
 mod simd;
 mod tensor;
 
+#[doc(hidden)]
+pub mod approx;
 #[doc(hidden)]
 pub mod call;
 #[doc(hidden)]
@@ -42,6 +47,10 @@ pub mod mla;
 pub mod nvfp4;
 #[doc(hidden)]
 pub mod ops;
+#[doc(hidden)]
+pub mod planners;
+#[doc(hidden)]
+pub mod tuned_files;
 #[doc(hidden)]
 pub mod turboquant;
 #[doc(hidden)]
@@ -53,8 +62,11 @@ pub use error::{Error, Result};
 pub use expected::{Element, Expected, Rule};
 pub use format::Format;
 pub use memory::Memory;
-pub use operation::{Operation, Output, Params, Scope};
+pub use operation::Operation;
+pub use output::Output;
+pub use params::Params;
 pub use precision::Precision;
+pub use scope::Scope;
 pub use tensor::View;
 
 #[doc(hidden)]
@@ -63,8 +75,9 @@ pub use {
     expected::{Fault, MAX_EXPECTED, Returned},
     format::{Layout, Specials},
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
-    operation::{Approximation, require_affordable},
-    plain::FollowUp,
+    op::{Approximation, Op, Work},
+    planners::FollowUp,
+    scope::require_affordable,
     selection::Selection,
     tensor::{Tensor, element_count},
 };

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::bind::Binder;
 use crate::error::{refuse, require};
-use crate::format::power_of_two;
-use crate::operation::within;
+use crate::format::{power_of_two, power_of_two_from};
+use crate::params::within;
 use crate::{DType, Format, Result, Tensor};
 
 const MAX_PAGE_SIZE: usize = 1 << 20;
@@ -165,14 +165,14 @@ impl Page {
         let layout = self.format.layout();
         let [codes, scales, rest] =
             self.planes().map(|plane| &page[plane.start + row * plane.pitch..]);
-        let (coded, plain) = into.split_at_mut(layout.coded);
+        let (coded, unquantized) = into.split_at_mut(layout.coded);
         if layout.code == Format::E2M1 {
             let nibble = |at: usize| u16::from(codes[at / 2] >> (4 * (at % 2)) & 0xF);
             coded.iter_mut().enumerate().for_each(|(at, x)| *x = Format::E2M1.decode(nibble(at)));
         } else {
             DType::E4M3.decode(codes, coded, |x| x);
         }
-        DType::BF16.decode(rest, plain, |x| x);
+        DType::BF16.decode(rest, unquantized, |x| x);
         let mut values = vec![0.0; layout.coded / layout.group];
         match layout.scale {
             Some(format) => values
@@ -232,10 +232,4 @@ fn scale(rule: Option<ScaleRule>, largest: f32) -> f32 {
         Some(ScaleRule::Pow2MinScale) => power_of_two_from((largest / 448.0).max(1e-4)),
         Some(ScaleRule::Pow2MinAmax) => power_of_two_from(largest.max(1e-4) / 448.0),
     }
-}
-
-/// The least power of two that is not below a positive `x`.
-pub(crate) fn power_of_two_from(x: f32) -> f32 {
-    let fraction = (1 << 52) - 1;
-    f64::from_bits((f64::from(x).to_bits() + fraction) & !fraction) as f32
 }

@@ -13,13 +13,6 @@ pub(crate) const FP8_SUM_ERROR: f64 = power_of_two(-10);
 /// The RMS of one rounding's relative error, as a share of the unit roundoff.
 pub(crate) const ROUNDING_RMS: f64 = 0.43;
 
-/// The relative error of a dot product's running sum. Once one large term is in, each other addition
-/// rounds at the size of the sum: by chance on f32 units, and toward zero once per 16 terms on
-/// tensor cores.
-pub(crate) fn running_sum_error(terms: usize) -> f64 {
-    U32 * (2.0 * (terms as f64).sqrt() + terms as f64 / 16.0)
-}
-
 /// A kernel's declared precision. The defaults (`None`) are meant to pass every mainstream kernel.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

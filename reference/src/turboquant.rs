@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::bind::MAX_WIDTH;
 use crate::error::require;
 use crate::format::power_of_two;
-use crate::operation::{required, within};
+use crate::params::{required, within};
 use crate::{DType, Format, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -37,6 +37,8 @@ pub struct Slot {
     pub width: usize,
     /// Rising. Empty for FP8 keys.
     pub centroids: Vec<f32>,
+    /// A decoded codebook key is scaled to its stored length. Every preset has this on.
+    pub(crate) norm_correction: bool,
 }
 
 /// Where the fields of a slot start, in bytes. The key codes start at 0.
@@ -123,14 +125,26 @@ impl Slot {
                 width.is_multiple_of(2),
                 "the head size is {width}; TurboQuant needs an even one"
             );
-            return Ok(Self { preset, key_format, width, centroids: Vec::new() });
+            return Ok(Self {
+                preset,
+                key_format,
+                width,
+                centroids: Vec::new(),
+                norm_correction: true,
+            });
         }
         let rotates = width >= 8 && width.is_power_of_two();
         require!(
             rotates,
             "the head size is {width}; a codebook key needs a power of two of at least 8"
         );
-        Ok(Self { preset, key_format, width, centroids: codebook(width, preset.bits().0) })
+        Ok(Self {
+            preset,
+            key_format,
+            width,
+            centroids: codebook(width, preset.bits().0),
+            norm_correction: true,
+        })
     }
 
     pub fn has_codebook(&self) -> bool {

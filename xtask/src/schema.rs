@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use kernproof::AtomicFile;
 use kernproof_reference::Operation;
-use kernproof_reference::ops::sparse::lowering::SparseConfig;
+use kernproof_reference::planners::sparse::lowering::SparseConfig;
 use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};

@@ -6,16 +6,16 @@ use std::ops::Range;
 
 use anyhow::Result;
 use kernproof_reference::nvfp4::{BLOCK, Qdq};
-use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence};
+use kernproof_reference::ops::attention::{Align, Attention, PQdq, Problem, Sequence};
 use kernproof_reference::ops::nm_sparsify::Ties;
-use kernproof_reference::{DType, Inputs, Params, Tensor};
+use kernproof_reference::{DType, Inputs, Op, Params, Tensor};
 use ndarray::Array2;
 use ndarray::linalg::general_mat_mul;
 use rayon::prelude::*;
 
 use super::softmax::{self, Softmax};
-use super::{Written, merge, nm_sparsify, nvfp4};
-use crate::unsupported;
+use super::{Implementation, Written, merge, nm_sparsify, nvfp4};
+use crate::{strict_precision, unsupported};
 
 const BLOCK_ROWS: usize = 128;
 const TILE_KEYS: usize = 64;
@@ -40,8 +40,11 @@ struct Row {
 /// Normalised outputs, and LSEs in base 2.
 type Partial = (Array2<f32>, Vec<f32>);
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = &Problem::bind(params, inputs)?;
+pub const ATTENTION: Implementation =
+    Implementation { op: Attention::NAME, run, precision: strict_precision };
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = &Attention::problem(params, inputs)?;
     let settings = &problem.settings;
     if settings.follows_schedule() && settings.kv_tile % BLOCK != 0 {
         unsupported!("`kv_tile` {} is no multiple of {BLOCK}", settings.kv_tile);

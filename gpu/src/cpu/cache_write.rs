@@ -1,13 +1,17 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use kernproof_reference::ops::cache_write::{Problem, Side};
-use kernproof_reference::{Inputs, Params, Tensor};
+use kernproof_reference::ops::cache_write::{KvCacheWrite, Problem, Side};
+use kernproof_reference::{Inputs, Op, Params, Tensor};
 
-use super::{Written, nvfp4};
+use super::{Implementation, Written, nvfp4};
+use crate::strict_precision;
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = Problem::bind(params, inputs)?;
+pub const KV_CACHE_WRITE: Implementation =
+    Implementation { op: KvCacheWrite::NAME, run, precision: strict_precision };
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = KvCacheWrite::problem(params, inputs)?;
     Ok(problem.sides.iter().map(|side| write(&problem, side)).collect())
 }
 

@@ -1,13 +1,17 @@
 //! Encodes by searching a table of the format's values, a method unlike the reference's.
 
 use anyhow::Result;
-use kernproof_reference::ops::cast::{Direction, Problem};
-use kernproof_reference::{Inputs, Layout, Params, Specials};
+use kernproof_reference::ops::cast::{Cast, Direction};
+use kernproof_reference::{Inputs, Layout, Op, Params, Specials};
 
-use super::Written;
+use super::{Implementation, Written};
+use crate::strict_precision;
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = Problem::bind(params, inputs)?;
+pub const CAST: Implementation =
+    Implementation { op: Cast::NAME, run, precision: strict_precision };
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = Cast::problem(params, inputs)?;
     let table = Table::new(problem.format.layout());
     let convert = |x: f64| match problem.settings.direction {
         Direction::Encode => f32::from(table.encode(x, problem.settings.saturate)),

@@ -1,22 +1,28 @@
 use anyhow::Result;
 use kernproof_reference::ops::sparse::indexer::{
-    Indexer, KeySource, PagedSettings, Queries, Settings,
+    Indexer, IndexerLogits, IndexerLogitsPaged, KeySource, Queries,
 };
-use kernproof_reference::{Inputs, Params, typed};
+use kernproof_reference::{Inputs, Op, Params};
 use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
 
-use super::{Written, matrix, mla_cache, require_affordable};
+use super::{Implementation, Written, matrix, mla_cache, require_affordable};
+use crate::strict_precision;
 
 const TILE: usize = 256;
 
-pub fn contiguous(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let settings: Settings = typed::decode(params)?;
-    all_rows(&Indexer::contiguous(settings.scale, inputs)?)
+pub const INDEXER_LOGITS: Implementation =
+    Implementation { op: IndexerLogits::NAME, run: contiguous, precision: strict_precision };
+
+fn contiguous(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    all_rows(&IndexerLogits::problem(params, inputs)?.indexer)
 }
 
-pub fn paged(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    all_rows(&Indexer::paged(&typed::decode::<PagedSettings>(params)?, inputs)?)
+pub const INDEXER_LOGITS_PAGED: Implementation =
+    Implementation { op: IndexerLogitsPaged::NAME, run: paged, precision: strict_precision };
+
+fn paged(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    all_rows(&IndexerLogitsPaged::problem(params, inputs)?.indexer)
 }
 
 fn all_rows(indexer: &Indexer) -> Result<Vec<Written>> {

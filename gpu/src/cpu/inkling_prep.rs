@@ -1,14 +1,18 @@
 //! Inkling's preparation in f32, with one rounding at the end.
 
 use anyhow::Result;
-use kernproof_reference::ops::inkling_prep::{Convolved, Problem};
-use kernproof_reference::{Inputs, Params, Tensor};
+use kernproof_reference::ops::inkling_prep::{Convolved, InklingQkvPrep, Problem};
+use kernproof_reference::{Inputs, Op, Params, Tensor};
 use ndarray::ArrayView2;
 
-use super::{Written, values};
+use super::{Implementation, Written, values};
+use crate::strict_precision;
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = &Problem::bind(params, inputs)?;
+pub const INKLING_QKV_PREP: Implementation =
+    Implementation { op: InklingQkvPrep::NAME, run, precision: strict_precision };
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = &InklingQkvPrep::problem(params, inputs)?;
     let (mut q, mut k) = (values(problem.q), convolve(problem, problem.k));
     normalise(problem, &mut q, problem.q_norm_weight);
     normalise(problem, &mut k, problem.k_norm_weight);

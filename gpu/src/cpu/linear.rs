@@ -2,14 +2,16 @@
 
 use anyhow::Result;
 use kernproof_reference::ops::fp8::gemm;
+use kernproof_reference::ops::fp8::gemm::Fp8BlockGemm;
 use kernproof_reference::ops::fp8::product::{Arithmetic, Weights};
-use kernproof_reference::ops::fp8::quantize::{self, Apply};
-use kernproof_reference::{Inputs, Params};
+use kernproof_reference::ops::fp8::quantize::{self, Apply, Fp8Quantize};
+use kernproof_reference::{Inputs, Op, Params};
 use ndarray::{Array1, Array2, Axis, concatenate, s};
 use rayon::prelude::*;
 
 use super::softmax::round;
-use super::{Written, flat, matrix, require_affordable, values};
+use super::{Implementation, Written, flat, matrix, require_affordable, values};
+use crate::strict_precision;
 
 const TILE_ROWS: usize = 64;
 
@@ -19,9 +21,12 @@ pub struct Operand {
     pub scales: Option<Array2<f32>>,
 }
 
-pub fn quantize(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+pub const FP8_QUANTIZE: Implementation =
+    Implementation { op: Fp8Quantize::NAME, run: quantize, precision: strict_precision };
+
+fn quantize(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let quantize::Problem { settings, x, scale, cell, scale_shape } =
-        quantize::Problem::bind(params, inputs)?;
+        Fp8Quantize::problem(params, inputs)?;
     let mut q = matrix(x, 0..x.view.rows());
     let given = scale.map(values).unwrap_or_default();
     let mut scales = quantize_cells(&mut q, &settings, cell, scale.map(|_| &given[..]));
@@ -31,7 +36,7 @@ pub fn quantize(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     Ok(vec![Written::whole("q", q.into_iter().collect()), Written::whole("scale", scales)])
 }
 
-fn scale_of(settings: &quantize::Settings, amax: f32) -> f32 {
+fn scale_of(settings: &quantize::Params, amax: f32) -> f32 {
     let amax = settings.amax_limit.map_or(amax, |limit| amax.min(limit as f32));
     let scale = (amax.max(settings.eps as f32) / settings.largest()).max(settings.min_scale as f32);
     if settings.pow2_scale { f64::from(scale).log2().ceil().exp2() as f32 } else { scale }
@@ -40,7 +45,7 @@ fn scale_of(settings: &quantize::Settings, amax: f32) -> f32 {
 /// Replaces the values by those of their codes, and returns the scales.
 pub fn quantize_cells(
     x: &mut Array2<f32>,
-    settings: &quantize::Settings,
+    settings: &quantize::Params,
     [rows, columns]: [usize; 2],
     given: Option<&[f32]>,
 ) -> Vec<f32> {
@@ -67,9 +72,12 @@ pub fn quantize_cells(
     scales
 }
 
-pub fn gemm(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+pub const FP8_BLOCK_GEMM: Implementation =
+    Implementation { op: Fp8BlockGemm::NAME, run: gemm, precision: strict_precision };
+
+fn gemm(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let gemm::Problem { settings, a, a_scale, weights, bias, tokens } =
-        gemm::Problem::bind(params, inputs)?;
+        Fp8BlockGemm::problem(params, inputs)?;
     require_affordable(tokens as f64 * weights.w.view.count() as f64)?;
     let a = Operand {
         values: matrix(a, 0..tokens),

@@ -1,33 +1,52 @@
 //! The operations that turn a selection into a list of slots.
 
 use anyhow::Result;
-use kernproof_reference::ops::sparse::kpool_expand::{self, Layout, Tail};
+use kernproof_reference::call::Call;
+use kernproof_reference::ops::sparse::kpool_expand::{KpoolExpand, Layout, Tail};
 use kernproof_reference::ops::sparse::kpool_select;
-use kernproof_reference::ops::sparse::slots::{self, Mapping};
-use kernproof_reference::{Inputs, Params, Tensor};
+use kernproof_reference::ops::sparse::kpool_select::KpoolSelect;
+use kernproof_reference::ops::sparse::slots::{self, IndexToSlot, Mapping};
+use kernproof_reference::{Inputs, Op, Params, Precision, Tensor};
 use ndarray::{Array2, s};
 use rayon::prelude::*;
 
 use super::softmax::round;
-use super::{Written, indexer, pool, topk};
+use super::{Implementation, Written, indexer, pool, topk};
+use crate::strict_precision;
 
-pub fn to_slots(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let slots::Problem { indices, mapping } = slots::Problem::bind(params, inputs)?;
+pub const INDEX_TO_SLOT: Implementation =
+    Implementation { op: IndexToSlot::NAME, run: to_slots, precision: strict_precision };
+
+fn to_slots(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let slots::Problem { indices, mapping } = IndexToSlot::problem(params, inputs)?;
     let entries = indices.to_vec().into_iter().enumerate();
     let slots =
         entries.map(|(at, position)| slot(&mapping, at / indices.view.width(), position as i64));
     Ok(vec![Written::indices("slots", slots.collect())])
 }
 
-pub fn expand(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = kpool_expand::Problem::bind(params, inputs)?;
+pub const KPOOL_EXPAND: Implementation =
+    Implementation { op: KpoolExpand::NAME, run: expand, precision: strict_precision };
+
+fn expand(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = KpoolExpand::problem(params, inputs)?;
     let ids = |row: usize| problem.pool_ids.row(row).into_iter().map(|id| id as i64).collect();
     Ok(expansion(&problem.layout, problem.seq_lens, problem.mapping.as_ref(), ids))
 }
 
-pub fn select(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+pub const KPOOL_SELECT: Implementation =
+    Implementation { op: KpoolSelect::NAME, run: select, precision: select_precision };
+
+/// The pooled keys are stored in their own type.
+fn select_precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    precision.intermediates = None;
+    precision
+}
+
+fn select(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let kpool_select::Problem { layout, seq_lens, queries, pooling, .. } =
-        kpool_select::Problem::bind(params, inputs)?;
+        KpoolSelect::problem(params, inputs)?;
     let (pools, mut keys) = (pooling.groups().len(), pool::rows(&pooling));
     indexer::check_cost(&queries, pools)?;
     round(pooling.out_type(), &mut keys);

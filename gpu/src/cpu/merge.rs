@@ -1,11 +1,15 @@
 use anyhow::Result;
-use kernproof_reference::ops::merge::Problem;
-use kernproof_reference::{Inputs, Params};
+use kernproof_reference::ops::merge::MergeAttentionStates;
+use kernproof_reference::{Inputs, Op, Params};
 
-use super::Written;
+use super::{Implementation, Written};
+use crate::strict_precision;
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = Problem::bind(params, inputs)?;
+pub const MERGE_ATTENTION_STATES: Implementation =
+    Implementation { op: MergeAttentionStates::NAME, run, precision: strict_precision };
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = MergeAttentionStates::problem(params, inputs)?;
     let (rows, width) = (problem.tokens * problem.heads, problem.head_size);
     let to_log2 = (problem.settings.lse_base.ln() / std::f64::consts::LN_2) as f32;
     let mut out = vec![0.0; rows * width];

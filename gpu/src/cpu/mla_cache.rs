@@ -1,15 +1,19 @@
 use anyhow::Result;
 use half::bf16;
 use kernproof_reference::mla::{Page, ScaleRule};
-use kernproof_reference::ops::sparse::cache::{Decode, Encode};
-use kernproof_reference::{DType, Format, Inputs, Params, Tensor};
+use kernproof_reference::ops::sparse::cache::{EncodeProblem, MlaCacheDecode, MlaCacheEncode};
+use kernproof_reference::{DType, Format, Inputs, Op, Params, Tensor};
 use rayon::prelude::*;
 
-use super::Written;
+use super::{Implementation, Written};
+use crate::strict_precision;
 
-pub fn encode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = Encode::bind(params, inputs)?;
-    let (Encode { page, rows, .. }, shape) = (&problem, problem.output().shape);
+pub const MLA_CACHE_ENCODE: Implementation =
+    Implementation { op: MlaCacheEncode::NAME, run: encode, precision: strict_precision };
+
+fn encode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = MlaCacheEncode::problem(params, inputs)?;
+    let (EncodeProblem { page, rows, .. }, shape) = (&problem, problem.output().shape);
     let mut cache = vec![0; shape[0] * shape[1]];
     cache.par_chunks_mut(shape[1]).enumerate().for_each(|(number, bytes)| {
         let mut x = vec![0.0; rows.view.width()];
@@ -21,8 +25,11 @@ pub fn encode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     Ok(vec![Written::bytes("cache", cache)])
 }
 
-pub fn decode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = Decode::bind(params, inputs)?;
+pub const MLA_CACHE_DECODE: Implementation =
+    Implementation { op: MlaCacheDecode::NAME, run: decode, precision: strict_precision };
+
+fn decode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = MlaCacheDecode::problem(params, inputs)?;
     let shape = problem.output().shape;
     let mut rows = vec![0.0; shape[0] * shape[1]];
     rows.par_chunks_mut(shape[1])

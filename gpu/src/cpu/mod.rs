@@ -25,6 +25,53 @@ use ndarray::Array2;
 
 use crate::{Backend, unsupported};
 
+/// One line for each operation that this back end serves.
+const IMPLEMENTATIONS: &[Implementation] = &[
+    attention::ATTENTION,
+    merge::MERGE_ATTENTION_STATES,
+    cache_write::KV_CACHE_WRITE,
+    inkling_prep::INKLING_QKV_PREP,
+    nvfp4::NVFP4_QDQ,
+    nm_sparsify::NM_SPARSIFY,
+    cast::CAST,
+    sparse_attention::SPARSE_ATTENTION,
+    mla_cache::MLA_CACHE_ENCODE,
+    mla_cache::MLA_CACHE_DECODE,
+    indexer::INDEXER_LOGITS,
+    indexer::INDEXER_LOGITS_PAGED,
+    topk::TOPK,
+    topk::INDEXER_TOPK,
+    lists::INDEX_TO_SLOT,
+    pool::SOFTMAX_POOL,
+    lists::KPOOL_EXPAND,
+    lists::KPOOL_SELECT,
+    turboquant::TURBOQUANT_ENCODE,
+    turboquant::TURBOQUANT_DECODE,
+    turboquant::TURBOQUANT_ATTENTION,
+    linear::FP8_QUANTIZE,
+    linear::FP8_BLOCK_GEMM,
+    moe::MOE_ROUTE,
+    moe::MOE_ALIGN,
+    moe::FUSED_MOE,
+];
+
+/// How this back end serves one operation. Each stands beside its kernel.
+struct Implementation {
+    op: &'static str,
+    run: fn(&Params, &Inputs) -> Result<Vec<Written>>,
+    /// What the kernel declares for a call.
+    precision: fn(&Call) -> Precision,
+}
+
+impl Implementation {
+    fn of(call: &Call) -> Result<&'static Self> {
+        match IMPLEMENTATIONS.iter().find(|implementation| implementation.op == call.op) {
+            Some(implementation) => Ok(implementation),
+            None => unsupported!("cpu has no kernel for {}", call.op),
+        }
+    }
+}
+
 /// About a minute on two cores.
 const MAX_MULTIPLY_ADDS: f64 = 1e12;
 
@@ -74,39 +121,11 @@ impl Backend for Cpu {
     }
 
     fn precision(&self, call: &Call) -> Precision {
-        crate::strict_precision(call)
+        Implementation::of(call).map(|found| (found.precision)(call)).unwrap_or_default()
     }
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {
-        let kernel: fn(&Params, &Inputs) -> Result<Vec<Written>> = match call.op.as_str() {
-            "attention" => attention::run,
-            "merge_attention_states" => merge::run,
-            "kv_cache_write" => cache_write::run,
-            "inkling_qkv_prep" => inkling_prep::run,
-            "nvfp4_qdq" => nvfp4::run,
-            "nm_sparsify" => nm_sparsify::run,
-            "cast" => cast::run,
-            "sparse_attention" => sparse_attention::run,
-            "mla_cache_encode" => mla_cache::encode,
-            "mla_cache_decode" => mla_cache::decode,
-            "indexer_logits" => indexer::contiguous,
-            "indexer_logits_paged" => indexer::paged,
-            "topk" => topk::of_logits,
-            "indexer_topk" => topk::of_indexer,
-            "index_to_slot" => lists::to_slots,
-            "softmax_pool" => pool::run,
-            "kpool_expand" => lists::expand,
-            "kpool_select" => lists::select,
-            "turboquant_encode" => turboquant::encode,
-            "turboquant_decode" => turboquant::decode,
-            "turboquant_attention" => turboquant::attend,
-            "fp8_quantize" => linear::quantize,
-            "fp8_block_gemm" => linear::gemm,
-            "moe_route" => moe::route,
-            "moe_align" => moe::align,
-            "fused_moe" => moe::fused,
-            op => unsupported!("cpu has no kernel for {op}"),
-        };
+        let kernel = Implementation::of(call)?.run;
         for Written { name, rows, values } in kernel(&call.params, &call.inputs(memory)?)? {
             let (view, rows) = (call.output(name)?, rows.as_deref());
             match values {

@@ -1,19 +1,26 @@
 //! Routing, sorting and the fused layer, in f32.
 
 use anyhow::Result;
+use kernproof_reference::call::Call;
+use kernproof_reference::ops::moe::align::MoeAlign;
+use kernproof_reference::ops::moe::fused::FusedMoe;
 use kernproof_reference::ops::moe::groups::Groups;
-use kernproof_reference::ops::moe::route::Scoring;
+use kernproof_reference::ops::moe::route::{MoeRoute, Scoring};
 use kernproof_reference::ops::moe::{align, fused, route};
-use kernproof_reference::{Inputs, Params, Tensor};
+use kernproof_reference::{Inputs, Op, Params, Precision, Tensor};
 use ndarray::{Array2, s};
 
 use super::linear::{Operand, multiply, quantize_cells};
 use super::softmax::round;
-use super::{Written, flat, matrix, require_affordable, values};
+use super::{Implementation, Written, flat, matrix, require_affordable, values};
+use crate::strict_precision;
 
-pub fn route(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+pub const MOE_ROUTE: Implementation =
+    Implementation { op: MoeRoute::NAME, run: route, precision: strict_precision };
+
+fn route(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let route::Problem { settings, logits, bias, tokens, experts, top_k, groups } =
-        route::Problem::bind(params, inputs)?;
+        MoeRoute::problem(params, inputs)?;
     let (bias, mut ids, mut weights) =
         (bias.map_or(vec![0.0; experts], values), Vec::new(), Vec::new());
     for logits in matrix(logits, 0..tokens).rows() {
@@ -53,10 +60,13 @@ fn exclude_groups(keys: &mut [f32], Groups { size, kept, counted }: Groups) {
     }
 }
 
+pub const MOE_ALIGN: Implementation =
+    Implementation { op: MoeAlign::NAME, run: align, precision: strict_precision };
+
 /// A counting sort.
-pub fn align(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+fn align(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let align::Problem { topk_ids, expert_map, experts, block_size, room, .. } =
-        align::Problem::bind(params, inputs)?;
+        MoeAlign::problem(params, inputs)?;
     let (ids, local) = (topk_ids.to_vec(), |expert: usize| {
         expert_map.map_or(expert as i32, |map| map.get(expert) as i32)
     });
@@ -85,8 +95,21 @@ pub fn align(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     ])
 }
 
-pub fn fused(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = fused::Problem::bind(params, inputs)?;
+pub const FUSED_MOE: Implementation =
+    Implementation { op: FusedMoe::NAME, run: fused, precision: fused_precision };
+
+/// A 16-bit second product rounds an activation that the definition leaves in f32.
+fn fused_precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    let stays_in_f32 = call.params.get("round_activation").is_some_and(|rounds| rounds == false);
+    if stays_in_f32 && call.params.get("quant").is_none_or(|quant| quant != "fp8_w8a8") {
+        precision.intermediates = None;
+    }
+    precision
+}
+
+fn fused(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = FusedMoe::problem(params, inputs)?;
     let fused::Problem { ref settings, x, w1, w2, tokens, top_k, .. } = problem;
     require_affordable(problem.multiply_adds(tokens))?;
     let (dtype, width, tile_depth) =

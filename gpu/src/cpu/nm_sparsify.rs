@@ -1,10 +1,11 @@
 //! N:M by sorting each group; and the operation `nm_sparsify`.
 
 use anyhow::Result;
-use kernproof_reference::ops::nm_sparsify::{Mode, Problem, Ties};
-use kernproof_reference::{Inputs, Params};
+use kernproof_reference::ops::nm_sparsify::{Mode, NmSparsify, Problem, Ties};
+use kernproof_reference::{Inputs, Op, Params};
 
-use super::Written;
+use super::{Implementation, Written};
+use crate::strict_precision;
 
 /// The indices of a group that do not stay.
 pub fn losers(ranks: &[f32], n: usize, ties: Ties) -> Vec<usize> {
@@ -16,8 +17,11 @@ pub fn losers(ranks: &[f32], n: usize, ties: Ties) -> Vec<usize> {
     losers
 }
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let Problem { settings, x } = Problem::bind(params, inputs)?;
+pub const NM_SPARSIFY: Implementation =
+    Implementation { op: NmSparsify::NAME, run, precision: strict_precision };
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let Problem { settings, x } = NmSparsify::problem(params, inputs)?;
     let (mut y, by_score) = (super::values(x), settings.mode == Mode::Score);
     for group in y.chunks_mut(x.view.width().max(1)).flat_map(|row| row.chunks_mut(settings.m)) {
         let ranks: Vec<f32> = group.iter().map(|x| if by_score { *x } else { x.abs() }).collect();

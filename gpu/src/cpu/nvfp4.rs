@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use kernproof_reference::nvfp4::{Recipe, UNIT_AMAX};
-use kernproof_reference::ops::nvfp4_qdq::Problem;
-use kernproof_reference::{DType, Inputs, Params};
+use kernproof_reference::ops::nvfp4_qdq::{Nvfp4Qdq, Problem};
+use kernproof_reference::{DType, Inputs, Op, Params};
 
-use super::Written;
+use super::{Implementation, Written};
+use crate::strict_precision;
 
 pub fn e4m3(x: f32) -> f32 {
     DType::E4M3.round(x.min(448.0).into()) as f32
@@ -64,8 +65,12 @@ pub fn quantize_columns(matrix: &mut [f32], width: usize, amax: f32, dtype: DTyp
     }
 }
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let Problem { settings, x, folded: [_, length, inner], .. } = Problem::bind(params, inputs)?;
+pub const NVFP4_QDQ: Implementation =
+    Implementation { op: Nvfp4Qdq::NAME, run, precision: strict_precision };
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let Problem { settings, x, folded: [_, length, inner], .. } =
+        Nvfp4Qdq::problem(params, inputs)?;
     let (mut y, mut scales) = (super::values(x), Vec::new());
     let amax = settings.global_amax.map_or(largest(&y), |amax| amax as f32);
     let lanes = y.chunks_mut((length * inner).max(1));

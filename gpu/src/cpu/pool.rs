@@ -1,14 +1,18 @@
 use anyhow::Result;
 use half::bf16;
-use kernproof_reference::ops::sparse::pool::{Problem, Rounding, Stream};
-use kernproof_reference::{Inputs, Params};
+use kernproof_reference::ops::sparse::pool::{Problem, Rounding, SoftmaxPool, Stream};
+use kernproof_reference::{Inputs, Op, Params};
 use ndarray::{Array1, Array2, Axis, s};
 use rayon::prelude::*;
 
-use super::{Written, matrix, values};
+use super::{Implementation, Written, matrix, values};
+use crate::strict_precision;
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = &Problem::bind(params, inputs)?;
+pub const SOFTMAX_POOL: Implementation =
+    Implementation { op: SoftmaxPool::NAME, run, precision: strict_precision };
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = &SoftmaxPool::problem(params, inputs)?;
     let states = problem.states().map(|(stream, ring)| {
         let rows = problem.kept().map(|position| position % ring.shape()[0]);
         let newest =

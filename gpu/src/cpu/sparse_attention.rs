@@ -3,14 +3,16 @@
 use std::f32::consts::{LN_2, LOG2_E};
 
 use anyhow::Result;
-use kernproof_reference::ops::sparse::attention::{List, NegativeIndex, Problem};
-use kernproof_reference::{Inputs, Params};
+use kernproof_reference::call::Call;
+use kernproof_reference::ops::sparse::attention::{List, NegativeIndex, Problem, SparseAttention};
+use kernproof_reference::{Inputs, Op, Params, Precision};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, s};
 use rayon::prelude::*;
 
 use super::softmax::{Softmax, largest, round};
-use super::{Written, flat, matrix, merge, mla_cache, require_affordable};
+use super::{Implementation, Written, flat, matrix, merge, mla_cache, require_affordable};
+use crate::strict_precision;
 
 const TILE: usize = 64;
 /// Batches up to this size are split, into so many entries.
@@ -24,8 +26,19 @@ struct Part {
     tops: Vec<f32>,
 }
 
-pub fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = &Problem::bind(params, inputs)?;
+pub const SPARSE_ATTENTION: Implementation =
+    Implementation { op: SparseAttention::NAME, run, precision };
+
+/// As on a GPU, packed rows are widened to 16 bits, and the partial results have 16 bits.
+fn precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    precision.dequantized = None;
+    precision.partials = None;
+    precision
+}
+
+fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = &SparseAttention::problem(params, inputs)?;
     let (heads, v_dim) = (problem.heads, problem.settings.v_dim);
     require_affordable(
         problem.rows as f64

@@ -4,16 +4,20 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use anyhow::Result;
 use half::f16;
-use kernproof_reference::ops::turboquant::{attention, decode, encode};
+use kernproof_reference::call::Call;
+use kernproof_reference::ops::turboquant::attention::TurboquantAttention;
+use kernproof_reference::ops::turboquant::decode;
+use kernproof_reference::ops::turboquant::decode::TurboquantDecode;
+use kernproof_reference::ops::turboquant::encode::TurboquantEncode;
 use kernproof_reference::turboquant::Slot;
-use kernproof_reference::{DType, Inputs, Params};
+use kernproof_reference::{DType, Inputs, Op, Params, Precision};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array1, Array2, ArrayViewMut1};
 use rayon::prelude::*;
 
 use super::softmax::{Softmax, round};
-use super::{Written, flat, matrix, require_affordable};
-use crate::unsupported;
+use super::{Implementation, Written, flat, matrix, require_affordable};
+use crate::{strict_precision, unsupported};
 
 const TILE: usize = 64;
 /// The rotation matrix grows with the square of this.
@@ -33,8 +37,11 @@ fn rotated(slot: &Slot, rows: Array2<f32>) -> Result<Array2<f32>> {
         / (slot.width as f32).sqrt())
 }
 
-pub fn encode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = encode::Problem::bind(params, inputs)?;
+pub const TURBOQUANT_ENCODE: Implementation =
+    Implementation { op: TurboquantEncode::NAME, run: encode, precision: strict_precision };
+
+fn encode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = TurboquantEncode::problem(params, inputs)?;
     let (slot, rows) = (&problem.slot, problem.tokens * problem.heads);
     let (keys, values) = (matrix(problem.key, 0..rows), matrix(problem.value, 0..rows));
     let norms = Array1::from_iter(keys.rows().into_iter().map(|key| key.dot(&key).sqrt()));
@@ -87,8 +94,11 @@ pub fn encode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     Ok(written)
 }
 
-pub fn decode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let decode::Problem { slot, slots, .. } = decode::Problem::bind(params, inputs)?;
+pub const TURBOQUANT_DECODE: Implementation =
+    Implementation { op: TurboquantDecode::NAME, run: decode, precision: strict_precision };
+
+fn decode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let decode::Problem { slot, slots, .. } = TurboquantDecode::problem(params, inputs)?;
     let (stored, values) = read(&slot, slots.to_bytes().chunks(slot.bytes()));
     let whole = |name, rows: Array2<f32>| Written::whole(name, rows.into_iter().collect());
     let mut written = vec![whole("key", rotated(&slot, stored.clone())?), whole("value", values)];
@@ -96,8 +106,19 @@ pub fn decode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     Ok(written)
 }
 
-pub fn attend(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
-    let problem = &attention::Problem::bind(params, inputs)?;
+pub const TURBOQUANT_ATTENTION: Implementation =
+    Implementation { op: TurboquantAttention::NAME, run: attend, precision: attention_precision };
+
+/// P and the decoded slots are rounded to f16, whatever the type of the query.
+fn attention_precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    precision.p = Some(DType::F16);
+    precision.dequantized = Some(DType::F16);
+    precision
+}
+
+fn attend(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
+    let problem = &TurboquantAttention::problem(params, inputs)?;
     let (slot, cache, group) = (&problem.slot, problem.cache, problem.group);
     let keys: usize = (0..problem.requests).map(|request| problem.slots(request).len()).sum();
     require_affordable(keys as f64 * (2 * cache.heads * group * slot.width) as f64)?;

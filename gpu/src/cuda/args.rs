@@ -64,7 +64,7 @@ c_struct!(Format {
 });
 
 c_struct! {
-    /// A cache of rows in pages. A plain matrix has pages of one row, and no codes.
+    /// A cache of rows in pages. An unpacked matrix has pages of one row, and no codes.
     Packed {
         pages: Tensor,
         slots: i64,

@@ -284,7 +284,7 @@ impl Backend for Cuda {
     }
 
     fn precision(&self, call: &Call) -> Precision {
-        crate::strict_precision(call)
+        ops::precision(call)
     }
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {

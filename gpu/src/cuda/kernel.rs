@@ -38,7 +38,7 @@ impl std::fmt::Display for Kernel {
 }
 
 impl Kernel {
-    pub(super) fn plain(name: &'static str, args: String) -> Self {
+    pub(super) fn new(name: &'static str, args: String) -> Self {
         Self { name, args, defines: Vec::new() }
     }
 

@@ -7,7 +7,7 @@ use kernproof_reference::Memory;
 use wgpu::BufferUsages;
 
 use super::device::Gpu;
-use super::ops::Plan;
+use super::ops::LaunchPlan;
 use crate::unsupported;
 
 /// Addresses have 32 bits.
@@ -26,7 +26,7 @@ pub struct Banks {
 
 pub struct Arena<'a> {
     gpu: &'a Gpu,
-    plan: &'a Plan,
+    plan: &'a LaunchPlan,
     bank_bytes: usize,
     pub banks: Vec<wgpu::Buffer>,
 }
@@ -59,7 +59,7 @@ impl Banks {
 
 impl<'a> Arena<'a> {
     /// Zeroed, as the plan expects of its scratch.
-    pub fn new(gpu: &'a Gpu, plan: &'a Plan, Banks { bytes, count }: Banks) -> Result<Self> {
+    pub fn new(gpu: &'a Gpu, plan: &'a LaunchPlan, Banks { bytes, count }: Banks) -> Result<Self> {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let bank =
             |at: usize| gpu.buffer(plan.bytes.saturating_sub(at * bytes).clamp(4, bytes), usage);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kernproof_reference::call::Call;
-use kernproof_reference::{DType, Memory, Precision};
+use kernproof_reference::{Memory, Precision};
 use wgpu::BufferUsages;
 
 use super::adapter;
@@ -113,17 +113,7 @@ impl Backend for Wgpu {
     }
 
     fn precision(&self, call: &Call) -> Precision {
-        let mut precision = crate::strict_precision(call);
-        // Without tensor cores, nothing but P is narrowed on the way.
-        precision.partials = Some(DType::F32);
-        precision.dequantized = Some(DType::F32);
-        if call.op == "fused_moe" {
-            precision.intermediates = Some(DType::F32);
-        }
-        // WGSL allows exp2 of a fraction 4 ulps, a division 2.5, and each other step one.
-        precision.exp_error = Some(2_f64.powi(-20));
-        precision.tanh_error = Some(2_f64.powi(-19));
-        precision
+        ops::precision(call)
     }
 }
 

@@ -1,4 +1,11 @@
 //! `kv_cache_write`: stores new tokens in the slots of a paged cache.
+//!
+//! ```text
+//! cache[slot_mapping[t]] = round(x[t])                  a float cache
+//! cache[slot_mapping[t]] = round(clamp(x[t] / scale))   an FP8 cache
+//! ```
+//!
+//! A token with a negative slot is padding, and is not written.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,40 +14,102 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::pages::{KvLayout, Pages};
-use crate::bind::{Binder, FLOAT, INT, read_finite, require_finite};
-use crate::confusion::Confusion;
+use crate::bind::{Binder, FLOAT, INT, read_finite};
 use crate::error::{refuse, require};
 use crate::nvfp4::{BLOCK, Qdq, Quantizer, UNIT_AMAX, require_amax};
-use crate::operation::{parse_params, to_params};
-use crate::{Element, Expected, Inputs, Operation, Output, Params, Result, Rule, Tensor};
-
-const INPUTS: &[&str] =
-    &["k", "v", "slot_mapping", "k_cache", "v_cache", "block_table", "seq_lens_k", "cu_seqlens_q"];
-
-pub(crate) const OPERATION: Operation = Operation {
-    name: "kv_cache_write",
-    inputs: INPUTS,
-    outputs: &["k_cache", "v_cache"],
-    signature: |params, inputs| {
-        let problem = Problem::bind(params, inputs)?;
-        let outputs = problem.sides.iter().map(|side| side.output(problem.pages.layout));
-        Ok((to_params(&problem.settings), outputs.collect()))
-    },
-    expect: |params, inputs, _| {
-        let problem = Problem::bind(params, inputs)?;
-        problem.sides.iter().map(|side| problem.expect(side)).collect()
-    },
-    confusions: &[Confusion {
-        name: "fp8-scales-ignored",
-        explanation: "does not divide by k_scale and v_scale",
-        misread: |call| call.ignore_scales(&["k_scale", "v_scale"]),
-    }],
-    ..Operation::with_settings::<Settings>()
+use crate::params::require_finite;
+use crate::{
+    Approximation, Confusion, Element, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
+
+pub struct KvCacheWrite;
+
+impl Op for KvCacheWrite {
+    const NAME: &str = "kv_cache_write";
+    const INPUTS: &[&str] = &[
+        "k",
+        "v",
+        "slot_mapping",
+        "k_cache",
+        "v_cache",
+        "block_table",
+        "seq_lens_k",
+        "cu_seqlens_q",
+    ];
+    const OUTPUTS: &[&str] = &["k_cache", "v_cache"];
+    const CONFUSIONS: &[Confusion] = CONFUSIONS;
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
+        problem.sides.iter().map(|side| problem.written(side)).collect()
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        problem.sides.iter().map(|side| side.output(problem.pages.layout)).collect()
+    }
+
+    fn work(problem: &Problem) -> Work {
+        let slots = problem.pages.count * problem.pages.size;
+        Work::MEMORY_ONLY.using(&["k_cache", "v_cache"], problem.writes.len(), slots)
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        let k = binder.required("k", FLOAT, &["T", "Hkv", "Dk"])?;
+        let v = binder.required("v", FLOAT, &["T", "Hkv", "Dv"])?;
+        let slot_mapping = binder.required("slot_mapping", INT, &["T"])?;
+        let (pages, k_cache, v_cache) = Pages::bind(binder, settings.kv_layout)?;
+        binder.width("Dk").and(binder.width("Dv"))?;
+
+        let side = |name: &str,
+                    cache_name,
+                    new,
+                    cache: Tensor<'a>,
+                    scale: f64,
+                    qdq: Qdq,
+                    amax: f64| {
+            require_finite(&format!("{name}_scale"), scale)?;
+            require_amax(&format!("{name}_amax"), amax)?;
+            let scale = cache.dtype().is_fp8().then_some(scale as f32);
+            require!(
+                scale != Some(0.0),
+                "`{name}_scale` is 0 in f32, and values are divided by it"
+            );
+            require!(
+                qdq == Qdq::None || scale.is_none(),
+                "`{name}_qdq` needs a float cache, not {}",
+                cache.dtype()
+            );
+            Ok(Side { cache_name, new, cache, scale, amax: (qdq == Qdq::Nvfp4).then_some(amax) })
+        };
+        let sides = [
+            side("k", "k_cache", k, k_cache, settings.k_scale, settings.k_qdq, settings.k_amax)?,
+            side("v", "v_cache", v, v_cache, settings.v_scale, settings.v_qdq, settings.v_amax)?,
+        ];
+        let finished_blocks = match settings.v_qdq {
+            Qdq::Nvfp4 => finished_blocks(binder, pages)?,
+            Qdq::None => Vec::new(),
+        };
+        Ok(Problem {
+            settings,
+            pages,
+            slot_mapping,
+            writes: writes(slot_mapping, pages)?,
+            finished_blocks,
+            sides,
+        })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        problem.settings.clone()
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// The axes inside a page: token, head, dim or head, token, dim.
     pub kv_layout: KvLayout,
     /// An FP8 cache stores K divided by this.
@@ -57,7 +126,7 @@ pub struct Settings {
     pub v_amax: f64,
 }
 
-impl Default for Settings {
+impl Default for Params {
     fn default() -> Self {
         Self {
             kv_layout: KvLayout::Nhd,
@@ -72,7 +141,7 @@ impl Default for Settings {
 }
 
 pub struct Problem<'a> {
-    pub settings: Settings,
+    pub settings: Params,
     pub pages: Pages,
     pub slot_mapping: Tensor<'a>,
     /// Each token that is written, and its slot.
@@ -105,55 +174,8 @@ impl Side<'_> {
 }
 
 impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings: Settings = parse_params(params)?;
-        let mut binder = Binder::new(inputs, INPUTS)?;
-        let k = binder.required("k", FLOAT, &["T", "Hkv", "Dk"])?;
-        let v = binder.required("v", FLOAT, &["T", "Hkv", "Dv"])?;
-        let slot_mapping = binder.required("slot_mapping", INT, &["T"])?;
-        let (pages, k_cache, v_cache) = Pages::bind(&mut binder, settings.kv_layout)?;
-        binder.width("Dk").and(binder.width("Dv"))?;
-
-        let side = |name: &str,
-                    cache_name,
-                    new,
-                    cache: Tensor<'a>,
-                    scale: f64,
-                    qdq: Qdq,
-                    amax: f64| {
-            require_finite(&format!("{name}_scale"), scale)?;
-            require_amax(&format!("{name}_amax"), amax)?;
-            let scale = cache.dtype().is_fp8().then_some(scale as f32);
-            require!(
-                scale != Some(0.0),
-                "`{name}_scale` is 0 in f32, and values are divided by it"
-            );
-            require!(
-                qdq == Qdq::None || scale.is_none(),
-                "`{name}_qdq` needs a float cache, not {}",
-                cache.dtype()
-            );
-            Ok(Side { cache_name, new, cache, scale, amax: (qdq == Qdq::Nvfp4).then_some(amax) })
-        };
-        let sides = [
-            side("k", "k_cache", k, k_cache, settings.k_scale, settings.k_qdq, settings.k_amax)?,
-            side("v", "v_cache", v, v_cache, settings.v_scale, settings.v_qdq, settings.v_amax)?,
-        ];
-        let finished_blocks = match settings.v_qdq {
-            Qdq::Nvfp4 => finished_blocks(&mut binder, pages)?,
-            Qdq::None => Vec::new(),
-        };
-        Ok(Self {
-            settings,
-            pages,
-            slot_mapping,
-            writes: writes(slot_mapping, pages)?,
-            finished_blocks,
-            sides,
-        })
-    }
-
-    fn expect(&self, side: &Side) -> Result<Expected> {
+    /// The slots of one cache that the call changes.
+    fn written(&self, side: &Side) -> Result<Expected> {
         let (heads, width, dtype) = (self.pages.heads, side.new.view.width(), side.cache.dtype());
         let mut slots: BTreeMap<usize, Array2<f64>> = BTreeMap::new();
         for &(token, slot) in &self.writes {
@@ -266,3 +288,10 @@ fn writes(slot_mapping: Tensor, pages: Pages) -> Result<Vec<(usize, usize)>> {
     }
     Ok(writes)
 }
+
+const CONFUSIONS: &[Confusion] =
+    &[Confusion::new("fp8-scales-ignored", "does not divide by k_scale and v_scale", |call| {
+        call.ignore_scales(&["k_scale", "v_scale"])
+    })];
+
+pub type Settings = Params; // TEMPORARY

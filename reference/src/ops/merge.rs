@@ -1,57 +1,61 @@
 //! `merge_attention_states`: joins results of `attention` over disjoint sets of keys.
+//!
+//! ```text
+//! lse = ln Σ exp(lses[n])
+//! out = Σ exp(lses[n] - lse) · outs[n]
+//! ```
+//!
+//! A part whose LSE is infinite saw no key, and is left out.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::LseBase;
-use crate::bind::{Binder, FLOAT, read_finite};
+use crate::approx::{Approx, Budget, sum_error};
+use crate::bind::{Binder, FLOAT, finite_row};
 use crate::confusion::{LSE_BASE_2, LSE_BASE_E};
 use crate::error::require;
-use crate::expected::Budget;
-use crate::operation::{parse_params, to_params};
-use crate::precision::U32;
 use crate::{
-    DType, Element, Expected, Inputs, Operation, Output, Params, Precision, Result, Scope, Tensor,
+    Approximation, Confusion, DType, Element, Expected, Op, Output, Precision, Result, Scope,
+    Tensor, Work,
 };
 
-const INPUTS: &[&str] = &["outs", "lses"];
+pub struct MergeAttentionStates;
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "merge_attention_states",
-    inputs: INPUTS,
-    outputs: &["out", "lse"],
-    signature: |params, inputs| {
-        let Problem { settings, outs, .. } = Problem::bind(params, inputs)?;
-        let out = Output::float("out", outs.dtype(), &outs.shape()[1..]);
-        Ok((to_params(&settings), vec![out, Output::lse(&outs.shape()[1..3])]))
-    },
-    expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(scope),
-    confusions: &[LSE_BASE_2, LSE_BASE_E],
-    ..Operation::with_settings::<Settings>()
-};
+impl Op for MergeAttentionStates {
+    const NAME: &str = "merge_attention_states";
+    const INPUTS: &[&str] = &["outs", "lses"];
+    const OUTPUTS: &[&str] = &["out", "lse"];
+    const CONFUSIONS: &[Confusion] = &[LSE_BASE_2, LSE_BASE_E];
+    const APPROXIMATIONS: &[Approximation] = &[];
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    /// The base of the logarithm in `lses` and `lse`.
-    pub lse_base: LseBase,
-}
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
 
-pub struct Problem<'a> {
-    pub settings: Settings,
-    pub outs: Tensor<'a>,
-    pub lses: Tensor<'a>,
-    pub parts: usize,
-    pub tokens: usize,
-    pub heads: usize,
-    pub head_size: usize,
-}
+    fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
+        let tokens = scope.tokens(problem.tokens);
+        let mut out = Expected::per_head("out", &tokens, problem.heads, problem.head_size)?;
+        let mut lse = Expected::per_head("lse", &tokens, problem.heads, 1)?;
+        let rows = lse.starts.clone();
+        let results = out.flat_mut().chunks_mut(problem.head_size).zip(lse.flat_mut());
+        for (row, (out, lse)) in rows.into_iter().zip(results) {
+            *lse = problem.merge_row(row, &scope.precision, out)?;
+        }
+        Ok(vec![out, lse])
+    }
 
-impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let mut binder = Binder::new(inputs, INPUTS)?;
-        Ok(Self {
-            settings: parse_params(params)?,
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        let shape = problem.outs.shape();
+        vec![Output::float("out", problem.outs.dtype(), &shape[1..]), Output::lse(&shape[1..3])]
+    }
+
+    fn work(_: &Problem) -> Work {
+        Work::MEMORY_ONLY
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        Ok(Problem {
+            settings,
             outs: binder.required("outs", FLOAT, &["N", "T", "H", "Dv"])?,
             lses: binder.required("lses", &[DType::F32], &["N", "T", "H"])?,
             parts: binder.width("N")?,
@@ -61,54 +65,105 @@ impl<'a> Problem<'a> {
         })
     }
 
-    fn expect(&self, scope: &Scope) -> Result<Vec<Expected>> {
-        let tokens = scope.tokens(self.tokens);
-        let mut out = Expected::per_head("out", &tokens, self.heads, self.head_size)?;
-        let mut lse = Expected::per_head("lse", &tokens, self.heads, 1)?;
-        let rows = lse.starts.clone();
-        let results = out.flat_mut().chunks_mut(self.head_size).zip(lse.flat_mut());
-        for (row, (out, lse)) in rows.into_iter().zip(results) {
-            *lse = self.merge_row(row, &scope.precision, out)?;
-        }
-        Ok(vec![out, lse])
-    }
-
-    /// Fills `out` for one token and head, and returns its LSE.
-    fn merge_row(&self, row: usize, precision: &Precision, out: &mut [Element]) -> Result<Element> {
-        let ln_base = self.settings.lse_base.ln();
-        let mut parts = Vec::new();
-        for at in (0..self.parts).map(|part| part * self.tokens * self.heads + row) {
-            let lse = self.lses.get(at) * ln_base;
-            require!(!lse.is_nan(), "`lses`{:?} is NaN", self.lses.view.index_of(at));
-            if lse.is_finite() {
-                let mut values = vec![0.0; self.head_size];
-                read_finite("outs", self.outs, at * self.head_size, &mut values)?;
-                parts.push((lse, values));
-            }
-        }
-        let Some(top) = parts.iter().map(|part| part.0).reduce(f64::max) else {
-            return Ok(Element::exact(f64::NEG_INFINITY));
-        };
-        let total: f64 = parts.iter().map(|part| (part.0 - top).exp()).sum();
-        let weights: Vec<f64> = parts.iter().map(|part| (part.0 - top).exp() / total).collect();
-
-        // A kernel may merge two parts at a time, rounding the LSE and the output in between.
-        let steps = parts.len() as f64;
-        let weight_error =
-            |lse: f64| precision.exp_error() + U32 * (2.0 + steps) * (2.0 + lse.abs());
-        let partials = precision.partials.unwrap_or(self.outs.dtype());
-        for (channel, element) in out.iter_mut().enumerate() {
-            let terms = || parts.iter().zip(&weights).map(|(part, w)| (part.0, w, part.1[channel]));
-            let value: f64 = terms().map(|(_, w, x)| w * x).sum();
-            let lin: f64 = terms().map(|(_, w, x)| w * x.abs()).sum();
-            let moved = terms().map(|(lse, w, x)| w * weight_error(lse) * (x - value).abs());
-            let mut budget = Budget::systematic(moved.sum::<f64>() + U32 * (4.0 + steps) * lin);
-            for _ in 2..parts.len() {
-                budget = budget + Budget::kept_in(partials, lin);
-            }
-            *element = budget.finish(value, self.outs.dtype());
-        }
-        let lse_error = weight_error(top) + (steps - 1.0) * precision.exp_error();
-        Ok(Budget::systematic(lse_error / ln_base).finish((top + total.ln()) / ln_base, DType::F32))
+    fn params(problem: &Problem) -> Params {
+        problem.settings.clone()
     }
 }
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Params {
+    /// The base of the logarithm in `lses` and `lse`.
+    pub lse_base: LseBase,
+}
+
+pub struct Problem<'a> {
+    pub settings: Params,
+    pub outs: Tensor<'a>,
+    pub lses: Tensor<'a>,
+    pub parts: usize,
+    pub tokens: usize,
+    pub heads: usize,
+    pub head_size: usize,
+}
+
+/// One part's result for a token and head.
+struct Part {
+    /// In base e.
+    lse: f64,
+    out: Vec<f64>,
+}
+
+impl Problem<'_> {
+    /// Fills `out` for one token and head, and returns its LSE.
+    fn merge_row(&self, row: usize, precision: &Precision, out: &mut [Element]) -> Result<Element> {
+        let parts = self.parts_with_keys(row)?;
+        let Some(top) = parts.iter().map(|part| part.lse).reduce(f64::max) else {
+            return Ok(Element::exact(f64::NEG_INFINITY));
+        };
+        let errors = MergeErrors::new(parts.len(), self.outs.dtype(), precision);
+
+        let weight = |part: &Part| {
+            Approx::new(part.lse - top, errors.exponent(part.lse)).exp(errors.exp_error)
+        };
+        let weights = Vec::from_iter(parts.iter().map(weight));
+        let total: f64 = weights.iter().map(|weight| weight.value).sum();
+        let weights = Vec::from_iter(weights.into_iter().map(|weight| weight * total.recip()));
+        for (channel, element) in out.iter_mut().enumerate() {
+            let terms =
+                weights.iter().zip(&parts).map(|(weight, part)| (*weight, part.out[channel]));
+            let mean = Approx::weighted_mean(terms.clone());
+            *element = Approx::new(mean.value, errors.out(mean, terms)).finish(self.outs.dtype());
+        }
+        let lse = Approx::new(top + total.ln(), errors.lse(top));
+        Ok((lse * self.settings.lse_base.ln().recip()).finish(DType::F32))
+    }
+
+    fn parts_with_keys(&self, row: usize) -> Result<Vec<Part>> {
+        let mut parts = Vec::new();
+        for at in (0..self.parts).map(|part| part * self.tokens * self.heads + row) {
+            let lse = self.lses.get(at) * self.settings.lse_base.ln();
+            require!(!lse.is_nan(), "`lses`{:?} is NaN", self.lses.view.index_of(at));
+            if lse.is_finite() {
+                parts.push(Part { lse, out: finite_row("outs", self.outs, at)? });
+            }
+        }
+        Ok(parts)
+    }
+}
+
+/// The budget terms. A kernel may merge two parts at a time, and round its results in between.
+struct MergeErrors {
+    parts: usize,
+    exp_error: f64,
+    partials: DType,
+}
+
+impl MergeErrors {
+    fn new(parts: usize, output: DType, precision: &Precision) -> Self {
+        Self {
+            parts,
+            exp_error: precision.exp_error(),
+            partials: precision.partials.unwrap_or(output),
+        }
+    }
+
+    /// The exponent of a part's weight passes through the running LSE of every step.
+    fn exponent(&self, lse: f64) -> Budget {
+        Budget::systematic(sum_error::worst_case(2 + self.parts) * (2.0 + lse.abs()))
+    }
+
+    /// The weights, the additions, and the rounding after each step but the last.
+    fn out(&self, mean: Approx, terms: impl Iterator<Item = (Approx, f64)>) -> Budget {
+        let size: f64 = terms.map(|(weight, x)| weight.value * x.abs()).sum();
+        let summed = Budget::systematic(mean.bound + sum_error::worst_case(4 + self.parts) * size);
+        (2..self.parts).fold(summed, |budget, _| budget + Budget::kept_in(self.partials, size))
+    }
+
+    /// Each part costs one exponential.
+    fn lse(&self, top: f64) -> Budget {
+        Budget::systematic(self.exponent(top).bound + self.parts as f64 * self.exp_error)
+    }
+}
+
+pub type Settings = Params; // TEMPORARY

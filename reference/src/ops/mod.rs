@@ -1,24 +1,69 @@
-//! One module per operation. Each `Problem` is a validated call, which back ends share with the
-//! reference; the maths stays private.
+//! The operations on tensors, one module each, and the list of all operations.
+//!
+//! A module starts with the operation's formula, and implements [`Op`](crate::Op). Its `Problem` is a
+//! validated call, which back ends share with the reference. The maths stays private.
 
 pub mod attention;
 pub mod cache_write;
 pub mod cast;
 pub mod fp8;
 pub mod inkling_prep;
-pub mod kv_plan;
 pub mod merge;
 pub mod moe;
 pub mod nm_sparsify;
 mod norm;
 pub mod nvfp4_qdq;
 pub mod pages;
-pub(crate) mod select_kernel;
 pub mod sparse;
 pub mod turboquant;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+pub use crate::planners::kv_cache as kv_plan; // TEMPORARY
+use crate::{Operation, planners};
+
+/// Every operation, in the order of the manifest.
+pub(crate) static ALL: &[Operation] = &[
+    Operation::of::<attention::Attention>(),
+    Operation::of::<merge::MergeAttentionStates>(),
+    Operation::of::<cache_write::KvCacheWrite>(),
+    Operation::of::<inkling_prep::InklingQkvPrep>(),
+    Operation::of::<cast::Cast>(),
+    Operation::of::<nvfp4_qdq::Nvfp4Qdq>(),
+    Operation::of::<nm_sparsify::NmSparsify>(),
+    Operation::of::<sparse::attention::SparseAttention>(),
+    Operation::of::<sparse::cache::MlaCacheEncode>(),
+    Operation::of::<sparse::cache::MlaCacheDecode>(),
+    Operation::of::<sparse::indexer::IndexerLogits>(),
+    Operation::of::<sparse::indexer::IndexerLogitsPaged>(),
+    Operation::of::<sparse::topk::Topk>(),
+    Operation::of::<sparse::topk::IndexerTopk>(),
+    Operation::of::<sparse::slots::IndexToSlot>(),
+    Operation::of::<sparse::pool::SoftmaxPool>(),
+    Operation::of::<sparse::kpool_expand::KpoolExpand>(),
+    Operation::of::<sparse::kpool_select::KpoolSelect>(),
+    Operation::planner::<planners::sparse::lowering::LowerSparseConfig>(),
+    Operation::planner::<planners::sparse::backend::SparseBackend>(),
+    Operation::planner::<planners::sparse::split::SplitPlan>(),
+    Operation::planner::<planners::sparse::split::ScratchPlan>(),
+    Operation::planner::<planners::sparse::split::ScratchEnvelope>(),
+    Operation::planner::<planners::sparse::schedule::IndexerSchedule>(),
+    Operation::planner::<planners::sparse::page_bytes::PageBytes>(),
+    Operation::of::<turboquant::encode::TurboquantEncode>(),
+    Operation::of::<turboquant::decode::TurboquantDecode>(),
+    Operation::of::<turboquant::attention::TurboquantAttention>(),
+    Operation::planner::<planners::kv_cache::unify::Unify>(),
+    Operation::planner::<planners::kv_cache::align::Align>(),
+    Operation::planner::<planners::kv_cache::pool::PlanKvCache>(),
+    Operation::of::<fp8::quantize::Fp8Quantize>(),
+    Operation::of::<fp8::gemm::Fp8BlockGemm>(),
+    Operation::planner::<planners::select_kernel::SelectKernel>(),
+    Operation::of::<moe::route::MoeRoute>(),
+    Operation::of::<moe::align::MoeAlign>(),
+    Operation::of::<moe::fused::FusedMoe>(),
+    Operation::planner::<planners::moe::config::MoeConfig>(),
+];
 
 /// The base of the logarithm in an LSE.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

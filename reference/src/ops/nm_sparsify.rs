@@ -1,36 +1,74 @@
 //! `nm_sparsify`: keeps n of every m entries along the last axis.
+//!
+//! An entry stays if fewer than n others of its group beat it.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bind::{Binder, FLOAT};
-use crate::confusion::Confusion;
 use crate::error::{refuse, require};
-use crate::operation::{parse_params, to_params};
-use crate::{Expected, Inputs, Operation, Output, Params, Result, Rule, Tensor};
+use crate::{Approximation, Confusion, Expected, Op, Output, Result, Rule, Scope, Tensor, Work};
 
 const MAX_GROUP: usize = 256;
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "nm_sparsify",
-    inputs: &["x"],
-    outputs: &["y"],
-    signature: |params, inputs| {
-        let problem = Problem::bind(params, inputs)?;
-        Ok((to_params(&problem.settings), vec![problem.output()]))
-    },
-    expect: |params, inputs, _| Ok(vec![Problem::bind(params, inputs)?.expect()?]),
-    confusions: &[Confusion {
-        name: "ties-all-kept",
-        explanation: "keeps every tied entry, not those of lowest index",
-        misread: |call| call.set("ties", "keep_all"),
-    }],
-    ..Operation::with_settings::<Settings>()
-};
+pub struct NmSparsify;
+
+impl Op for NmSparsify {
+    const NAME: &str = "nm_sparsify";
+    const INPUTS: &[&str] = &["x"];
+    const OUTPUTS: &[&str] = &["y"];
+    const CONFUSIONS: &[Confusion] = CONFUSIONS;
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
+        let Params { n, m, mode, ties } = problem.settings;
+        let (rank, dropped): (fn(f64) -> f64, f64) = match mode {
+            Mode::Score => (|x| x, f64::NEG_INFINITY),
+            Mode::Magnitude => (f64::abs, 0.0),
+        };
+        let x = problem.x.to_vec();
+        let y = x.chunks(problem.x.view.width().max(1)).flat_map(|row| row.chunks(m)).flat_map(
+            |group| {
+                let ranked = || group.iter().map(|x| rank(*x)).enumerate();
+                let is_kept =
+                    move |own| ranked().filter(|other| ties.beats(*other, own)).count() < n;
+                ranked().map(move |own| if is_kept(own) { group[own.0] } else { dropped })
+            },
+        );
+        Ok(vec![Expected::whole(&problem.output(), Rule::Values, y)?])
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        vec![problem.output()]
+    }
+
+    fn work(_: &Problem) -> Work {
+        Work::MEMORY_ONLY
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        let Params { n, m, .. } = settings;
+        require!((1..=MAX_GROUP).contains(&m), "`m` is {m}; the limits are 1 and {MAX_GROUP}");
+        require!((1..=m).contains(&n), "`n` is {n}; the limits are 1 and `m`, which is {m}");
+        let x = binder.any_shape("x", FLOAT)?;
+        require!(!x.shape().is_empty(), "`x` has no axis");
+        if let Some(at) = x.to_vec().iter().position(|x| x.is_nan()) {
+            refuse!("`x`{:?} is NaN, which cannot be ranked", x.view.index_of(at));
+        }
+        Ok(Problem { settings, x })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        problem.settings.clone()
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// Entries kept in each group.
     pub n: usize,
     /// Entries in a group.
@@ -55,7 +93,7 @@ pub enum Ties {
     KeepAll,
 }
 
-impl Default for Settings {
+impl Default for Params {
     fn default() -> Self {
         Self { n: 2, m: 4, mode: Mode::Score, ties: Ties::LowestIndex }
     }
@@ -69,41 +107,20 @@ impl Ties {
 }
 
 pub struct Problem<'a> {
-    pub settings: Settings,
+    pub settings: Params,
     pub x: Tensor<'a>,
 }
 
 impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings @ Settings { n, m, .. } = parse_params(params)?;
-        require!((1..=MAX_GROUP).contains(&m), "`m` is {m}; the limits are 1 and {MAX_GROUP}");
-        require!((1..=m).contains(&n), "`n` is {n}; the limits are 1 and `m`, which is {m}");
-        let x = Binder::new(inputs, &["x"])?.any_shape("x", FLOAT)?;
-        require!(!x.shape().is_empty(), "`x` has no axis");
-        if let Some(at) = x.to_vec().iter().position(|x| x.is_nan()) {
-            refuse!("`x`{:?} is NaN, which cannot be ranked", x.view.index_of(at));
-        }
-        Ok(Self { settings, x })
-    }
-
     fn output(&self) -> Output {
         Output::exact("y", self.x.dtype(), self.x.shape())
     }
-
-    fn expect(&self) -> Result<Expected> {
-        let Settings { n, m, mode, ties } = self.settings;
-        let (rank, dropped): (fn(f64) -> f64, f64) = match mode {
-            Mode::Score => (|x| x, f64::NEG_INFINITY),
-            Mode::Magnitude => (f64::abs, 0.0),
-        };
-        let x = self.x.to_vec();
-        let y =
-            x.chunks(self.x.view.width().max(1)).flat_map(|row| row.chunks(m)).flat_map(|group| {
-                let ranked = || group.iter().map(|x| rank(*x)).enumerate();
-                let is_kept =
-                    move |own| ranked().filter(|other| ties.beats(*other, own)).count() < n;
-                ranked().map(move |own| if is_kept(own) { group[own.0] } else { dropped })
-            });
-        Expected::whole(&self.output(), Rule::Values, y)
-    }
 }
+
+const CONFUSIONS: &[Confusion] = &[Confusion::new(
+    "ties-all-kept",
+    "keeps every tied entry, not those of lowest index",
+    |call| call.set("ties", "keep_all"),
+)];
+
+pub type Settings = Params; // TEMPORARY

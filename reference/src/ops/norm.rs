@@ -1,30 +1,24 @@
-//! The RMS norm, with the errors of its input carried through.
+//! The RMS norm, as a step of other operations.
 
 use crate::DType;
-use crate::expected::{Budget, Inexact};
-use crate::precision::U32;
+use crate::approx::{Approx, sum_error};
 
-/// A kernel may round a computed `x`, and the result before its weight, to `kept`. `None` if
-/// there is nothing to divide by.
+/// `x / sqrt(mean(x²) + eps) · weight`. `None` if there is nothing to divide by.
+///
+/// A kernel may round to `kept` an `x` that it has computed itself, and the result before its weight.
 pub(super) fn rms_norm(
-    mut x: Vec<Inexact>,
+    mut x: Vec<Approx>,
     weights: &[f64],
     eps: f64,
     kept: DType,
-) -> Option<Vec<Inexact>> {
-    for (x, budget) in x.iter_mut().filter(|(_, budget)| budget.bound > 0.0) {
-        *budget = *budget + Budget::kept_in(kept, *x);
-    }
-    let count = x.len() as f64;
-    let squares = x.iter().map(|(x, _)| x * x).sum::<f64>() + count * eps;
-    let rms = (squares / count).sqrt();
-    // The relative error of 1 / rms: its own arithmetic, and the errors in x.
-    let own = Budget::systematic(U32 * (12.0 + count.sqrt()));
-    let rms_error = x.iter().fold(own, |sum, (x, budget)| sum + budget.times(x / squares));
-    let scaled = x.into_iter().zip(weights).map(|((x, budget), weight)| {
-        let value = x / rms * weight;
-        let rounding = Budget::kept_in(kept, value);
-        (value, budget.times(weight / rms) + rms_error.times(value) + rounding)
-    });
-    (squares > 0.0).then(|| scaled.collect())
+) -> Option<Vec<Approx>> {
+    x.iter_mut().filter(|x| x.bound > 0.0).for_each(|x| *x = x.kept_in(kept));
+    let squares = Approx::sum(x.iter().map(|x| x.square()));
+    let mean_square = squares * (x.len() as f64).recip() + Approx::exact(eps);
+    let inverse_rms = mean_square.rsqrt(sum_error::root_of_squares(x.len()));
+    // Unlike `x * inverse_rms`, this leaves out the product of the two errors.
+    let normalised =
+        |x: Approx| (x * inverse_rms.value).with_error(inverse_rms.error().times(x.value));
+    let y = x.into_iter().zip(weights).map(|(x, weight)| (normalised(x) * *weight).kept_in(kept));
+    (mean_square.value > 0.0).then(|| y.collect())
 }

@@ -3,9 +3,9 @@
 use kernproof_cases::Instance;
 use kernproof_gpu::Unsupported;
 use kernproof_gpu::cuda::{Target, check_support, kernels};
-use kernproof_reference::DType;
-use kernproof_reference::ops::moe::tiles::Tiles;
-use kernproof_reference::ops::moe::tuned::{FileName, TunedFile};
+use kernproof_reference::planners::moe::tiles::Tiles;
+use kernproof_reference::planners::moe::tuned::FileName;
+use kernproof_reference::{DType, tuned_files};
 use kernproof_tests::{Run, kernproof};
 use rstest::rstest;
 use serde_json::json;
@@ -128,7 +128,7 @@ fn the_shipped_config_is_taken_on_its_gpu_alone() {
     let name =
         "E=256,N=512,device_name=NVIDIA_H100_80GB_HBM3,dtype=fp8_w8a8,block_shape=[128,128].json";
     let file =
-        TunedFile::read(format!("{}/../gpu/configs/{name}", env!("CARGO_MANIFEST_DIR")).as_ref())
+        tuned_files::read(format!("{}/../gpu/configs/{name}", env!("CARGO_MANIFEST_DIR")).as_ref())
             .unwrap();
     let (h100, operands) = (
         Target { device: "NVIDIA H100 80GB HBM3", ..Target::typical(90) },

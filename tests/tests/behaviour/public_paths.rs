@@ -54,9 +54,10 @@ fn a_program_written_against_the_documented_items_still_works() -> Result<()> {
     assert_eq!(rule, Rule::Values);
 
     let refusal: Error = op.answer(&params).unwrap_err();
-    assert!(
-        !op.is_plain() && refusal.to_string().contains(op.name()) && Operation::all().len() > 1
-    );
+    #[allow(deprecated)]
+    let is_plain = op.is_plain();
+    assert!(op.has_tensors() && !is_plain);
+    assert!(refusal.to_string().contains(op.name()) && Operation::all().len() > 1);
     Ok(())
 }
 

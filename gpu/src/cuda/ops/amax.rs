@@ -7,7 +7,7 @@ use crate::cuda::args::{Tensor, c_struct};
 c_struct!(Args { x: Tensor, result: u64, count: i64, middle: i32, inner: i32 });
 
 pub fn kernel() -> Kernel {
-    Kernel::plain("amax", Args::declaration())
+    Kernel::new("amax", Args::declaration())
 }
 
 /// The launch, and where it leaves the largest magnitude of `x`.

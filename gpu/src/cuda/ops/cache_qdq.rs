@@ -22,7 +22,7 @@ c_struct!(Args {
 });
 
 pub fn kernel() -> Kernel {
-    Kernel::plain("cache_qdq", Args::declaration())
+    Kernel::new("cache_qdq", Args::declaration())
 }
 
 /// Follows the write of one side, if that is quantized.

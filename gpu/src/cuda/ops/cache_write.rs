@@ -1,9 +1,11 @@
 use anyhow::Result;
-use kernproof_reference::ops::cache_write::{Problem, Side};
+use kernproof_reference::Op;
+use kernproof_reference::ops::cache_write::{KvCacheWrite, Problem, Side};
 
-use super::{Launch, Planner, cache_qdq, int};
+use super::{Implementation, Launch, Planner, cache_qdq, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     tokens: Tensor,
@@ -16,11 +18,18 @@ c_struct!(Args {
 });
 
 pub fn kernel() -> Kernel {
-    Kernel::plain("cache_write", Args::declaration())
+    Kernel::new("cache_write", Args::declaration())
 }
 
-pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
-    let problem @ Problem { pages, .. } = Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const KV_CACHE_WRITE: Implementation = Implementation {
+    op: KvCacheWrite::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |_| vec![kernel(), cache_qdq::kernel()],
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem @ Problem { pages, .. } = planner.problem::<KvCacheWrite>()?;
     let launch = |side: &Side| {
         let args = Args {
             tokens: planner.tensor(side.new.view),

@@ -1,10 +1,11 @@
 use anyhow::Result;
-use kernproof_reference::View;
-use kernproof_reference::ops::cast::{Direction, Problem};
+use kernproof_reference::ops::cast::{Cast, Direction};
+use kernproof_reference::{Op, View};
 
-use super::{Launch, Planner};
+use super::{Implementation, Launch, Planner};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Format, Tensor, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     values: Tensor,
@@ -16,11 +17,18 @@ c_struct!(Args {
 });
 
 pub fn kernel() -> Kernel {
-    Kernel::plain("cast", Args::declaration())
+    Kernel::new("cast", Args::declaration())
 }
 
-pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
-    let problem = Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const CAST: Implementation = Implementation {
+    op: Cast::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |_| vec![kernel()],
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = planner.problem::<Cast>()?;
     let flat = |view: &View| planner.reshaped(view, &[view.count()]);
     let (input, output) =
         (flat(problem.input.view)?, flat(planner.call.output(problem.output().name)?)?);

@@ -1,9 +1,11 @@
 use anyhow::Result;
-use kernproof_reference::ops::fp8::quantize::{Apply, Problem, Settings};
+use kernproof_reference::Op;
+use kernproof_reference::ops::fp8::quantize::{Apply, Fp8Quantize, Params, Problem};
 
-use super::{Launch, Planner, int};
+use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Format, Tensor, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     x: Tensor,
@@ -26,11 +28,18 @@ c_struct!(Args {
 });
 
 pub fn kernel() -> Kernel {
-    Kernel::plain("fp8_quantize", Args::declaration())
+    Kernel::new("fp8_quantize", Args::declaration())
 }
 
-pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
-    let Problem { settings, x, .. } = Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const FP8_QUANTIZE: Implementation = Implementation {
+    op: Fp8Quantize::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |_| vec![kernel()],
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let Problem { settings, x, .. } = planner.problem::<Fp8Quantize>()?;
     let (q, scale) = (planner.output("q")?, planner.output("scale")?);
     let tensors = Args {
         x: planner.input("x"),
@@ -42,7 +51,7 @@ pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
     Ok(vec![launch(&settings, [x.shape()[0], x.shape()[1]], tensors)?])
 }
 
-pub fn launch(settings: &Settings, [rows, columns]: [usize; 2], tensors: Args) -> Result<Launch> {
+pub fn launch(settings: &Params, [rows, columns]: [usize; 2], tensors: Args) -> Result<Launch> {
     let ([cell_rows, cell_columns], scales) = settings.cells([rows, columns])?;
     let elements = int(cell_rows.min(rows) * cell_columns.min(columns))? as usize;
     let args = Args {

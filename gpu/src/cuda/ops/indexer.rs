@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use anyhow::Result;
 use kernproof_reference::ops::sparse::indexer::{
-    Indexer, KeySource, PagedSettings, Queries, Settings,
+    Indexer, IndexerLogits, IndexerLogitsPaged, KeySource, Queries,
 };
-use kernproof_reference::{DType, typed};
+use kernproof_reference::{DType, Op};
 
-use super::{Launch, Planner, hopper, int, require_aligned, require_operands};
+use super::{Implementation, Launch, Planner, hopper, int, require_aligned, require_operands};
 use crate::cuda::args::{Packed, PageMap, Tensor, Window, c_struct};
 use crate::cuda::tensor_map::{Axis, TensorMap};
 use crate::cuda::{Kernel, Target, wgmma};
-use crate::unsupported;
+use crate::{strict_precision, unsupported};
 
 const MAX_HEADS: usize = 64;
 const MAX_WIDTH: usize = 128;
@@ -91,14 +91,26 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
         .collect()
 }
 
-pub fn contiguous(planner: &Planner) -> Result<Vec<Launch>> {
-    let settings: Settings = typed::decode(&planner.call.params)?;
-    into_output(planner, &Indexer::contiguous(settings.scale, &planner.inputs)?)
+pub const INDEXER_LOGITS: Implementation = Implementation {
+    op: IndexerLogits::NAME,
+    plan: contiguous,
+    precision: strict_precision,
+    kernels,
+};
+
+fn contiguous(planner: &mut Planner) -> Result<Vec<Launch>> {
+    into_output(planner, &planner.problem::<IndexerLogits>()?.indexer)
 }
 
-pub fn paged(planner: &Planner) -> Result<Vec<Launch>> {
-    let settings: PagedSettings = typed::decode(&planner.call.params)?;
-    into_output(planner, &Indexer::paged(&settings, &planner.inputs)?)
+pub const INDEXER_LOGITS_PAGED: Implementation = Implementation {
+    op: IndexerLogitsPaged::NAME,
+    plan: paged,
+    precision: strict_precision,
+    kernels,
+};
+
+fn paged(planner: &mut Planner) -> Result<Vec<Launch>> {
+    into_output(planner, &planner.problem::<IndexerLogitsPaged>()?.indexer)
 }
 
 fn into_output(planner: &Planner, indexer: &Indexer) -> Result<Vec<Launch>> {

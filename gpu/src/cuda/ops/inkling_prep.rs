@@ -1,9 +1,11 @@
 use anyhow::Result;
-use kernproof_reference::ops::inkling_prep::Problem;
+use kernproof_reference::Op;
+use kernproof_reference::ops::inkling_prep::InklingQkvPrep;
 
-use super::{Launch, Planner, int};
+use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     q: Tensor,
@@ -37,11 +39,18 @@ c_struct!(Args {
 });
 
 pub fn kernel() -> Kernel {
-    Kernel::plain("inkling_prep", Args::declaration())
+    Kernel::new("inkling_prep", Args::declaration())
 }
 
-pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
-    let problem = Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const INKLING_QKV_PREP: Implementation = Implementation {
+    op: InklingQkvPrep::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |_| vec![kernel()],
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = planner.problem::<InklingQkvPrep>()?;
     problem.start_pos.iter().try_for_each(|start| int(*start).map(drop))?;
     let args = Args {
         q: planner.input("q"),

@@ -1,16 +1,16 @@
 //! Products with weights: wide W8A8 kernels, and one with free tiles for everything else.
 
 use anyhow::Result;
-use kernproof_reference::ops::fp8::gemm::Problem;
+use kernproof_reference::ops::fp8::gemm::{Fp8BlockGemm, Problem};
 use kernproof_reference::ops::fp8::product::{Arithmetic, PROMOTED_TERMS, Weights};
-use kernproof_reference::ops::moe::tiles::Tiles;
-use kernproof_reference::{DType, Selection};
+use kernproof_reference::planners::moe::tiles::Tiles;
+use kernproof_reference::{DType, Op, Selection};
 
-use super::{Launch, Planner, hopper, int, require_aligned};
+use super::{Implementation, Launch, Planner, hopper, int, require_aligned};
 use crate::cuda::args::{Tensor, c_struct};
 use crate::cuda::tensor_map::{Axis, TensorMap};
 use crate::cuda::{Kernel, Target, wgmma};
-use crate::unsupported;
+use crate::{strict_precision, unsupported};
 
 const WIDE: &str = "wide W8A8";
 const WIDE_TILE: usize = 128;
@@ -105,7 +105,7 @@ pub fn consider_tiled(selection: Selection, weights: &Weights, target: &Target) 
     match weights.arithmetic {
         Arithmetic::W8a8 => selection.consider("tiled W8A8", &[needs_fp8(target), blocks]),
         Arithmetic::W8a16(_) => selection.consider("tiled W8A16", &[blocks]),
-        Arithmetic::Plain => {
+        Arithmetic::Unquantized => {
             selection.consider("tiled 16-bit", &[(weights.w.dtype() != DType::F32, "bf16 or f16")])
         }
     }
@@ -115,8 +115,11 @@ fn needs_fp8(target: &Target) -> (bool, &'static str) {
     (target.has_fp8(), "FP8 tensor cores (SM 8.9), without which W8A16 is the fallback")
 }
 
-pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
-    let Problem { a, weights, tokens, .. } = Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const FP8_BLOCK_GEMM: Implementation =
+    Implementation { op: Fp8BlockGemm::NAME, plan, precision: strict_precision, kernels };
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let Problem { a, weights, tokens, .. } = planner.problem::<Fp8BlockGemm>()?;
     require_aligned("a", a.view, 1)?;
     require_aligned("w", weights.w.view, 1)?;
     let mut selection = Selection::default();

@@ -1,15 +1,19 @@
 //! The operations that turn a selection into a list of slots.
 
 use anyhow::Result;
-use kernproof_reference::DType;
+use kernproof_reference::call::Call;
 use kernproof_reference::ops::sparse::indexer::PageTable;
-use kernproof_reference::ops::sparse::kpool_expand::{self, Layout, Tail};
+use kernproof_reference::ops::sparse::kpool_expand::{KpoolExpand, Layout, Tail};
+use kernproof_reference::ops::sparse::kpool_select::KpoolSelect;
+use kernproof_reference::ops::sparse::slots::IndexToSlot;
 use kernproof_reference::ops::sparse::{kpool_select, slots};
+use kernproof_reference::{DType, Op, Precision};
 
 use super::indexer::Logits;
-use super::{Launch, Planner, int, mla_cache, pool, topk};
+use super::{Implementation, Launch, Planner, int, mla_cache, pool, topk};
 use crate::cuda::Kernel;
 use crate::cuda::args::{PageMap, Tensor, Window, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     map: PageMap,
@@ -29,7 +33,7 @@ c_struct!(Args {
 });
 
 fn kernel(name: &'static str) -> Kernel {
-    Kernel::plain(name, Args::declaration())
+    Kernel::new(name, Args::declaration())
 }
 
 pub fn kernels() -> Vec<Kernel> {
@@ -61,9 +65,15 @@ impl Planner<'_> {
     }
 }
 
-pub fn to_slots(planner: &Planner) -> Result<Vec<Launch>> {
-    let slots::Problem { indices, mapping } =
-        slots::Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const INDEX_TO_SLOT: Implementation = Implementation {
+    op: IndexToSlot::NAME,
+    plan: to_slots,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn to_slots(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let slots::Problem { indices, mapping } = planner.problem::<IndexToSlot>()?;
     let args = Args {
         map: planner.mapping(&mapping),
         indices: planner.input("indices"),
@@ -75,19 +85,40 @@ pub fn to_slots(planner: &Planner) -> Result<Vec<Launch>> {
     Ok(vec![Launch::per_element(kernel("index_to_slot"), indices.view.count(), &args)])
 }
 
-pub fn expand(planner: &Planner) -> Result<Vec<Launch>> {
-    let problem = kpool_expand::Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const KPOOL_EXPAND: Implementation = Implementation {
+    op: KpoolExpand::NAME,
+    plan: expand,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn expand(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = planner.problem::<KpoolExpand>()?;
     let map = problem.mapping.map(|mapping| planner.mapping(&mapping)).unwrap_or_default();
     Ok(vec![expansion(planner, &problem.layout, planner.input("pool_ids"), map)?])
 }
 
-pub fn select(planner: &mut Planner) -> Result<Vec<Launch>> {
+pub const KPOOL_SELECT: Implementation = Implementation {
+    op: KpoolSelect::NAME,
+    plan: select,
+    precision: select_precision,
+    kernels: |_| kernels(),
+};
+
+/// The pooled keys are stored in their own type.
+fn select_precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    precision.intermediates = None;
+    precision
+}
+
+fn select(planner: &mut Planner) -> Result<Vec<Launch>> {
     let kpool_select::Problem { layout, queries, pooling, .. } =
-        kpool_select::Problem::bind(&planner.call.params, &planner.inputs)?;
+        planner.problem::<KpoolSelect>()?;
     let (pools, dtype) = (pooling.groups().len(), pooling.out_type());
     let mut logits = Logits::without_keys(planner, &queries, dtype)?;
     let keys = planner.temporary(dtype, &[pools, queries.width])?;
-    logits.args.k = mla_cache::plain(keys, pools, queries.width)?;
+    logits.args.k = mla_cache::unpacked(keys, pools, queries.width)?;
     logits.args.window = Window {
         end: planner.input("seq_lens"),
         pool: int(layout.pool)?,

@@ -1,10 +1,12 @@
 use anyhow::Result;
+use kernproof_reference::Op;
 use kernproof_reference::ops::LseBase;
-use kernproof_reference::ops::merge::Problem;
+use kernproof_reference::ops::merge::{MergeAttentionStates, Problem};
 
-use super::{Launch, Planner, int};
+use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     outs: Tensor,
@@ -22,12 +24,19 @@ c_struct!(Args {
 });
 
 pub fn kernel() -> Kernel {
-    Kernel::plain("merge", Args::declaration())
+    Kernel::new("merge", Args::declaration())
 }
 
-pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
+pub const MERGE_ATTENTION_STATES: Implementation = Implementation {
+    op: MergeAttentionStates::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |_| vec![kernel()],
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let Problem { settings, parts, tokens, heads, head_size, .. } =
-        Problem::bind(&planner.call.params, &planner.inputs)?;
+        planner.problem::<MergeAttentionStates>()?;
     let args = Args {
         outs: planner.input("outs"),
         lses: planner.input("lses"),

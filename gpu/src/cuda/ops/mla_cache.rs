@@ -1,11 +1,14 @@
 use anyhow::Result;
 use kernproof_reference::mla::{Page, ScaleRule};
-use kernproof_reference::ops::sparse::cache::{Decode, Encode};
-use kernproof_reference::{DType, Format, View};
+use kernproof_reference::ops::sparse::cache::{
+    DecodeProblem, EncodeProblem, MlaCacheDecode, MlaCacheEncode,
+};
+use kernproof_reference::{DType, Format, Op, View};
 
-use super::{Launch, Planner, int, require_aligned};
+use super::{Implementation, Launch, Planner, int, require_aligned};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Packed, Tensor, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     cache: Packed,
@@ -23,7 +26,7 @@ c_struct!(Args {
 });
 
 fn kernel(name: &'static str) -> Kernel {
-    Kernel::plain(name, Args::declaration())
+    Kernel::new(name, Args::declaration())
 }
 
 pub fn kernels() -> Vec<Kernel> {
@@ -31,9 +34,11 @@ pub fn kernels() -> Vec<Kernel> {
 }
 
 impl Planner<'_> {
-    /// A cache of such pages, or else a plain matrix.
+    /// A cache of such pages, or else an unpacked matrix.
     pub(super) fn packed(&self, name: &str, view: &View, page: Option<Page>) -> Result<Packed> {
-        let Some(page) = page else { return plain(self.tensor(view), view.shape[0], view.width()) };
+        let Some(page) = page else {
+            return unpacked(self.tensor(view), view.shape[0], view.width());
+        };
         require_aligned(name, view, 4)?;
         let (layout, [codes, scales, rest]) = (page.format.layout(), page.planes());
         let scale_type = match layout.scale {
@@ -58,7 +63,7 @@ impl Planner<'_> {
     }
 }
 
-pub fn plain(rows: Tensor, count: usize, width: usize) -> Result<Packed> {
+pub fn unpacked(rows: Tensor, count: usize, width: usize) -> Result<Packed> {
     Ok(Packed {
         pages: rows,
         slots: count as i64,
@@ -68,8 +73,15 @@ pub fn plain(rows: Tensor, count: usize, width: usize) -> Result<Packed> {
     })
 }
 
-pub fn encode(planner: &Planner) -> Result<Vec<Launch>> {
-    let Encode { settings, page, rows } = Encode::bind(&planner.call.params, &planner.inputs)?;
+pub const MLA_CACHE_ENCODE: Implementation = Implementation {
+    op: MlaCacheEncode::NAME,
+    plan: encode,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn encode(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let EncodeProblem { settings, page, rows } = planner.problem::<MlaCacheEncode>()?;
     let (least_amax, least_scale) = match settings.scale_rule {
         Some(ScaleRule::Pow2) => (0.0, f32::MIN_POSITIVE / 2.0),
         Some(ScaleRule::Pow2MinScale) => (0.0, 1e-4),
@@ -92,8 +104,15 @@ pub fn encode(planner: &Planner) -> Result<Vec<Launch>> {
     Ok(vec![Launch::per_element(kernel("mla_encode"), 32 * args.cache.slots as usize, &args)])
 }
 
-pub fn decode(planner: &Planner) -> Result<Vec<Launch>> {
-    let Decode { page, cache, .. } = Decode::bind(&planner.call.params, &planner.inputs)?;
+pub const MLA_CACHE_DECODE: Implementation = Implementation {
+    op: MlaCacheDecode::NAME,
+    plan: decode,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn decode(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let DecodeProblem { page, cache, .. } = planner.problem::<MlaCacheDecode>()?;
     let (cache, rows) =
         (planner.packed("cache", cache.view, Some(page))?, planner.call.output("rows")?);
     let args = Args { cache, rows: planner.tensor(rows), ..Args::default() };

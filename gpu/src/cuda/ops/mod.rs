@@ -23,11 +23,12 @@ mod topk;
 mod turboquant;
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
 use kernproof_reference::ops::pages::KvLayout;
-use kernproof_reference::{DType, Inputs, Memory, Selection, View};
+use kernproof_reference::{DType, Inputs, Memory, Op, Precision, Selection, View};
 
 pub use moe::check_own_configs;
 
@@ -35,6 +36,55 @@ use super::args::{self, Tensor};
 use super::tensor_map::TensorMap;
 use super::{Kernel, Target};
 use crate::unsupported;
+
+/// One line for each operation that this back end serves.
+const IMPLEMENTATIONS: &[Implementation] = &[
+    attention::ATTENTION,
+    merge::MERGE_ATTENTION_STATES,
+    cache_write::KV_CACHE_WRITE,
+    inkling_prep::INKLING_QKV_PREP,
+    nvfp4_qdq::NVFP4_QDQ,
+    nm_sparsify::NM_SPARSIFY,
+    cast::CAST,
+    sparse_attention::SPARSE_ATTENTION,
+    mla_cache::MLA_CACHE_ENCODE,
+    mla_cache::MLA_CACHE_DECODE,
+    indexer::INDEXER_LOGITS,
+    indexer::INDEXER_LOGITS_PAGED,
+    topk::TOPK,
+    topk::INDEXER_TOPK,
+    lists::INDEX_TO_SLOT,
+    pool::SOFTMAX_POOL,
+    lists::KPOOL_EXPAND,
+    lists::KPOOL_SELECT,
+    turboquant::TURBOQUANT_ENCODE,
+    turboquant::TURBOQUANT_DECODE,
+    turboquant::TURBOQUANT_ATTENTION,
+    fp8_quantize::FP8_QUANTIZE,
+    linear::FP8_BLOCK_GEMM,
+    routing::MOE_ROUTE,
+    routing::MOE_ALIGN,
+    moe::FUSED_MOE,
+];
+
+/// How this back end serves one operation. Each stands beside its kernel.
+struct Implementation {
+    op: &'static str,
+    plan: fn(&mut Planner) -> Result<Vec<Launch>>,
+    /// What the kernel declares for a call.
+    precision: fn(&Call) -> Precision,
+    /// The builds that the module defines, to be compiled ahead of their first use.
+    kernels: fn(&Target) -> Vec<Kernel>,
+}
+
+impl Implementation {
+    fn of(call: &Call) -> Result<&'static Self> {
+        match IMPLEMENTATIONS.iter().find(|implementation| implementation.op == call.op) {
+            Some(implementation) => Ok(implementation),
+            None => unsupported!("cuda has no kernel for {}", call.op),
+        }
+    }
+}
 
 pub struct Launch {
     pub kernel: Kernel,
@@ -61,30 +111,10 @@ struct Planner<'a> {
 
 /// Every kernel that can be launched on a target; of those with free tiles, one size.
 pub fn kernels(target: &Target) -> Vec<Kernel> {
-    let others = [
-        merge::kernel(),
-        cache_write::kernel(),
-        inkling_prep::kernel(),
-        cast::kernel(),
-        amax::kernel(),
-        cache_qdq::kernel(),
-        nvfp4_qdq::kernel(),
-        nm_sparsify::kernel(),
-        fp8_quantize::kernel(),
-    ];
-    let families = [
-        topk::kernels(),
-        turboquant::kernels(target),
-        sparse_attention::kernels(target),
-        indexer::kernels(target),
-        mla_cache::kernels(),
-        pool::kernels(),
-        lists::kernels(),
-        linear::kernels(target),
-        routing::kernels(),
-        moe::kernels(),
-    ];
-    attention::kernels(target).chain(others).chain(families.concat()).collect()
+    let all = IMPLEMENTATIONS.iter().flat_map(|implementation| (implementation.kernels)(target));
+    // Operations that share a module list the same kernels.
+    let mut seen = HashSet::new();
+    all.filter(|kernel| seen.insert(kernel.clone())).collect()
 }
 
 /// The kernels that a call would launch. A refusal is an [`Unsupported`](crate::Unsupported) error.
@@ -117,6 +147,11 @@ pub fn workspace_bytes(call: &Call, memory: &Memory, target: &Target) -> Result<
     Ok(total)
 }
 
+/// What the kernel for this call declares.
+pub fn precision(call: &Call) -> Precision {
+    Implementation::of(call).map(|found| (found.precision)(call)).unwrap_or_default()
+}
+
 pub fn require_baseline(target: &Target) -> Result<()> {
     if target.capability < 80 {
         unsupported!("the kernels need SM 8.0 or later, and the GPU is {}", target.name());
@@ -135,40 +170,17 @@ pub fn plan(
     require_baseline(target)?;
     let planner =
         &mut Planner { call, inputs: call.inputs(memory)?, target, addresses, scratch, selections };
-    let launches = match call.op.as_str() {
-        "attention" => attention::plan(planner)?,
-        "merge_attention_states" => merge::plan(planner)?,
-        "kv_cache_write" => cache_write::plan(planner)?,
-        "inkling_qkv_prep" => inkling_prep::plan(planner)?,
-        "nvfp4_qdq" => nvfp4_qdq::plan(planner)?,
-        "nm_sparsify" => nm_sparsify::plan(planner)?,
-        "cast" => cast::plan(planner)?,
-        "sparse_attention" => sparse_attention::plan(planner)?,
-        "mla_cache_encode" => mla_cache::encode(planner)?,
-        "mla_cache_decode" => mla_cache::decode(planner)?,
-        "indexer_logits" => indexer::contiguous(planner)?,
-        "indexer_logits_paged" => indexer::paged(planner)?,
-        "topk" => topk::of_logits(planner)?,
-        "indexer_topk" => topk::of_indexer(planner)?,
-        "index_to_slot" => lists::to_slots(planner)?,
-        "softmax_pool" => pool::plan(planner)?,
-        "kpool_expand" => lists::expand(planner)?,
-        "kpool_select" => lists::select(planner)?,
-        "turboquant_encode" => turboquant::encode(planner)?,
-        "turboquant_decode" => turboquant::decode(planner)?,
-        "turboquant_attention" => turboquant::attend(planner)?,
-        "fp8_quantize" => fp8_quantize::plan(planner)?,
-        "fp8_block_gemm" => linear::plan(planner)?,
-        "moe_route" => routing::route(planner)?,
-        "moe_align" => routing::align(planner)?,
-        "fused_moe" => moe::plan(planner)?,
-        op => unsupported!("cuda has no kernel for {op}"),
-    };
+    let launches = (Implementation::of(call)?.plan)(planner)?;
     launches.iter().try_for_each(|launch| int(launch.blocks).map(drop))?;
     Ok(launches)
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    /// The validated call.
+    fn problem<O: Op>(&self) -> Result<O::Problem<'a>> {
+        Ok(O::problem(&self.call.params, &self.inputs)?)
+    }
+
     /// The name of the first kernel that accepts.
     fn select(&self, selection: Selection) -> Result<String> {
         self.selections.borrow_mut().push(selection.clone());

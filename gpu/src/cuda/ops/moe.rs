@@ -4,16 +4,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
+use kernproof_reference::call::Call;
 use kernproof_reference::ops::moe::align::room_for;
-use kernproof_reference::ops::moe::fused::{Problem, Quant};
-use kernproof_reference::ops::moe::tiles::{FileType, Operands, Tiles};
-use kernproof_reference::ops::moe::tuned::{FileName, TunedFile};
-use kernproof_reference::{DType, Selection};
+use kernproof_reference::ops::moe::fused::{FusedMoe, Problem, Quant};
+use kernproof_reference::planners::moe::tiles::{FileType, Operands, Tiles};
+use kernproof_reference::planners::moe::tuned::{FileName, TunedFile};
+use kernproof_reference::{DType, Op, Precision, Selection, tuned_files};
 
 use super::linear::{self, Tiled};
-use super::{Launch, Planner, fp8_quantize, int, require_aligned, routing};
+use super::{Implementation, Launch, Planner, fp8_quantize, int, require_aligned, routing};
 use crate::cuda::args::{Tensor, c_struct};
 use crate::cuda::{Kernel, Target};
+use crate::strict_precision;
 
 static SHIPPED: Dir = include_dir!("$CARGO_MANIFEST_DIR/configs");
 
@@ -29,12 +31,12 @@ c_struct!(Args {
 });
 
 pub fn kernels() -> Vec<Kernel> {
-    ["moe_activate", "moe_sum"].map(|name| Kernel::plain(name, Args::declaration())).into()
+    ["moe_activate", "moe_sum"].map(|name| Kernel::new(name, Args::declaration())).into()
 }
 
 fn per_element(name: &'static str, args: &Args) -> Launch {
     Launch::per_element(
-        Kernel::plain(name, Args::declaration()),
+        Kernel::new(name, Args::declaration()),
         args.rows as usize * args.width as usize,
         args,
     )
@@ -53,7 +55,7 @@ fn check_configs(folder: &Path) -> Result<()> {
     for entry in folder.read_dir().with_context(|| folder.display().to_string())? {
         let entry = entry?;
         if FileName::parse(&entry.file_name().to_string_lossy()).is_ok() {
-            for (batch, tiles) in TunedFile::read(&entry.path())?.0 {
+            for (batch, tiles) in tuned_files::read(&entry.path())?.0 {
                 Tiles::of(&tiles)
                     .with_context(|| format!("{}: batch size {batch}", entry.path().display()))?;
             }
@@ -79,7 +81,7 @@ fn tiles(problem: &Problem, target: &Target) -> Result<Tiles> {
         device: target.device.to_owned(),
         operands,
     };
-    let own = own_folder().map(|folder| TunedFile::find(&folder, &name)).transpose()?;
+    let own = own_folder().map(|folder| tuned_files::find(&folder, &name)).transpose()?;
     let shipped = SHIPPED
         .get_file(name.to_string())
         .and_then(|file| file.contents_utf8())
@@ -93,8 +95,21 @@ fn tiles(problem: &Problem, target: &Target) -> Result<Tiles> {
     }
 }
 
-pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
-    let problem = &Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const FUSED_MOE: Implementation =
+    Implementation { op: FusedMoe::NAME, plan, precision: fused_precision, kernels: |_| kernels() };
+
+/// A 16-bit second product rounds an activation that the definition leaves in f32.
+fn fused_precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    let stays_in_f32 = call.params.get("round_activation").is_some_and(|rounds| rounds == false);
+    if stays_in_f32 && call.params.get("quant").is_none_or(|quant| quant != "fp8_w8a8") {
+        precision.intermediates = None;
+    }
+    precision
+}
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = &planner.problem::<FusedMoe>()?;
     let Problem { tokens, top_k, experts, w1, w2, x, .. } = *problem;
     let asked = tiles(problem, planner.target)?;
     for (name, weights) in [("w1", &w1), ("w2", &w2)] {

@@ -1,9 +1,11 @@
 use anyhow::Result;
-use kernproof_reference::ops::nm_sparsify::{Mode, Problem, Ties};
+use kernproof_reference::Op;
+use kernproof_reference::ops::nm_sparsify::{Mode, NmSparsify, Problem, Ties};
 
-use super::{Launch, Planner, int};
+use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     x: Tensor,
@@ -17,11 +19,18 @@ c_struct!(Args {
 });
 
 pub fn kernel() -> Kernel {
-    Kernel::plain("nm_sparsify", Args::declaration())
+    Kernel::new("nm_sparsify", Args::declaration())
 }
 
-pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
-    let Problem { settings, x } = Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const NM_SPARSIFY: Implementation = Implementation {
+    op: NmSparsify::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |_| vec![kernel()],
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let Problem { settings, x } = planner.problem::<NmSparsify>()?;
     let shape = [x.view.rows(), x.view.width()];
     let args = Args {
         x: planner.reshaped(x.view, &shape)?,

@@ -1,10 +1,12 @@
 use anyhow::Result;
+use kernproof_reference::Op;
 use kernproof_reference::nvfp4::Recipe;
-use kernproof_reference::ops::nvfp4_qdq::Problem;
+use kernproof_reference::ops::nvfp4_qdq::Nvfp4Qdq;
 
-use super::{Launch, Planner, amax, int};
+use super::{Implementation, Launch, Planner, amax, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
+use crate::strict_precision;
 
 c_struct!(Args {
     x: Tensor,
@@ -35,8 +37,15 @@ pub fn kernel() -> Kernel {
     }
 }
 
-pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
-    let problem = Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const NVFP4_QDQ: Implementation = Implementation {
+    op: Nvfp4Qdq::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |_| vec![amax::kernel(), kernel()],
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = planner.problem::<Nvfp4Qdq>()?;
     let ([outer, length, inner], blocks, settings) =
         (problem.folded, problem.blocks(), &problem.settings);
     let x = planner.reshaped(problem.x.view, &problem.folded)?;

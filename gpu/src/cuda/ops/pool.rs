@@ -1,10 +1,11 @@
 use anyhow::Result;
-use kernproof_reference::ops::sparse::pool::{Problem, Rounding};
+use kernproof_reference::Op;
+use kernproof_reference::ops::sparse::pool::{Problem, Rounding, SoftmaxPool};
 
-use super::{Launch, Planner, int};
+use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
-use crate::unsupported;
+use crate::{strict_precision, unsupported};
 
 const MAX_WIDTH: usize = 2048;
 
@@ -47,15 +48,22 @@ fn pool_kernel() -> Kernel {
 }
 
 fn state_kernel() -> Kernel {
-    Kernel::plain("pool_state", state::Args::declaration())
+    Kernel::new("pool_state", state::Args::declaration())
 }
 
 pub fn kernels() -> Vec<Kernel> {
     vec![pool_kernel(), state_kernel()]
 }
 
-pub fn plan(planner: &Planner) -> Result<Vec<Launch>> {
-    let problem = &Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const SOFTMAX_POOL: Implementation = Implementation {
+    op: SoftmaxPool::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = &planner.problem::<SoftmaxPool>()?;
     let (mut launches, kept) =
         (vec![launch(planner, problem, planner.output("out")?)?], problem.kept());
     for (stream, ring) in problem.states() {

@@ -1,13 +1,16 @@
 //! Chooses experts for tokens, and sorts the choices by expert.
 
 use anyhow::Result;
+use kernproof_reference::Op;
+use kernproof_reference::ops::moe::align::MoeAlign;
 use kernproof_reference::ops::moe::groups::MAX_GROUPS;
-use kernproof_reference::ops::moe::{align, route};
+use kernproof_reference::ops::moe::route;
+use kernproof_reference::ops::moe::route::MoeRoute;
 
-use super::{Launch, Planner, int};
+use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
-use crate::unsupported;
+use crate::{strict_precision, unsupported};
 
 /// Each takes a word of shared memory.
 const MAX_EXPERTS: usize = 16_384;
@@ -37,19 +40,26 @@ c_struct!(Args {
 });
 
 pub fn kernels() -> Vec<Kernel> {
-    ["moe_route", "moe_align"].map(|name| Kernel::plain(name, Args::declaration())).into()
+    ["moe_route", "moe_align"].map(|name| Kernel::new(name, Args::declaration())).into()
 }
 
 fn launch(name: &'static str, blocks: usize, threads: usize, args: &Args) -> Result<Launch> {
     if args.experts as usize > MAX_EXPERTS {
         unsupported!("{} experts are past the kernels' limit of {MAX_EXPERTS}", args.experts);
     }
-    let launch = Launch::simple(Kernel::plain(name, Args::declaration()), blocks, threads, args);
+    let launch = Launch::simple(Kernel::new(name, Args::declaration()), blocks, threads, args);
     Ok(Launch { shared_bytes: 4 * (args.experts as usize + MAX_GROUPS), ..launch })
 }
 
-pub fn route(planner: &Planner) -> Result<Vec<Launch>> {
-    let problem = route::Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const MOE_ROUTE: Implementation = Implementation {
+    op: MoeRoute::NAME,
+    plan: route,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn route(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = planner.problem::<MoeRoute>()?;
     let args = Args {
         logits: planner.input("logits"),
         bias: planner.input("bias"),
@@ -68,8 +78,15 @@ pub fn route(planner: &Planner) -> Result<Vec<Launch>> {
     Ok(vec![launch("moe_route", problem.tokens, 32, &args)?])
 }
 
-pub fn align(planner: &Planner) -> Result<Vec<Launch>> {
-    let problem = align::Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const MOE_ALIGN: Implementation = Implementation {
+    op: MoeAlign::NAME,
+    plan: align,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn align(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = planner.problem::<MoeAlign>()?;
     let args = Args {
         topk_ids: planner.input("topk_ids"),
         expert_map: planner.input("expert_map"),

@@ -2,14 +2,15 @@
 //! into scratch that `scratch_plan` has sized.
 
 use anyhow::Result;
-use kernproof_reference::ops::sparse::attention::{NegativeIndex, Problem};
-use kernproof_reference::ops::sparse::planning::{Scratch, Split};
-use kernproof_reference::{DType, View};
+use kernproof_reference::call::Call;
+use kernproof_reference::ops::sparse::attention::{NegativeIndex, Problem, SparseAttention};
+use kernproof_reference::planners::sparse::split::{ScratchPlan, SplitPlan};
+use kernproof_reference::{DType, Op, Precision, View};
 
-use super::{Launch, Planner, hopper, int, require_aligned, require_operands};
+use super::{Implementation, Launch, Planner, hopper, int, require_aligned, require_operands};
 use crate::cuda::args::{Packed, Tensor, c_struct};
 use crate::cuda::{Kernel, Target, wgmma};
-use crate::unsupported;
+use crate::{strict_precision, unsupported};
 
 const MAX_WIDTH: usize = 576;
 const MAX_V_DIM: usize = 512;
@@ -111,7 +112,7 @@ fn hopper_kernel(dtype: DType, is_packed: bool) -> Kernel {
 /// The Hopper kernel, if it serves the call.
 fn hopper_choice(planner: &Planner, problem: &Problem, args: &Args) -> Result<Option<Kernel>> {
     let caches = || problem.lists.iter().map(|list| list.cache).zip([args.kv, args.extra_kv]);
-    let are_plain = caches().all(|(cache, _)| cache.dtype() == problem.out_type());
+    let are_unpacked = caches().all(|(cache, _)| cache.dtype() == problem.out_type());
     // The channels after the codes are bf16, and are copied as they are.
     let are_packed = problem.out_type() == DType::BF16
         && caches().all(|(cache, rows)| {
@@ -121,7 +122,7 @@ fn hopper_choice(planner: &Planner, problem: &Problem, args: &Args) -> Result<Op
     let needs = [
         (problem.heads > NARROW.heads(), "more than 16 heads"),
         (!problem.q.dtype().is_fp8() && args.scale > 0.0, "a 16-bit `q` and a positive scale"),
-        (are_plain || are_packed, "16-bit rows, or bf16 beside aligned `v32_fp8` or `glm_fp8`"),
+        (are_unpacked || are_packed, "16-bit rows, or bf16 beside aligned `v32_fp8` or `glm_fp8`"),
     ];
     let takes = planner.takes_hopper("sparse attention", &needs)?;
     Ok(takes.then(|| hopper_kernel(problem.out_type(), are_packed)))
@@ -141,8 +142,19 @@ pub fn kernels(target: &Target) -> Vec<Kernel> {
     attend.chain(hopper).chain([merge_kernel()]).collect()
 }
 
-pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
-    let problem = &Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const SPARSE_ATTENTION: Implementation =
+    Implementation { op: SparseAttention::NAME, plan, precision, kernels };
+
+/// Packed rows are widened to 16 bits for the tensor cores, and the partial results have 16 bits.
+fn precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    precision.dequantized = None;
+    precision.partials = None;
+    precision
+}
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = &planner.problem::<SparseAttention>()?;
     let mut args = arguments(planner, problem)?;
     let tiling = Tiling::choose(problem.heads, planner.target);
     let (kernel, heads, threads, shared_bytes) = match hopper_choice(planner, problem, &args)? {
@@ -168,7 +180,7 @@ pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
 fn split(planner: &mut Planner, problem: &Problem, room: usize, args: &mut Args) -> Result<()> {
     let (rows, heads, width) = (problem.rows, problem.heads, problem.list_width().max(1));
     let max_chunks = width.div_ceil(LEAST_CHUNK) as i64;
-    let chunks = Split {
+    let chunks = SplitPlan {
         rows: Some(rows as i64),
         width: Some(width as i64),
         max_chunks,
@@ -183,7 +195,7 @@ fn split(planner: &mut Planner, problem: &Problem, room: usize, args: &mut Args)
     }
 
     let channels = problem.settings.v_dim + SCORE_CHANNELS;
-    let scratch = Scratch {
+    let scratch = ScratchPlan {
         heads: Some(heads as u64),
         rows: Some(rows as u64),
         width: Some(width as u64),

@@ -2,13 +2,14 @@
 //! Past the limits of that, where rows are few, blocks first select from its tiles.
 
 use anyhow::Result;
-use kernproof_reference::DType;
-use kernproof_reference::ops::sparse::topk::{IndexerTopk, Topk};
+use kernproof_reference::ops::sparse::topk::{IndexerTopk, IndexerTopkProblem, Topk, TopkProblem};
+use kernproof_reference::{DType, Op};
 
 use super::indexer::Logits;
-use super::{Launch, Planner, int};
+use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, Window, c_struct};
+use crate::strict_precision;
 
 /// A tile has at least so many columns, and so many for each one that it keeps.
 const LEAST_TILE: usize = 8192;
@@ -45,7 +46,7 @@ enum Narrowing {
 }
 
 fn kernel() -> Kernel {
-    Kernel::plain("topk", Args::declaration())
+    Kernel::new("topk", Args::declaration())
 }
 
 fn maxima_kernel() -> Kernel {
@@ -61,16 +62,29 @@ pub fn kernels() -> Vec<Kernel> {
     [kernel(), maxima_kernel()].into_iter().chain(OWN_MAXIMA.map(groups_kernel)).collect()
 }
 
-pub fn of_logits(planner: &mut Planner) -> Result<Vec<Launch>> {
-    let Topk { choice, .. } = Topk::bind(&planner.call.params, &planner.inputs)?;
+pub const TOPK: Implementation = Implementation {
+    op: Topk::NAME,
+    plan: of_logits,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn of_logits(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let TopkProblem { choice, .. } = planner.problem::<Topk>()?;
     let window = planner.window("k_start", "k_end", choice.columns)?;
     let args = Args { logits: planner.input("logits"), window, ..outputs(planner, choice.k)? };
     Narrowing::new(planner, choice.rows, choice.columns, choice.k)?.select(choice.rows, args)
 }
 
-pub fn of_indexer(planner: &mut Planner) -> Result<Vec<Launch>> {
-    let IndexerTopk { indexer, choice, .. } =
-        IndexerTopk::bind(&planner.call.params, &planner.inputs)?;
+pub const INDEXER_TOPK: Implementation = Implementation {
+    op: IndexerTopk::NAME,
+    plan: of_indexer,
+    precision: strict_precision,
+    kernels: |_| kernels(),
+};
+
+fn of_indexer(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let IndexerTopkProblem { indexer, choice, .. } = planner.problem::<IndexerTopk>()?;
     let (logits, outputs) = (Logits::of(planner, &indexer)?, outputs(planner, choice.k)?);
     score_and_select(planner, &logits, choice.rows, outputs)
 }

@@ -1,14 +1,18 @@
 use anyhow::Result;
-use kernproof_reference::DType;
+use kernproof_reference::call::Call;
 use kernproof_reference::ops::LseBase;
-use kernproof_reference::ops::turboquant::{attention, decode, encode};
+use kernproof_reference::ops::turboquant::attention::TurboquantAttention;
+use kernproof_reference::ops::turboquant::decode;
+use kernproof_reference::ops::turboquant::decode::TurboquantDecode;
+use kernproof_reference::ops::turboquant::encode::TurboquantEncode;
 use kernproof_reference::turboquant::{KeyFormat, Slot};
+use kernproof_reference::{DType, Op, Precision};
 
 use super::hopper::stream;
-use super::{Launch, Planner, int, merge, require_aligned};
+use super::{Implementation, Launch, Planner, int, merge, require_aligned};
 use crate::cuda::args::{Tensor, TurboSlot, c_struct};
 use crate::cuda::{Kernel, Target};
-use crate::unsupported;
+use crate::{strict_precision, unsupported};
 
 /// The head sizes that attention is compiled for. A call takes the first that holds it.
 const WIDTHS: [usize; 3] = [128, 256, 512];
@@ -96,8 +100,15 @@ fn describe(slot: &Slot) -> Result<TurboSlot> {
     })
 }
 
-pub fn encode(planner: &Planner) -> Result<Vec<Launch>> {
-    let problem = encode::Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const TURBOQUANT_ENCODE: Implementation = Implementation {
+    op: TurboquantEncode::NAME,
+    plan: encode,
+    precision: strict_precision,
+    kernels,
+};
+
+fn encode(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = planner.problem::<TurboquantEncode>()?;
     let args = Args {
         slot: describe(&problem.slot)?,
         cache: planner.input("cache"),
@@ -119,9 +130,15 @@ pub fn encode(planner: &Planner) -> Result<Vec<Launch>> {
     )])
 }
 
-pub fn decode(planner: &Planner) -> Result<Vec<Launch>> {
-    let decode::Problem { slot, slots, .. } =
-        decode::Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const TURBOQUANT_DECODE: Implementation = Implementation {
+    op: TurboquantDecode::NAME,
+    plan: decode,
+    precision: strict_precision,
+    kernels,
+};
+
+fn decode(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let decode::Problem { slot, slots, .. } = planner.problem::<TurboquantDecode>()?;
     require_aligned("slots", slots.view, 1)?;
     let args = Args {
         slot: describe(&slot)?,
@@ -135,8 +152,23 @@ pub fn decode(planner: &Planner) -> Result<Vec<Launch>> {
     Ok(vec![Launch::simple(codec_kernel("turboquant_decode"), slots.view.rows(), 32, &args)])
 }
 
-pub fn attend(planner: &mut Planner) -> Result<Vec<Launch>> {
-    let problem = attention::Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const TURBOQUANT_ATTENTION: Implementation = Implementation {
+    op: TurboquantAttention::NAME,
+    plan: attend,
+    precision: attention_precision,
+    kernels,
+};
+
+/// P and the decoded slots are rounded to f16, whatever the type of the query.
+fn attention_precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    precision.p = Some(DType::F16);
+    precision.dequantized = Some(DType::F16);
+    precision
+}
+
+fn attend(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = planner.problem::<TurboquantAttention>()?;
     let (slot, cache) = (describe(&problem.slot)?, problem.cache);
     let width = WIDTHS.into_iter().find(|width| problem.slot.width <= *width).unwrap_or(WIDTHS[2]);
     let is_aligned = require_aligned("cache", &planner.call.inputs["cache"], 16).is_ok();

@@ -3,21 +3,24 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kernproof_reference::DType;
 use kernproof_reference::nvfp4::{BLOCK, Qdq};
-use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence, Settings};
+use kernproof_reference::ops::attention::{Align, Attention, PQdq, Params, Problem, Sequence};
+use kernproof_reference::{DType, Op};
 
-use super::cache_write::{self, Run};
+use super::cache_write::{self, KeySpan};
 use super::flash::{self, Batch, Block, Flash};
-use super::{ITEM_WORK, Planner, quantize};
+use super::{ITEM_WORK, Implementation, Planner, quantize, shader_precision};
 use crate::unsupported;
 use crate::wgpu::args::{MAX_COUNT, Tensor, Value, args};
 
 /// The loop turns that N:M and the schedule add to a tile.
 const LOSSY_TURNS: usize = 1200;
 
-pub fn plan(planner: &mut Planner) -> Result<()> {
-    let problem = &Problem::bind(planner.params, &planner.inputs)?;
+pub const ATTENTION: Implementation =
+    Implementation { op: Attention::NAME, plan, precision: shader_precision };
+
+fn plan(planner: &mut Planner) -> Result<()> {
+    let problem = &planner.problem::<Attention>()?;
     let settings = &problem.settings;
     let changes_weights = settings.follows_schedule() || settings.sparsity_n > 0;
     let other_turns = if changes_weights { LOSSY_TURNS } else { 0 };
@@ -67,7 +70,7 @@ pub fn plan(planner: &mut Planner) -> Result<()> {
 }
 
 /// How many keys are visible before and after a row's position.
-fn reach(settings: &Settings) -> (usize, usize) {
+fn reach(settings: &Params) -> (usize, usize) {
     let limited = |size: i64| usize::try_from(size).map_or(MAX_COUNT, |size| size.min(MAX_COUNT));
     (
         limited(settings.window_left),
@@ -156,7 +159,7 @@ fn quantized(
     let (mut starts, mut runs, mut total) = (Vec::new(), Vec::new(), 0);
     for (number, sequence) in problem.sequences.iter().enumerate() {
         let finished = if is_across_keys { problem.first_raw_key(sequence) } else { 0 };
-        runs.extend((0..sequence.keys).step_by(BLOCK).map(|first| Run {
+        runs.extend((0..sequence.keys).step_by(BLOCK).map(|first| KeySpan {
             sequence: number,
             keys: first..sequence.keys.min(first + BLOCK),
             is_copied: first < finished,
@@ -168,7 +171,7 @@ fn quantized(
     let copy = planner.temporary(rows.dtype, &[total, heads, width]);
     let quantized = packed(copy, Some(planner.table(&starts)));
     let args = args! { stored: stored(planner, problem, rows), quantized, amax, is_across_keys };
-    cache_write::quantize_runs(planner, &runs, [heads, width], args);
+    cache_write::quantize_spans(planner, &runs, [heads, width], args);
     quantized
 }
 
@@ -180,7 +183,7 @@ fn attend_lossily(
     results: Value,
 ) -> Result<()> {
     let settings = &problem.settings;
-    let Settings { kv_tile, kv_splits, q_tile, sparsity_n, sparsity_m, p_amax, .. } = *settings;
+    let Params { kv_tile, kv_splits, q_tile, sparsity_n, sparsity_m, p_amax, .. } = *settings;
     if settings.p_qdq == PQdq::Nvfp4 && !kv_tile.is_multiple_of(BLOCK) {
         unsupported!("`kv_tile` {kv_tile} is no multiple of {BLOCK}");
     }

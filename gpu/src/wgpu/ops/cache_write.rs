@@ -3,23 +3,27 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use kernproof_reference::Op;
 use kernproof_reference::nvfp4::BLOCK;
-use kernproof_reference::ops::cache_write::Problem;
+use kernproof_reference::ops::cache_write::{KvCacheWrite, Problem};
 use kernproof_reference::ops::pages::{KvLayout, Pages};
 
-use super::Planner;
+use super::{Implementation, Planner, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
 
 /// Up to 16 keys of a sequence.
-pub struct Run {
+pub struct KeySpan {
     pub sequence: usize,
     pub keys: Range<usize>,
     /// They were quantized before.
     pub is_copied: bool,
 }
 
-pub fn plan(planner: &mut Planner) -> Result<()> {
-    let Problem { pages, sides, .. } = Problem::bind(planner.params, &planner.inputs)?;
+pub const KV_CACHE_WRITE: Implementation =
+    Implementation { op: KvCacheWrite::NAME, plan, precision: shader_precision };
+
+fn plan(planner: &mut Planner) -> Result<()> {
+    let Problem { pages, sides, .. } = planner.problem::<KvCacheWrite>()?;
     for (side, is_across_keys) in sides.iter().zip([false, true]) {
         let (tokens, heads, width) = (side.new.shape()[0], pages.heads, side.new.view.width());
         let args = args! {
@@ -36,19 +40,19 @@ pub fn plan(planner: &mut Planner) -> Result<()> {
         if let Some(amax) = side.amax.filter(|_| is_across_keys) {
             let stored = paged(planner, planner.tensor(side.cache), pages);
             let args = args! { stored, quantized: stored, amax, is_across_keys };
-            quantize_runs(planner, &finished_runs(planner), [heads, width], args);
+            quantize_spans(planner, &finished_spans(planner), [heads, width], args);
         }
     }
     Ok(())
 }
 
 /// The blocks of V that the write completes.
-fn finished_runs(planner: &Planner) -> Vec<Run> {
+fn finished_spans(planner: &Planner) -> Vec<KeySpan> {
     let [lengths, offsets] = ["seq_lens_k", "cu_seqlens_q"]
         .map(|name| planner.inputs.get(name).map(|tensor| tensor.to_vec()).unwrap_or_default());
     let of_sequence = |(sequence, (length, rows)): (usize, (&f64, &[f64]))| {
         let (before, after) = ((length - (rows[1] - rows[0])) as usize, *length as usize);
-        (before / BLOCK..after / BLOCK).map(move |block| Run {
+        (before / BLOCK..after / BLOCK).map(move |block| KeySpan {
             sequence,
             keys: block * BLOCK..(block + 1) * BLOCK,
             is_copied: false,
@@ -67,8 +71,13 @@ pub fn paged(planner: &Planner, cache: Tensor, pages: Pages) -> Value {
     args! { pages: by_token(cache, pages), table, page_size: pages.size }
 }
 
-pub fn quantize_runs(planner: &mut Planner, runs: &[Run], [heads, width]: [usize; 2], args: Value) {
-    let row = |run: &Run| [run.sequence, run.keys.start, run.keys.len(), run.is_copied.into()];
+pub fn quantize_spans(
+    planner: &mut Planner,
+    runs: &[KeySpan],
+    [heads, width]: [usize; 2],
+    args: Value,
+) {
+    let row = |run: &KeySpan| [run.sequence, run.keys.start, run.keys.len(), run.is_copied.into()];
     let table = planner.table(&Vec::from_iter(runs.iter().map(row)));
     let items = runs.len() * heads * width.next_multiple_of(BLOCK);
     planner.items("kv_qdq", items, args! { runs: table, heads, width }.and(args));

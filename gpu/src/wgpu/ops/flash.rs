@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kernproof_reference::DType;
-use kernproof_reference::ops::merge::Problem;
+use kernproof_reference::ops::merge::{MergeAttentionStates, Problem};
+use kernproof_reference::{DType, Op};
 
-use super::Planner;
+use super::{Implementation, Planner, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
 use crate::wgpu::shader::LANES;
 
@@ -168,10 +168,13 @@ impl Flash {
     }
 }
 
+pub const MERGE_ATTENTION_STATES: Implementation =
+    Implementation { op: MergeAttentionStates::NAME, plan: merge, precision: shader_precision };
+
 /// `merge_attention_states`.
-pub fn merge(planner: &mut Planner) -> Result<()> {
+fn merge(planner: &mut Planner) -> Result<()> {
     let Problem { settings, outs, lses, parts, tokens, heads, head_size } =
-        Problem::bind(planner.params, &planner.inputs)?;
+        planner.problem::<MergeAttentionStates>()?;
     let parts_last = |tensor| planner.tensor(tensor).swapped(0, 1).swapped(1, 2);
     let args = args! {
         outs: parts_last(outs),

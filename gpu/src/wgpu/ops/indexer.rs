@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use anyhow::Result;
 use kernproof_reference::ops::sparse::indexer::{
-    Indexer, KeySource, PagedSettings, Queries, Settings,
+    Indexer, IndexerLogits, IndexerLogitsPaged, KeySource, Queries,
 };
-use kernproof_reference::ops::sparse::topk::{IndexerTopk, Topk};
-use kernproof_reference::{DType, typed};
+use kernproof_reference::ops::sparse::topk::{IndexerTopk, IndexerTopkProblem, Topk, TopkProblem};
+use kernproof_reference::{DType, Op};
 
-use super::{Planner, lists};
+use super::{Implementation, Planner, lists, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
 use crate::wgpu::shader::LANES;
 
@@ -30,15 +30,19 @@ pub struct Logits<'a> {
     pub window: Window,
 }
 
-pub fn contiguous(planner: &mut Planner) -> Result<()> {
-    let settings: Settings = typed::decode(planner.params)?;
-    let indexer = Indexer::contiguous(settings.scale, &planner.inputs)?;
+pub const INDEXER_LOGITS: Implementation =
+    Implementation { op: IndexerLogits::NAME, plan: contiguous, precision: shader_precision };
+
+fn contiguous(planner: &mut Planner) -> Result<()> {
+    let indexer = planner.problem::<IndexerLogits>()?.indexer;
     into_output(planner, &indexer)
 }
 
-pub fn paged(planner: &mut Planner) -> Result<()> {
-    let settings: PagedSettings = typed::decode(planner.params)?;
-    let indexer = Indexer::paged(&settings, &planner.inputs)?;
+pub const INDEXER_LOGITS_PAGED: Implementation =
+    Implementation { op: IndexerLogitsPaged::NAME, plan: paged, precision: shader_precision };
+
+fn paged(planner: &mut Planner) -> Result<()> {
+    let indexer = planner.problem::<IndexerLogitsPaged>()?.indexer;
     into_output(planner, &indexer)
 }
 
@@ -48,16 +52,22 @@ fn into_output(planner: &mut Planner, indexer: &Indexer) -> Result<()> {
     Ok(())
 }
 
-pub fn topk_of_logits(planner: &mut Planner) -> Result<()> {
-    let Topk { logits, window, choice, .. } = Topk::bind(planner.params, &planner.inputs)?;
+pub const TOPK: Implementation =
+    Implementation { op: Topk::NAME, plan: topk_of_logits, precision: shader_precision };
+
+fn topk_of_logits(planner: &mut Planner) -> Result<()> {
+    let TopkProblem { logits, window, choice, .. } = planner.problem::<Topk>()?;
     let (logits, window) = (planner.tensor(logits), Window::of(planner, &window));
     let (indices, values) = (planner.output("indices")?, planner.output("values")?);
     select(planner, &logits, window.rows(0..choice.rows), &indices, Some(values));
     Ok(())
 }
 
-pub fn topk_of_keys(planner: &mut Planner) -> Result<()> {
-    let IndexerTopk { indexer, .. } = IndexerTopk::bind(planner.params, &planner.inputs)?;
+pub const INDEXER_TOPK: Implementation =
+    Implementation { op: IndexerTopk::NAME, plan: topk_of_keys, precision: shader_precision };
+
+fn topk_of_keys(planner: &mut Planner) -> Result<()> {
+    let IndexerTopkProblem { indexer, .. } = planner.problem::<IndexerTopk>()?;
     let (indices, values) = (planner.output("indices")?, planner.output("values")?);
     Logits::of(planner, &indexer).select(planner, &indices, Some(values));
     Ok(())

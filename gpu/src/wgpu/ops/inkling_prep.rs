@@ -1,14 +1,17 @@
 //! `inkling_qkv_prep`, with f32 between its steps.
 
 use anyhow::Result;
-use kernproof_reference::DType;
-use kernproof_reference::ops::inkling_prep::{Convolved, Problem};
+use kernproof_reference::ops::inkling_prep::{Convolved, InklingQkvPrep, Problem};
+use kernproof_reference::{DType, Op};
 
-use super::{Planner, linear};
+use super::{Implementation, Planner, linear, shader_precision};
 use crate::wgpu::args::{MAX_COUNT, Tensor, Value, args};
 
-pub fn plan(planner: &mut Planner) -> Result<()> {
-    let problem = &Problem::bind(planner.params, &planner.inputs)?;
+pub const INKLING_QKV_PREP: Implementation =
+    Implementation { op: InklingQkvPrep::NAME, plan, precision: shader_precision };
+
+fn plan(planner: &mut Planner) -> Result<()> {
+    let problem = &planner.problem::<InklingQkvPrep>()?;
     let Problem { ref settings, tokens, q_heads, kv_heads, head_size, taps, .. } = *problem;
     if let Some(start) = problem.start_pos.iter().find(|start| **start > MAX_COUNT) {
         crate::unsupported!("a `start_pos` of {start} is past the kernels' limit of 2^30");

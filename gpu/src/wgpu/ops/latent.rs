@@ -2,12 +2,14 @@
 
 use anyhow::Result;
 use kernproof_reference::mla::{Page, ScaleRule};
-use kernproof_reference::ops::sparse::attention::{List, NegativeIndex, Problem};
-use kernproof_reference::ops::sparse::cache::{Decode, Encode};
-use kernproof_reference::{DType, Format};
+use kernproof_reference::ops::sparse::attention::{List, NegativeIndex, Problem, SparseAttention};
+use kernproof_reference::ops::sparse::cache::{
+    DecodeProblem, EncodeProblem, MlaCacheDecode, MlaCacheEncode,
+};
+use kernproof_reference::{DType, Format, Op};
 
-use super::Planner;
 use super::flash::{self, Block, Flash};
+use super::{Implementation, Planner, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
 
 fn packed(pages: Tensor, page: Page) -> Value {
@@ -28,8 +30,11 @@ fn packed(pages: Tensor, page: Page) -> Value {
     }
 }
 
-pub fn encode(planner: &mut Planner) -> Result<()> {
-    let Encode { settings, page, rows } = Encode::bind(planner.params, &planner.inputs)?;
+pub const MLA_CACHE_ENCODE: Implementation =
+    Implementation { op: MlaCacheEncode::NAME, plan: encode, precision: shader_precision };
+
+fn encode(planner: &mut Planner) -> Result<()> {
+    let EncodeProblem { settings, page, rows } = planner.problem::<MlaCacheEncode>()?;
     let (cache, layout) = (planner.output("cache")?, page.format.layout());
     planner.fill(&cache, 0);
     let rule: u32 = match settings.scale_rule {
@@ -45,16 +50,22 @@ pub fn encode(planner: &mut Planner) -> Result<()> {
     Ok(())
 }
 
-pub fn decode(planner: &mut Planner) -> Result<()> {
-    let Decode { page, cache, .. } = Decode::bind(planner.params, &planner.inputs)?;
+pub const MLA_CACHE_DECODE: Implementation =
+    Implementation { op: MlaCacheDecode::NAME, plan: decode, precision: shader_precision };
+
+fn decode(planner: &mut Planner) -> Result<()> {
+    let DecodeProblem { page, cache, .. } = planner.problem::<MlaCacheDecode>()?;
     let rows = planner.output("rows")?;
     let args = args! { cache: packed(planner.tensor(cache), page), rows, width: rows.shape[1] };
     planner.items("mla_decode", rows.count() / 4, args);
     Ok(())
 }
 
-pub fn attend(planner: &mut Planner) -> Result<()> {
-    let problem = &Problem::bind(planner.params, &planner.inputs)?;
+pub const SPARSE_ATTENTION: Implementation =
+    Implementation { op: SparseAttention::NAME, plan: attend, precision: shader_precision };
+
+fn attend(planner: &mut Planner) -> Result<()> {
+    let problem = &planner.problem::<SparseAttention>()?;
     let Problem { ref settings, scale, rows, heads, width, .. } = *problem;
     let split_keys = flash::split_keys(width, settings.v_dim, 0);
     let entries = |list: &List| list.indices.view.width();

@@ -1,17 +1,19 @@
 //! Products with weights.
 
 use anyhow::Result;
-use kernproof_reference::DType;
-use kernproof_reference::ops::fp8::gemm::Problem;
+use kernproof_reference::ops::fp8::gemm::{Fp8BlockGemm, Problem};
 use kernproof_reference::ops::fp8::product::{Arithmetic, Weights};
+use kernproof_reference::{DType, Op};
 
-use super::Planner;
+use super::{Implementation, Planner, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
 use crate::wgpu::shader::LANES;
 
-pub fn plan(planner: &mut Planner) -> Result<()> {
-    let Problem { settings, a, weights, bias, tokens, .. } =
-        Problem::bind(planner.params, &planner.inputs)?;
+pub const FP8_BLOCK_GEMM: Implementation =
+    Implementation { op: Fp8BlockGemm::NAME, plan, precision: shader_precision };
+
+fn plan(planner: &mut Planner) -> Result<()> {
+    let Problem { settings, a, weights, bias, tokens, .. } = planner.problem::<Fp8BlockGemm>()?;
     let args = args! {
         a: planner.tensor(a).repeated(1),
         a_scale: planner.input("a_scale").map(|scale| scale.repeated(1)),
@@ -38,7 +40,7 @@ pub fn multiply_by_weights(planner: &mut Planner, weights: &Weights, places: usi
     };
     let weight_type = match weights.arithmetic {
         Arithmetic::W8a16(dtype) => dtype,
-        Arithmetic::Plain | Arithmetic::W8a8 => DType::F32,
+        Arithmetic::Unquantized | Arithmetic::W8a8 => DType::F32,
     };
     let w = by_expert(weights.w);
     multiply(planner, w, weight_type, places, args.and(scales));

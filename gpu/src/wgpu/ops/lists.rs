@@ -1,13 +1,16 @@
 //! The operations that turn a selection into a list of slots.
 
 use anyhow::Result;
-use kernproof_reference::DType;
+use kernproof_reference::call::Call;
 use kernproof_reference::ops::sparse::indexer::PageTable;
-use kernproof_reference::ops::sparse::kpool_expand::{self, Layout};
+use kernproof_reference::ops::sparse::kpool_expand::{KpoolExpand, Layout};
+use kernproof_reference::ops::sparse::kpool_select::KpoolSelect;
+use kernproof_reference::ops::sparse::slots::IndexToSlot;
 use kernproof_reference::ops::sparse::{kpool_select, slots};
+use kernproof_reference::{DType, Op, Precision};
 
 use super::indexer::{Logits, Window};
-use super::{Planner, pool};
+use super::{Implementation, Planner, pool, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
 
 pub fn page_table(
@@ -35,8 +38,11 @@ fn mapping(planner: &Planner, mapping: &slots::Mapping) -> Value {
     }
 }
 
-pub fn to_slots(planner: &mut Planner) -> Result<()> {
-    let problem = slots::Problem::bind(planner.params, &planner.inputs)?;
+pub const INDEX_TO_SLOT: Implementation =
+    Implementation { op: IndexToSlot::NAME, plan: to_slots, precision: shader_precision };
+
+fn to_slots(planner: &mut Planner) -> Result<()> {
+    let problem = planner.problem::<IndexToSlot>()?;
     let args = args! {
         indices: planner.tensor(problem.indices),
         slots: planner.output("slots")?,
@@ -47,15 +53,28 @@ pub fn to_slots(planner: &mut Planner) -> Result<()> {
     Ok(())
 }
 
-pub fn expand(planner: &mut Planner) -> Result<()> {
-    let problem = kpool_expand::Problem::bind(planner.params, &planner.inputs)?;
+pub const KPOOL_EXPAND: Implementation =
+    Implementation { op: KpoolExpand::NAME, plan: expand, precision: shader_precision };
+
+fn expand(planner: &mut Planner) -> Result<()> {
+    let problem = planner.problem::<KpoolExpand>()?;
     let mapping = problem.mapping.as_ref().map(|given| mapping(planner, given));
     expansion(planner, &problem.layout, planner.tensor(problem.pool_ids), mapping)
 }
 
-pub fn select(planner: &mut Planner) -> Result<()> {
+pub const KPOOL_SELECT: Implementation =
+    Implementation { op: KpoolSelect::NAME, plan: select, precision: select_precision };
+
+/// The pooled keys are stored in their own type.
+fn select_precision(call: &Call) -> Precision {
+    let mut precision = shader_precision(call);
+    precision.intermediates = None;
+    precision
+}
+
+fn select(planner: &mut Planner) -> Result<()> {
     let kpool_select::Problem { layout, queries, pooling, .. } =
-        kpool_select::Problem::bind(planner.params, &planner.inputs)?;
+        planner.problem::<KpoolSelect>()?;
     let columns = pooling.groups().len();
     let keys = planner.temporary(pooling.out_type(), &[columns, queries.width]);
     pool::pool(planner, &pooling, &keys);

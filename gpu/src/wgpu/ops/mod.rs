@@ -15,11 +15,58 @@ mod turboquant;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
-use kernproof_reference::{DType, Inputs, Memory, Params, View};
+use kernproof_reference::{DType, Inputs, Memory, Op, Precision, View};
 
 use super::args::{Tensor, Value, args};
 use super::shader::LANES;
 use crate::unsupported;
+
+/// One line for each operation that this back end serves.
+const IMPLEMENTATIONS: &[Implementation] = &[
+    attention::ATTENTION,
+    flash::MERGE_ATTENTION_STATES,
+    cache_write::KV_CACHE_WRITE,
+    inkling_prep::INKLING_QKV_PREP,
+    quantize::NVFP4_QDQ,
+    quantize::NM_SPARSIFY,
+    quantize::CAST,
+    latent::SPARSE_ATTENTION,
+    latent::MLA_CACHE_ENCODE,
+    latent::MLA_CACHE_DECODE,
+    indexer::INDEXER_LOGITS,
+    indexer::INDEXER_LOGITS_PAGED,
+    indexer::TOPK,
+    indexer::INDEXER_TOPK,
+    lists::INDEX_TO_SLOT,
+    pool::SOFTMAX_POOL,
+    lists::KPOOL_EXPAND,
+    lists::KPOOL_SELECT,
+    turboquant::TURBOQUANT_ENCODE,
+    turboquant::TURBOQUANT_DECODE,
+    turboquant::TURBOQUANT_ATTENTION,
+    quantize::FP8_QUANTIZE,
+    linear::FP8_BLOCK_GEMM,
+    moe::MOE_ROUTE,
+    moe::MOE_ALIGN,
+    moe::FUSED_MOE,
+];
+
+/// How this back end serves one operation. Each stands beside its kernel.
+struct Implementation {
+    op: &'static str,
+    plan: fn(&mut Planner) -> Result<()>,
+    /// What the kernel declares for a call.
+    precision: fn(&Call) -> Precision,
+}
+
+impl Implementation {
+    fn of(call: &Call) -> Result<&'static Self> {
+        match IMPLEMENTATIONS.iter().find(|implementation| implementation.op == call.op) {
+            Some(implementation) => Ok(implementation),
+            None => unsupported!("wgpu has no kernel for {}", call.op),
+        }
+    }
+}
 
 /// Of each buffer in the arena. Before the first lies the status word of `entry.wgsl`.
 const ALIGNMENT: usize = 256;
@@ -28,7 +75,7 @@ const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 const ITEM_WORK: usize = 1024;
 
 #[derive(Default)]
-pub struct Plan {
+pub struct LaunchPlan {
     /// Where each of the call's buffers starts in the arena.
     pub addresses: Vec<usize>,
     /// Of the buffers, the constants and the scratch, which starts as zeros.
@@ -48,11 +95,10 @@ pub struct Launch {
 
 struct Planner<'a> {
     call: &'a Call,
-    params: &'a Params,
     inputs: Inputs<'a>,
     /// Work whose scratch would be larger runs in batches.
     scratch_bytes: usize,
-    plan: Plan,
+    plan: LaunchPlan,
 }
 
 /// The constants of `convert.wgsl`.
@@ -64,46 +110,32 @@ enum Conversion {
     ToE8m0,
 }
 
-pub fn plan(call: &Call, memory: &Memory, limits: &wgpu::Limits) -> Result<Plan> {
-    let operation: fn(&mut Planner) -> Result<()> = match call.op.as_str() {
-        "attention" => attention::plan,
-        "merge_attention_states" => flash::merge,
-        "kv_cache_write" => cache_write::plan,
-        "inkling_qkv_prep" => inkling_prep::plan,
-        "nvfp4_qdq" => quantize::nvfp4,
-        "nm_sparsify" => quantize::sparsify,
-        "cast" => quantize::cast,
-        "sparse_attention" => latent::attend,
-        "mla_cache_encode" => latent::encode,
-        "mla_cache_decode" => latent::decode,
-        "indexer_logits" => indexer::contiguous,
-        "indexer_logits_paged" => indexer::paged,
-        "topk" => indexer::topk_of_logits,
-        "indexer_topk" => indexer::topk_of_keys,
-        "index_to_slot" => lists::to_slots,
-        "softmax_pool" => pool::plan,
-        "kpool_expand" => lists::expand,
-        "kpool_select" => lists::select,
-        "turboquant_encode" => turboquant::encode,
-        "turboquant_decode" => turboquant::decode,
-        "turboquant_attention" => turboquant::attend,
-        "fp8_quantize" => quantize::fp8,
-        "fp8_block_gemm" => linear::plan,
-        "moe_route" => moe::route,
-        "moe_align" => moe::align,
-        "fused_moe" => moe::fused,
-        op => unsupported!("wgpu has no kernel for {op}"),
-    };
+/// What the kernel for this call declares.
+pub fn precision(call: &Call) -> Precision {
+    Implementation::of(call).map(|found| (found.precision)(call)).unwrap_or_default()
+}
+
+/// What a shader does unless it says otherwise. Without tensor cores, it narrows nothing but P.
+fn shader_precision(call: &Call) -> Precision {
+    let mut precision = crate::strict_precision(call);
+    // WGSL allows exp2 of a fraction 4 ulps, a division 2.5, and each other step one.
+    precision.exp_error = Some(2_f64.powi(-20));
+    precision.tanh_error = Some(2_f64.powi(-19));
+    precision
+}
+
+pub fn plan(call: &Call, memory: &Memory, limits: &wgpu::Limits) -> Result<LaunchPlan> {
+    let operation = Implementation::of(call)?.plan;
     for (name, view) in call.inputs.iter().chain(&call.outputs) {
         if !view.offset.is_multiple_of(view.dtype.size()) {
             unsupported!("`{name}` is not aligned to its elements");
         }
     }
-    let plan = Plan { bytes: ALIGNMENT, ..Plan::default() };
+    let plan = LaunchPlan { bytes: ALIGNMENT, ..LaunchPlan::default() };
     let scratch_bytes =
         (limits.max_storage_buffer_binding_size / 8).min(MAX_SCRATCH_BYTES) as usize;
     let inputs = call.inputs(memory)?;
-    let mut planner = Planner { call, params: &call.params, inputs, scratch_bytes, plan };
+    let mut planner = Planner { call, inputs, scratch_bytes, plan };
     for buffer in memory.buffers() {
         let address = planner.reserve(buffer.bytes().len());
         planner.plan.addresses.push(address);
@@ -111,7 +143,12 @@ pub fn plan(call: &Call, memory: &Memory, limits: &wgpu::Limits) -> Result<Plan>
     operation(&mut planner).map(|()| planner.plan)
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    /// The validated call.
+    fn problem<O: Op>(&self) -> Result<O::Problem<'a>> {
+        Ok(O::problem(&self.call.params, &self.inputs)?)
+    }
+
     fn reserve(&mut self, bytes: usize) -> usize {
         let address = self.plan.bytes;
         self.plan.bytes += bytes.next_multiple_of(ALIGNMENT);
@@ -189,6 +226,8 @@ impl Planner<'_> {
 
 #[cfg(test)]
 mod tests {
+    use kernproof_reference::Params;
+
     use super::*;
 
     fn scratch_of(op: &str, params: Params, shapes: &[(&str, &[usize])]) -> usize {

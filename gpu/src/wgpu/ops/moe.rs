@@ -1,17 +1,22 @@
 //! Routing, sorting by expert, and the fused layer.
 
 use anyhow::Result;
-use kernproof_reference::DType;
-use kernproof_reference::ops::moe::route::Scoring;
+use kernproof_reference::ops::moe::align::MoeAlign;
+use kernproof_reference::ops::moe::fused::FusedMoe;
+use kernproof_reference::ops::moe::route::{MoeRoute, Scoring};
 use kernproof_reference::ops::moe::{align, fused, route};
+use kernproof_reference::{DType, Op};
 
-use super::{ITEM_WORK, Planner, indexer, linear, quantize};
+use super::{ITEM_WORK, Implementation, Planner, indexer, linear, quantize, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
 use crate::wgpu::shader::LANES;
 
-pub fn route(planner: &mut Planner) -> Result<()> {
+pub const MOE_ROUTE: Implementation =
+    Implementation { op: MoeRoute::NAME, plan: route, precision: shader_precision };
+
+fn route(planner: &mut Planner) -> Result<()> {
     let route::Problem { settings, tokens, experts, top_k, groups, .. } =
-        route::Problem::bind(planner.params, &planner.inputs)?;
+        planner.problem::<MoeRoute>()?;
     let [scores, keys] = [(); 2].map(|()| planner.temporary(DType::F32, &[tokens, experts]));
     let merits = planner.temporary(DType::I32, &[tokens, experts / groups.size]);
     let args = args! {
@@ -37,9 +42,11 @@ pub fn route(planner: &mut Planner) -> Result<()> {
     Ok(())
 }
 
-pub fn align(planner: &mut Planner) -> Result<()> {
-    let align::Problem { topk_ids, experts, block_size, .. } =
-        align::Problem::bind(planner.params, &planner.inputs)?;
+pub const MOE_ALIGN: Implementation =
+    Implementation { op: MoeAlign::NAME, plan: align, precision: shader_precision };
+
+fn align(planner: &mut Planner) -> Result<()> {
+    let align::Problem { topk_ids, experts, block_size, .. } = planner.problem::<MoeAlign>()?;
     let lists = [planner.output("sorted_ids")?, planner.output("expert_ids")?];
     let (ids, num_padded) = (planner.tensor(topk_ids), planner.output("num_padded")?);
     sort(planner, &ids, experts, block_size, &lists, Some(num_padded));
@@ -64,8 +71,11 @@ fn sort(
     planner.groups("moe_align", experts, 64 * slots, args);
 }
 
-pub fn fused(planner: &mut Planner) -> Result<()> {
-    let problem = &fused::Problem::bind(planner.params, &planner.inputs)?;
+pub const FUSED_MOE: Implementation =
+    Implementation { op: FusedMoe::NAME, plan: fused, precision: shader_precision };
+
+fn fused(planner: &mut Planner) -> Result<()> {
+    let problem = &planner.problem::<FusedMoe>()?;
     let fused::Problem { tokens, top_k, experts, w1, w2, .. } = *problem;
     let (x, ids) = (planner.tensor(problem.x), planner.tensor(problem.topk_ids));
     let (slots, width, hidden) = (tokens * top_k, w2.depth(), w2.rows());

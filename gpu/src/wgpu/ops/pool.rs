@@ -1,14 +1,17 @@
 //! `softmax_pool`.
 
 use anyhow::Result;
-use kernproof_reference::DType;
-use kernproof_reference::ops::sparse::pool::{Problem, Rounding, Stream};
+use kernproof_reference::ops::sparse::pool::{Problem, Rounding, SoftmaxPool, Stream};
+use kernproof_reference::{DType, Op};
 
-use super::{Planner, inkling_prep};
+use super::{Implementation, Planner, inkling_prep, shader_precision};
 use crate::wgpu::args::{Tensor, args};
 
-pub fn plan(planner: &mut Planner) -> Result<()> {
-    let problem = &Problem::bind(planner.params, &planner.inputs)?;
+pub const SOFTMAX_POOL: Implementation =
+    Implementation { op: SoftmaxPool::NAME, plan, precision: shader_precision };
+
+fn plan(planner: &mut Planner) -> Result<()> {
+    let problem = &planner.problem::<SoftmaxPool>()?;
     pool(planner, problem, &planner.output("out")?);
     for (stream, ring) in problem.states() {
         let (tokens, ring, kept) =

@@ -1,20 +1,23 @@
 //! The operations that change a tensor's values, exactly: `cast`, NVFP4, N:M and FP8 with scales.
 
 use anyhow::Result;
-use kernproof_reference::ops::cast::{self, Direction};
-use kernproof_reference::ops::fp8::quantize::{self, Apply};
-use kernproof_reference::ops::nm_sparsify::{self, Mode, Ties};
-use kernproof_reference::ops::nvfp4_qdq;
-use kernproof_reference::{DType, Format};
+use kernproof_reference::ops::cast::{Cast, Direction};
+use kernproof_reference::ops::fp8::quantize::{self, Apply, Fp8Quantize};
+use kernproof_reference::ops::nm_sparsify::{self, Mode, NmSparsify, Ties};
+use kernproof_reference::ops::nvfp4_qdq::Nvfp4Qdq;
+use kernproof_reference::{DType, Format, Op};
 
-use super::{Conversion, Planner};
+use super::{Conversion, Implementation, Planner, shader_precision};
 use crate::wgpu::args::{Tensor, args};
 
 /// The elements of one item of `amax.wgsl`.
 const AMAX_RUN: usize = 32;
 
-pub fn cast(planner: &mut Planner) -> Result<()> {
-    let problem = cast::Problem::bind(planner.params, &planner.inputs)?;
+pub const CAST: Implementation =
+    Implementation { op: Cast::NAME, plan: cast, precision: shader_precision };
+
+fn cast(planner: &mut Planner) -> Result<()> {
+    let problem = planner.problem::<Cast>()?;
     let (mut from, mut to) =
         (planner.tensor(problem.input), planner.output(problem.output().name)?);
     let (codes, special) = match problem.settings.direction {
@@ -28,9 +31,11 @@ pub fn cast(planner: &mut Planner) -> Result<()> {
     Ok(())
 }
 
-pub fn sparsify(planner: &mut Planner) -> Result<()> {
-    let nm_sparsify::Problem { settings, x } =
-        nm_sparsify::Problem::bind(planner.params, &planner.inputs)?;
+pub const NM_SPARSIFY: Implementation =
+    Implementation { op: NmSparsify::NAME, plan: sparsify, precision: shader_precision };
+
+fn sparsify(planner: &mut Planner) -> Result<()> {
+    let nm_sparsify::Problem { settings, x } = planner.problem::<NmSparsify>()?;
     let args = args! {
         x: planner.tensor(x).flat(),
         y: planner.output("y")?.flat(),
@@ -44,8 +49,11 @@ pub fn sparsify(planner: &mut Planner) -> Result<()> {
     Ok(())
 }
 
-pub fn nvfp4(planner: &mut Planner) -> Result<()> {
-    let problem = nvfp4_qdq::Problem::bind(planner.params, &planner.inputs)?;
+pub const NVFP4_QDQ: Implementation =
+    Implementation { op: Nvfp4Qdq::NAME, plan: nvfp4, precision: shader_precision };
+
+fn nvfp4(planner: &mut Planner) -> Result<()> {
+    let problem = planner.problem::<Nvfp4Qdq>()?;
     let (x, [outer, length, inner]) = (planner.tensor(problem.x), problem.folded);
     let amax = global_amax(planner, &x, problem.settings.global_amax);
     let args = args! {
@@ -82,8 +90,11 @@ fn largest_in_cells(
     amax
 }
 
-pub fn fp8(planner: &mut Planner) -> Result<()> {
-    let problem = quantize::Problem::bind(planner.params, &planner.inputs)?;
+pub const FP8_QUANTIZE: Implementation =
+    Implementation { op: Fp8Quantize::NAME, plan: fp8, precision: shader_precision };
+
+fn fp8(planner: &mut Planner) -> Result<()> {
+    let problem = planner.problem::<Fp8Quantize>()?;
     let (x, q, scale) = (planner.tensor(problem.x), planner.output("q")?, planner.output("scale")?);
     match planner.input("scale") {
         Some(given) => planner.copy(&given, &scale),
@@ -93,14 +104,14 @@ pub fn fp8(planner: &mut Planner) -> Result<()> {
 }
 
 /// A cell that is no wider than the matrix.
-fn cell_of(settings: &quantize::Settings, x: &Tensor) -> Result<[usize; 2]> {
+fn cell_of(settings: &quantize::Params, x: &Tensor) -> Result<[usize; 2]> {
     let [rows, columns] = settings.cells([x.shape[0], x.shape[1]])?.0;
     Ok([rows, columns.min(x.shape[1]).max(1)])
 }
 
 pub fn fp8_scales(
     planner: &mut Planner,
-    settings: &quantize::Settings,
+    settings: &quantize::Params,
     x: &Tensor,
     scale: &Tensor,
 ) -> Result<()> {
@@ -120,7 +131,7 @@ pub fn fp8_scales(
 
 pub fn fp8_codes(
     planner: &mut Planner,
-    settings: &quantize::Settings,
+    settings: &quantize::Params,
     x: &Tensor,
     scale: &Tensor,
     q: &Tensor,

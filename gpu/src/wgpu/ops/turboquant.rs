@@ -1,12 +1,16 @@
 //! TurboQuant: its slots, and attention over them.
 
 use anyhow::Result;
-use kernproof_reference::DType;
-use kernproof_reference::ops::turboquant::{Cache, attention, decode, encode};
+use kernproof_reference::call::Call;
+use kernproof_reference::ops::turboquant::attention::TurboquantAttention;
+use kernproof_reference::ops::turboquant::decode::TurboquantDecode;
+use kernproof_reference::ops::turboquant::encode::TurboquantEncode;
+use kernproof_reference::ops::turboquant::{Cache, attention, decode};
 use kernproof_reference::turboquant::{KeyFormat, Slot};
+use kernproof_reference::{DType, Op, Precision};
 
 use super::flash::{self, Block, Flash};
-use super::{ITEM_WORK, Planner};
+use super::{ITEM_WORK, Implementation, Planner, shader_precision};
 use crate::unsupported;
 use crate::wgpu::args::{Tensor, Value, args};
 
@@ -56,8 +60,11 @@ fn rotated(planner: &mut Planner, slot: &Slot, x: Tensor) -> Tensor {
     out
 }
 
-pub fn encode(planner: &mut Planner) -> Result<()> {
-    let problem = encode::Problem::bind(planner.params, &planner.inputs)?;
+pub const TURBOQUANT_ENCODE: Implementation =
+    Implementation { op: TurboquantEncode::NAME, plan: encode, precision: shader_precision };
+
+fn encode(planner: &mut Planner) -> Result<()> {
+    let problem = planner.problem::<TurboquantEncode>()?;
     let (slot, key) = (&problem.slot, planner.tensor(problem.key));
     let common = args! {
         key,
@@ -82,9 +89,11 @@ pub fn encode(planner: &mut Planner) -> Result<()> {
     Ok(())
 }
 
-pub fn decode(planner: &mut Planner) -> Result<()> {
-    let decode::Problem { slot, slots, .. } =
-        decode::Problem::bind(planner.params, &planner.inputs)?;
+pub const TURBOQUANT_DECODE: Implementation =
+    Implementation { op: TurboquantDecode::NAME, plan: decode, precision: shader_precision };
+
+fn decode(planner: &mut Planner) -> Result<()> {
+    let decode::Problem { slot, slots, .. } = planner.problem::<TurboquantDecode>()?;
     if slots.view.strides[2] != 1 {
         unsupported!("the bytes of a slot in `slots` are not contiguous");
     }
@@ -108,8 +117,18 @@ pub fn decode(planner: &mut Planner) -> Result<()> {
     Ok(())
 }
 
-pub fn attend(planner: &mut Planner) -> Result<()> {
-    let problem = &attention::Problem::bind(planner.params, &planner.inputs)?;
+pub const TURBOQUANT_ATTENTION: Implementation =
+    Implementation { op: TurboquantAttention::NAME, plan: attend, precision: attention_precision };
+
+/// P is rounded to f16, whatever the type of the query.
+fn attention_precision(call: &Call) -> Precision {
+    let mut precision = shader_precision(call);
+    precision.p = Some(DType::F16);
+    precision
+}
+
+fn attend(planner: &mut Planner) -> Result<()> {
+    let problem = &planner.problem::<TurboquantAttention>()?;
     let attention::Problem { ref slot, cache, group, scale, .. } = *problem;
     let args = args! {
         scale,

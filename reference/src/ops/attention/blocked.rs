@@ -9,16 +9,15 @@ use rayon::prelude::*;
 
 use super::budget::Roundings;
 use super::chunks::{Origin, Source, Values};
-use super::confusions::{EMPTY_LSE_POSITIVE, HEAD_MODULO, SINK_TWICE};
 use super::lossy::Operands;
-use super::room::{Room, Rooms};
 use super::score::Row;
+use super::scratch::{Scratch, ScratchPool};
 use super::weights::{Softmax, independent_errors};
 use super::{Problem, Sequence};
 use crate::bind::gather;
 use crate::error::require;
 use crate::nvfp4::{BLOCK, Qdq};
-use crate::operation::require_affordable;
+use crate::scope::require_affordable;
 use crate::{Element, Expected, Result, Rule, Scope, Tensor};
 
 const MAX_BLOCK_ROWS: usize = 192;
@@ -33,7 +32,6 @@ struct Context<'a> {
     problem: &'a Problem<'a>,
     roundings: Roundings,
     operands: Operands,
-    confusion: Option<&'static str>,
 }
 
 struct Block<'a> {
@@ -59,7 +57,7 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
     let mut lse = Expected::per_head("lse", &tokens, heads, 1)?;
     let (roundings, operands) =
         (Roundings::new(problem.arithmetic(), &scope.precision), Operands::new(problem)?);
-    let context = Context { problem, roundings, operands, confusion: scope.confusion };
+    let context = Context { problem, roundings, operands };
     let blocks = context.plan(&tokens)?;
 
     // Results are listed block after block, so that each block fills its own stretch.
@@ -71,20 +69,14 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
         let out = out_rest.split_off_mut(..block.rows.len() * width);
         work.push((block, out.zip(lse_rest.split_off_mut(..block.rows.len()))));
     }
-    let rooms = Rooms::default();
+    let scratch_pool = ScratchPool::default();
     let counts = work.into_par_iter().with_max_len(1).map(|(block, results)| {
         let (out, lse) = results.expect("the blocks cover the rows exactly");
-        rooms.with(|room| block.attend(room, out, lse))
+        scratch_pool.with(|scratch| block.attend(scratch, out, lse))
     });
     let counts = counts.collect::<Result<Vec<Counts>>>()?;
     out.rule = Rule::Budget { independent: counts.iter().map(|counts| counts.independent).sum() };
     out.widened = counts.iter().map(|counts| counts.widened).sum();
-    if scope.confusion == Some(EMPTY_LSE_POSITIVE) {
-        lse.flat_mut()
-            .iter_mut()
-            .filter(|lse| lse.value.is_infinite())
-            .for_each(|lse| lse.value = f64::INFINITY);
-    }
     Ok(vec![out, lse])
 }
 
@@ -104,6 +96,11 @@ fn with_their_groups(problem: &Problem, tokens: Vec<usize>) -> Vec<usize> {
 impl Context<'_> {
     fn plan(&self, tokens: &[usize]) -> Result<Vec<Block<'_>>> {
         let (problem, group) = (self.problem, self.problem.group());
+        // The query heads that read each KV head.
+        let mut readers = vec![Vec::new(); problem.kv_heads];
+        for (head, kv_head) in problem.kv_head_of.iter().enumerate() {
+            readers[*kv_head].push(head);
+        }
         let (mut blocks, mut pairs) = (Vec::new(), 0.0);
         for sequence in &problem.sequences {
             let first_at = |token: usize| tokens.partition_point(|chosen| *chosen < token);
@@ -112,11 +109,7 @@ impl Context<'_> {
             // With a window, each block starts its chunks at another key.
             let are_shared =
                 problem.settings.window_left < 0 && tokens.len() * group >= LEAST_SHARING_ROWS;
-            for kv_head in 0..problem.kv_heads {
-                let heads = match self.confusion {
-                    Some(HEAD_MODULO) => (kv_head..problem.q_heads).step_by(problem.kv_heads),
-                    _ => (kv_head * group..(kv_head + 1) * group).step_by(1),
-                };
+            for (kv_head, heads) in readers.iter().enumerate() {
                 let block = |rows: &[(usize, usize)]| Block {
                     context: self,
                     sequence,
@@ -132,13 +125,13 @@ impl Context<'_> {
                         "`q_tile` {size} times {keys} keys is past the limit of 2^{}",
                         MAX_GROUP_SCORES.ilog2()
                     );
-                    for head in heads {
+                    for &head in heads {
                         let rows: Vec<_> = tokens.iter().map(|token| (*token, head)).collect();
                         blocks.extend(rows.chunks(size).map(block));
                     }
                 } else {
                     let rows: Vec<_> =
-                        tokens.iter().flat_map(|t| heads.clone().map(|h| (*t, h))).collect();
+                        tokens.iter().flat_map(|t| heads.iter().map(|h| (*t, *h))).collect();
                     let size = (MAX_BLOCK_SCORES / sequence.keys.max(1)).clamp(1, MAX_BLOCK_ROWS);
                     blocks.extend(rows.chunks(size).map(block));
                 }
@@ -152,13 +145,15 @@ impl Context<'_> {
 }
 
 impl Block<'_> {
-    fn attend(&self, room: &mut Room, out: &mut [Element], lse: &mut [Element]) -> Result<Counts> {
-        let Context { problem, roundings, operands, confusion } = self.context;
+    fn attend(
+        &self,
+        scratch: &mut Scratch,
+        out: &mut [Element],
+        lse: &mut [Element],
+    ) -> Result<Counts> {
+        let Context { problem, roundings, operands } = self.context;
         let rows = self.rows.iter().map(|&(t, h)| Row::new(problem, self.sequence, t, h));
-        let mut rows = rows.collect::<Result<Vec<_>>>()?;
-        if *confusion == Some(SINK_TWICE) {
-            rows.iter_mut().for_each(|row| row.sink += std::f64::consts::LN_2);
-        }
+        let rows = rows.collect::<Result<Vec<_>>>()?;
         let seen = rows.iter().map(|row| row.visible.clone()).filter(|keys| !keys.is_empty());
         let mut keys = seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0);
         if problem.settings.v_qdq == Qdq::Nvfp4 {
@@ -185,7 +180,7 @@ impl Block<'_> {
         let k = Source { origin: self.origin, read: &read_keys };
         let v = Source { origin: self.origin, read: &read_values };
 
-        let (Room { scores, errors, sums }, size) = (room, (rows.len(), keys.len()));
+        let (Scratch { scores, errors, sums }, size) = (scratch, (rows.len(), keys.len()));
         let mut products = scores.matrix(size);
         let sizes = sums.products(roundings, (&q, &rows), keys.clone(), products.view_mut(), &k)?;
         let softmax = Softmax { call: Some((problem, self.sequence)), roundings };

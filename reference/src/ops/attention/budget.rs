@@ -2,11 +2,10 @@
 
 use super::Problem;
 use super::score::{Row, Score};
+use crate::approx::{Approx, Budget, sum_error};
 use crate::dtype::Spacing;
-use crate::expected::Budget;
 use crate::ops::LseBase;
-
-use crate::precision::{FP8_SUM_ERROR, ROUNDING_RMS, U32, running_sum_error};
+use crate::precision::{FP8_SUM_ERROR, ROUNDING_RMS, U32};
 use crate::{DType, Element, Precision};
 
 /// The roundings that a kernel of the declared precision may make on this problem. A roundoff is 0
@@ -147,7 +146,7 @@ impl Roundings {
             exp_error: declared.exp_error(),
             tanh_error: if call.softcap { declared.tanh_error() } else { 0.0 },
             scores: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
-            dot_product: running_sum_error(call.head_size),
+            dot_product: sum_error::running(call.head_size),
             q: call.bases * (prescaling + dequantizing(call.q)),
             k: call.bases * dequantizing(call.k),
             v: dequantizing(call.v),
@@ -209,7 +208,7 @@ impl Roundings {
 
         let score = weight_error + size * row.weight_error;
         let fp8_sum = if self.p_is_fp8 { self.fp8_products } else { 0.0 };
-        let drift = (U32 * (16.0 + row.keys / 4.0 + row.keys / 16.0) + fp8_sum) * running;
+        let drift = (sum_error::softmax_numerator(row.keys) + fp8_sum) * running;
         let mut budget = random(score + drift, (score + drift) / 4.0)
             + random(0.0, drift / 2.0)
             + random(0.0, weight_error / lin * spread);
@@ -243,19 +242,20 @@ impl Roundings {
             let stall = self.narrow_accumulator * steps / 4.0 * (running - 4.0 * quad).max(0.0);
             budget = budget + random(2.0 * walk, ROUNDING_RMS * walk) + Budget::systematic(stall);
         }
-        if lin == 0.0 { widening } else { budget + widening }.finish_on(value, self.out)
+        Approx::new(value, if lin == 0.0 { widening } else { budget + widening })
+            .finish_on(self.out)
     }
 
     /// The largest score of a row that has no biases. Any key's error may decide it.
     pub fn top(&self, row: &Row, sums: &RowSums) -> Element {
-        let score = Score::plain(sums.top);
+        let score = Score::unbiased(sums.top);
         let rounded_k = self.rounded_key_error(sums.products);
         let bound = self.row_score_error(row, 0, sums.products) + self.key_score_error(&score);
-        Budget::systematic(bound + rounded_k).finish(sums.top, DType::F32)
+        Approx::new(sums.top, Budget::systematic(bound + rounded_k)).finish(DType::F32)
     }
 
     pub fn lse(&self, row: &RowSums) -> Element {
-        let summing = U32 * (16.0 + row.keys / 16.0 + 2.0 * row.keys.sqrt());
+        let summing = sum_error::softmax_denominator(row.keys);
         let logarithm = 4.0 * U32 * (row.top.abs() + row.lse.abs());
         let products = row.products;
         let rounded_k = self.k * products.lin.min(products.quad * (1.0 + 3.0 * row.squares.sqrt()));
@@ -265,6 +265,7 @@ impl Roundings {
             + logarithm
             + rounded_k
             + row.doubt / row.certain();
-        Budget::systematic(bound / self.ln_base).finish(row.lse / self.ln_base, DType::F32)
+        Approx::new(row.lse / self.ln_base, Budget::systematic(bound / self.ln_base))
+            .finish(DType::F32)
     }
 }

@@ -1,11 +1,8 @@
 //! Known misreadings of `attention`.
 
-use crate::confusion::{Confusion, LSE_BASE_2, LSE_BASE_E, Misread};
-
-// No parameter expresses these three, so the maths asks for them by name.
-pub(super) const HEAD_MODULO: &str = "head-mapped-modulo";
-pub(super) const SINK_TWICE: &str = "sink-counted-twice";
-pub(super) const EMPTY_LSE_POSITIVE: &str = "empty-lse-positive";
+use super::Attention;
+use crate::confusion::{LSE_BASE_2, LSE_BASE_E, Misread, Substitute};
+use crate::{Confusion, Expected, Op, Scope};
 
 pub(super) const ALL: &[Confusion] = &[
     LSE_BASE_2,
@@ -48,14 +45,16 @@ pub(super) const ALL: &[Confusion] = &[
     }),
     Confusion::new("k-scale-ignored", "ignores k_scale", |call| call.ignore_scales(&["k_scale"])),
     Confusion::new("v-scale-ignored", "ignores v_scale", |call| call.ignore_scales(&["v_scale"])),
-    Confusion::new(
-        HEAD_MODULO,
+    Confusion::computed(
+        "head-mapped-modulo",
         "maps query head h to KV head h modulo Hkv, not h / (Hq / Hkv)",
-        |_| Some(()),
+        head_mapped_modulo,
     ),
-    Confusion::new(SINK_TWICE, "counts the sink twice, as if once per KV split", |call| {
-        call.inputs.get("sinks").map(drop)
-    }),
+    Confusion::computed(
+        "sink-counted-twice",
+        "counts the sink twice, as if once per KV split",
+        sink_counted_twice,
+    ),
     Confusion::new("sink-ignored", "ignores the sinks", |call| call.ignore("sinks")),
     Confusion::new("softcap-ignored", "ignores the soft cap", |call| call.set("softcap", 0.0)),
     Confusion::new("alibi-ignored", "ignores the ALiBi slopes", |call| call.ignore("alibi_slopes")),
@@ -68,11 +67,36 @@ pub(super) const ALL: &[Confusion] = &[
     Confusion::new("v-not-quantized", "ignores v_qdq", |call| call.set("v_qdq", "none")),
     Confusion::new("sparsity-ignored", "ignores N:M sparsity", |call| call.set("sparsity_n", 0)),
     Confusion::new("skip-ignored", "skips no tile", |call| call.set("skip_softmax_threshold", 0.0)),
-    Confusion::new(EMPTY_LSE_POSITIVE, "gives a row without keys an LSE of +inf, not -inf", |_| {
-        Some(())
-    }),
+    Confusion::computed(
+        "empty-lse-positive",
+        "gives a row without keys an LSE of +inf, not -inf",
+        empty_lse_positive,
+    ),
 ];
 
 fn window(call: &Misread) -> Option<i64> {
     call.params["window_left"].as_i64().filter(|left| (0..i64::MAX).contains(left))
+}
+
+fn head_mapped_modulo(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
+    let mut problem = call.problem::<Attention>()?;
+    problem.kv_head_of = (0..problem.q_heads).map(|head| head % problem.kv_heads).collect();
+    Attention::expect(&problem, scope).ok()
+}
+
+fn sink_counted_twice(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
+    let sinks = Substitute::new(call.inputs.get("sinks")?, |sink| sink + std::f64::consts::LN_2);
+    let mut problem = call.problem::<Attention>()?;
+    problem.sinks = Some(sinks.tensor());
+    Attention::expect(&problem, scope).ok()
+}
+
+fn empty_lse_positive(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
+    let mut outputs = Attention::expect(&call.problem::<Attention>()?, scope).ok()?;
+    let lse = outputs.iter_mut().find(|output| output.name == "lse")?;
+    lse.flat_mut()
+        .iter_mut()
+        .filter(|lse| lse.value.is_infinite())
+        .for_each(|lse| lse.value = f64::INFINITY);
+    Some(outputs)
 }

@@ -6,14 +6,15 @@
 use std::ops::Range;
 
 use super::lossy::PQdq;
-use super::{Problem, Settings};
+use super::{Params, Problem};
 use crate::DType;
+use crate::approx::{Approx, Budget};
 use crate::nvfp4::{BLOCK, Quantizer, e4m3};
 use crate::ops::nm_sparsify::Ties;
 use crate::precision::U32;
 
-/// A score, and a bound on its error.
-type Inexact = (f64, f64);
+/// The running maximum before the first key.
+const NO_SCORE: Approx = Approx { value: f64::NEG_INFINITY, bound: 0.0, variance: 0.0 };
 
 /// The scores of one row's visible keys. A key that is left out has the score -inf.
 pub(super) struct Scores<'a> {
@@ -39,13 +40,14 @@ impl Scores<'_> {
         starts.map(|start| self.within(start..start + size)).collect()
     }
 
-    fn largest(&self, among: Range<usize>) -> Inexact {
+    fn largest(&self, among: Range<usize>) -> Approx {
         let top = self.values[among.clone()].iter().fold(f64::NEG_INFINITY, |top, x| x.max(top));
         let contenders = among.filter(|at| self.values[*at] + f64::from(self.errors[*at]) >= top);
-        (top, contenders.map(|at| self.errors[at]).fold(0.0, f32::max).into())
+        let error = contenders.map(|at| self.errors[at]).fold(0.0, f32::max);
+        Approx::new(top, Budget::systematic(error.into()))
     }
 
-    pub fn sparsify(&mut self, settings: &Settings) {
+    pub fn sparsify(&mut self, settings: &Params) {
         let ties = if settings.sparsity_m == 4 { Ties::LowestIndex } else { Ties::KeepAll };
         for group in self.runs(settings.sparsity_m) {
             let before: Vec<f64> = self.values[group.clone()].to_vec();
@@ -86,7 +88,7 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(settings: &Settings, keys: usize) -> Self {
+    pub fn new(settings: &Params, keys: usize) -> Self {
         Self {
             tile: settings.kv_tile,
             tiles_per_split: keys.div_ceil(settings.kv_tile).div_ceil(settings.kv_splits),
@@ -95,11 +97,11 @@ impl Schedule {
 
     /// For each tile that touches `keys`: the row's part of it, its largest score there, and its
     /// running maximum before.
-    fn walk(&self, row: &Scores, keys: Range<usize>) -> Vec<(Range<usize>, Inexact, Inexact)> {
-        let mut running = (f64::NEG_INFINITY, 0.0);
+    fn walk(&self, row: &Scores, keys: Range<usize>) -> Vec<(Range<usize>, Approx, Approx)> {
+        let mut running = NO_SCORE;
         let step = |tile: usize| {
             if tile.is_multiple_of(self.tiles_per_split) {
-                running = (f64::NEG_INFINITY, 0.0);
+                running = NO_SCORE;
             }
             let part = row.within(tile * self.tile..(tile + 1) * self.tile);
             let (top, before) = (row.largest(part.clone()), running);
@@ -116,9 +118,11 @@ impl Schedule {
         for tile in 0..walks.first().map_or(0, Vec::len) {
             let is_skipped = |lean: f64| {
                 walks.iter().map(|walk| &walk[tile]).all(|(_, top, before)| {
-                    let error =
-                        top.1 + before.1 + 4.0 * U32 * (before.0.abs() + threshold.ln().abs());
-                    before.0.is_finite() && top.0 + lean * error < before.0 + threshold.ln()
+                    let error = top.bound
+                        + before.bound
+                        + 4.0 * U32 * (before.value.abs() + threshold.ln().abs());
+                    before.value.is_finite()
+                        && top.value + lean * error < before.value + threshold.ln()
                 })
             };
             let (skipped, in_doubt) = (is_skipped(0.0), is_skipped(1.0) != is_skipped(-1.0));
@@ -147,8 +151,8 @@ impl Schedule {
     ) -> Vec<f64> {
         let mut weights = vec![0.0; row.values.len()];
         for (part, tile_top, before) in self.walk(row, row.keys.clone()) {
-            let (base, base_error) = higher(before, tile_top);
-            if tile_top.0 == f64::NEG_INFINITY {
+            let Approx { value: base, bound: base_error, .. } = higher(before, tile_top);
+            if tile_top.value == f64::NEG_INFINITY {
                 continue;
             }
             let to_top = (base - top).exp();
@@ -179,9 +183,15 @@ impl Schedule {
     }
 }
 
-fn higher(a: Inexact, b: Inexact) -> Inexact {
-    let (top, other) = if a.0 >= b.0 { (a, b) } else { (b, a) };
-    (top.0, if other.0 + other.1 >= top.0 { top.1.max(other.1) } else { top.1 })
+/// The higher of two scores. If the other may overtake it, it has the larger of the two errors.
+fn higher(a: Approx, b: Approx) -> Approx {
+    let (top, other) = if a.value >= b.value { (a, b) } else { (b, a) };
+    let may_overtake = other.value + other.bound >= top.value;
+    if may_overtake && other.bound > top.bound {
+        Approx::new(top.value, other.error())
+    } else {
+        top
+    }
 }
 
 /// Each weight quantized, and how far from that an honest kernel's may be.

@@ -4,14 +4,14 @@ use ndarray::{Array2, ArrayView2, s};
 
 use super::budget::{Arithmetic, Roundings};
 use super::chunks::Source;
-use super::room::{Room, Rooms};
 use super::score::Row;
+use super::scratch::{Scratch, ScratchPool};
 use super::weights::{Softmax, independent_errors};
 use crate::{Element, Precision, Result};
 
 pub(crate) struct Listed {
     roundings: Roundings,
-    rooms: Rooms,
+    scratch_pool: ScratchPool,
 }
 
 /// What a softmax tells of one head, beside its output.
@@ -24,7 +24,7 @@ pub(crate) struct Summary {
 
 impl Listed {
     pub fn new(call: Arithmetic, declared: &Precision) -> Self {
-        Self { roundings: Roundings::new(call, declared), rooms: Rooms::default() }
+        Self { roundings: Roundings::new(call, declared), scratch_pool: ScratchPool::default() }
     }
 
     /// `q` is scaled, and has a row for each head. A sink is -inf for none. Fills `out`, and also
@@ -38,9 +38,9 @@ impl Listed {
     ) -> Result<(Vec<Summary>, f64)> {
         let (roundings, keys) = (&self.roundings, k.nrows());
         let (softmax, size) = (Softmax { call: None, roundings }, (sinks.len(), keys));
-        let bare: Vec<Row> = sinks.iter().map(|_| Row::plain(keys, f64::NEG_INFINITY)).collect();
-        let rows: Vec<Row> = sinks.iter().map(|sink| Row::plain(keys, *sink)).collect();
-        self.rooms.with(|Room { scores, errors, sums }| {
+        let bare: Vec<Row> = sinks.iter().map(|_| Row::unbiased(keys, f64::NEG_INFINITY)).collect();
+        let rows: Vec<Row> = sinks.iter().map(|sink| Row::unbiased(keys, *sink)).collect();
+        self.scratch_pool.with(|Scratch { scores, errors, sums }| {
             let mut products = scores.matrix(size);
             let k = Source { origin: None, read: &|chunk| Ok(k.slice(s![chunk, ..]).into()) };
             let sizes = sums.products(roundings, (q, &bare), 0..keys, products.view_mut(), &k)?;

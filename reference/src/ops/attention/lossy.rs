@@ -4,12 +4,11 @@ use ndarray::Array2;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, Sequence, Settings};
+use super::{Params, Problem, Sequence};
 use crate::bind::read_finite;
 use crate::error::require;
 use crate::nvfp4::{BLOCK, Qdq, Quantizer, require_amax};
-use crate::operation::Approximation;
-use crate::{DType, Result};
+use crate::{Approximation, DType, Result};
 
 const MAX_SCHEDULE: usize = 1 << 16;
 
@@ -30,7 +29,7 @@ pub enum PQdq {
     Fp8,
 }
 
-impl Settings {
+impl Params {
     /// The result depends on `kv_tile` and `kv_splits`.
     pub fn follows_schedule(&self) -> bool {
         self.p_qdq != PQdq::None || self.skips()

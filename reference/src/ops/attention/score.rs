@@ -29,7 +29,7 @@ pub(super) struct Score {
 
 impl Score {
     #[inline(always)]
-    pub fn plain(product: f64) -> Self {
+    pub fn unbiased(product: f64) -> Self {
         Self { value: product, product, biases: 0.0 }
     }
 }
@@ -65,7 +65,7 @@ impl Problem<'_> {
 
 impl Row {
     /// It sees every key, without a cap or a bias.
-    pub fn plain(keys: usize, sink: f64) -> Self {
+    pub fn unbiased(keys: usize, sink: f64) -> Self {
         Self {
             position: 0,
             visible: 0..keys,
@@ -101,7 +101,7 @@ impl Row {
     }
 
     /// Each score is its product.
-    pub fn is_plain(&self) -> bool {
+    pub fn is_unbiased(&self) -> bool {
         self.softcap == 0.0 && self.slope == 0.0 && self.rel_logits.is_empty()
     }
 

@@ -5,9 +5,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
 
-use super::{Problem, plain};
+use super::{Attention, definition};
 use crate::call::{Call, Views};
-use crate::{DType, Memory, Params, Scope};
+use crate::{DType, Memory, Op, Params, Scope};
 
 const KV_HEADS: usize = 2;
 const DK: usize = 5;
@@ -157,13 +157,13 @@ proptest! {
     })]
 
     #[test]
-    fn blocked_equals_plain(sample in samples()) {
+    fn blocked_equals_the_definition(sample in samples()) {
         let tensors = [sample.query_side(0..sample.queries), sample.packed(0..sample.keys)].concat();
         let (call, memory) = call("attention", &sample.params, tensors);
-        let problem = Problem::bind(&call.params, &call.inputs(&memory).unwrap()).unwrap();
+        let problem = Attention::problem(&call.params, &call.inputs(&memory).unwrap()).unwrap();
         let (heads, sequence) = (problem.q_heads, &problem.sequences[0]);
-        let rows = (0..sample.queries * heads).map(|row| plain::attend(&problem, sequence, row / heads, row % heads));
-        let (out, lse): (Vec<_>, Vec<_>) = rows.map(Result::unwrap).unzip();
+        let rows = (0..sample.queries * heads).map(|row| definition::attend(&problem, sequence, row / heads, row % heads));
+        let (out, lse): (Vec<_>, Vec<_>) = rows.unzip();
         let blocked = sample.whole();
         assert_close(&blocked[0], &out.concat(), 1e-12);
         assert_close(&blocked[1], &lse, 1e-12);

@@ -106,12 +106,12 @@ impl Softmax<'_> {
             let error = (shared_error + roundings.key_score_error(score)) as f32;
             if score.value.is_finite() { error } else { 0.0 }
         };
-        if row.is_plain() {
+        if row.is_unbiased() {
             vectorized!({
                 // A copy of its own is known not to change in the loop.
                 let error_of = { error_of };
                 for (value, error) in values.iter().zip(&mut *errors) {
-                    *error = error_of(&Score::plain(*value));
+                    *error = error_of(&Score::unbiased(*value));
                 }
             });
         } else {

@@ -5,7 +5,7 @@ pub mod product;
 pub mod quantize;
 
 use crate::Result;
-use crate::operation::within;
+use crate::params::within;
 
 fn checked_block(shape: [usize; 2]) -> Result<[usize; 2]> {
     shape.iter().try_for_each(|size| within("block_shape", *size, 1..=1 << 24).map(drop))?;

@@ -6,10 +6,11 @@ use ndarray::{Array2, ArrayView2, Axis, Zip, s};
 use rayon::prelude::*;
 
 use super::checked_block;
+use crate::approx::{Approx, Budget, sum_error};
 use crate::bind::{gather, read_finite};
 use crate::error::require;
-use crate::expected::{Budget, Inexact, first_error};
-use crate::precision::{FP8_SUM_ERROR, U32};
+use crate::expected::first_error;
+use crate::precision::FP8_SUM_ERROR;
 use crate::{DType, Precision, Result, Tensor};
 
 /// FP8 tensor cores hand their sum to f32 after this many terms.
@@ -21,7 +22,7 @@ const CHUNK_ROWS: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arithmetic {
     /// The weights have the activations' type.
-    Plain,
+    Unquantized,
     W8a8,
     /// The weights are scaled and rounded to this type.
     W8a16(DType),
@@ -146,7 +147,7 @@ impl<'a> Weights<'a> {
         a: &Activations,
         expert: usize,
         precision: &Precision,
-    ) -> Result<Array2<Inexact>> {
+    ) -> Result<Array2<Approx>> {
         let (squares, stretches) = (a.values.mapv(|x| x * x), self.stretches());
         let errors = a.errors.as_ref().map(|errors| {
             (errors.mapv(|error| error.bound.powi(2)), errors.mapv(|error| error.variance))
@@ -165,22 +166,17 @@ impl<'a> Weights<'a> {
                 add_stretch(&mut sums, values, &parts, &squares);
             }
             let mut product = Zip::indexed(&sums).map_collect(|(token, _), sum| {
-                (
-                    sum.total,
-                    self.budget(sum, precision) + Budget::systematic(a.drift[token] * sum.size),
-                )
+                let drift = Budget::systematic(a.drift[token] * sum.size);
+                Approx::new(sum.total, self.budget(sum, precision) + drift)
             });
             if let Some((bounds, variances)) = &errors {
                 Zip::from(&mut product)
                     .and(&bounds.dot(&w_squares.t()))
                     .and(&variances.dot(&w_squares.t()))
-                    .for_each(|(_, budget), bounds, &variance| {
+                    .for_each(|sum, bounds, &variance| {
                         // A few codes may all flip the same way; many add up by chance.
-                        *budget = *budget
-                            + Budget {
-                                bound: 1.5 * bounds.sqrt() + 4.0 * variance.sqrt(),
-                                variance,
-                            };
+                        let bound = 1.5 * bounds.sqrt() + 4.0 * variance.sqrt();
+                        *sum = sum.with_error(Budget { bound, variance });
                     });
             }
             Ok(product)
@@ -193,10 +189,10 @@ impl<'a> Weights<'a> {
 
     fn budget(&self, sum: &Sum, precision: &Precision) -> Budget {
         let half_typical = |bound: f64| Budget { bound, variance: bound * bound / 4.0 };
-        let depth = self.depth() as f64;
-        // Tensor cores round the running sum toward zero, and f32 units by chance.
-        let mut budget =
-            half_typical(U32 * (sum.trail * (0.25 + 4.0 / depth.sqrt()) + 4.0 * sum.size));
+        let running = sum_error::along_product(self.depth()) * sum.trail;
+        // Each stretch's sum is multiplied by two scales, and added to the total.
+        let scaling = sum_error::worst_case(4) * sum.size;
+        let mut budget = half_typical(running + scaling);
         if self.arithmetic == Arithmetic::W8a8 {
             let bound = FP8_SUM_ERROR * (2.0 * sum.summed_size + 3.0 * sum.summed_squares.sqrt());
             let typical = sum.total.abs().min(sum.summed_size).powi(2) + sum.summed_squares;
@@ -233,39 +229,4 @@ fn add_stretch(
             sum.summed_squares += squares;
         }
     });
-}
-
-/// The roundings that a definition makes on the way to its output.
-#[derive(Clone, Copy)]
-pub(crate) struct Roundings {
-    pub dtype: DType,
-    /// A kernel may leave one out, or make it a step earlier. Declaring f32 `intermediates` ends that.
-    pub is_lenient: bool,
-}
-
-impl Roundings {
-    pub fn new(dtype: DType, precision: &Precision) -> Self {
-        Self { dtype, is_lenient: precision.intermediates != Some(DType::F32) }
-    }
-
-    pub fn defined(self, (value, budget): Inexact) -> Inexact {
-        let (rounded, open) = budget.through_rounding(value, self.dtype);
-        let skipped = Budget::systematic((rounded - value).abs()) + budget;
-        let flipped =
-            (2.0 * skipped.variance + self.dtype.half_ulp(value).powi(2)).min(open.variance);
-        let budget = match self.is_lenient {
-            true => Budget {
-                bound: open.bound.max(skipped.bound),
-                variance: flipped.max(skipped.variance),
-            },
-            false => Budget { bound: open.bound, variance: flipped },
-        };
-        (rounded, budget)
-    }
-
-    pub fn extra(self, (value, budget): Inexact) -> Inexact {
-        let step =
-            if self.is_lenient { self.dtype.half_ulp(value.abs() + budget.bound) } else { 0.0 };
-        (value, budget + Budget { bound: step, variance: step * step / 3.0 })
-    }
 }

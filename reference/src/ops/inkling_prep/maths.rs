@@ -5,14 +5,13 @@
 
 use rayon::prelude::*;
 
-use super::{Convolved, Problem};
-use crate::bind::{finite_values, read_finite};
-
-use crate::expected::{Budget, Inexact};
-use crate::operation::require_affordable;
+use super::{Convolved, InklingQkvPrep, Problem};
+use crate::approx::{Approx, Budget, sum_error};
+use crate::bind::{finite_row, finite_values, read_finite};
 use crate::ops::norm::rms_norm;
 use crate::precision::U32;
-use crate::{DType, Error, Expected, Result, Scope};
+use crate::scope::require_affordable;
+use crate::{DType, Error, Expected, Op, Output, Result, Scope};
 
 pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
     let tokens = scope.tokens(problem.tokens);
@@ -25,8 +24,10 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
     let k_taps = finite_values("k_conv_weight", problem.k.weight)?;
     let v_taps = finite_values("v_conv_weight", problem.v.weight)?;
     let rel_proj = finite_values("rel_proj", problem.rel_proj)?;
+    let column = |at: usize| rel_proj[at..].iter().step_by(problem.extent).copied();
+    let rel_columns = Vec::from_iter((0..problem.extent).flat_map(column));
 
-    let compute = |output: &crate::Output| {
+    let compute = |output: &Output| {
         let (heads, width) = (output.shape[1], output.shape[2]);
         let kept = scope.precision.intermediates.unwrap_or(output.dtype);
         let mut expected = Expected::per_head(output.name, &tokens, heads, width)?;
@@ -36,16 +37,16 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
                 "q" => head.times_tau(head.normalise("q", head.raw_q()?, &q_norm)?),
                 "k" => head.normalise("k", head.convolve(problem.k, &k_taps)?, &k_norm)?,
                 "v" => head.convolve(problem.v, &v_taps)?,
-                _ => head.times_tau(head.project(&rel_proj)?),
+                _ => head.times_tau(head.project(&rel_columns)?),
             };
-            for (element, (value, budget)) in elements.iter_mut().zip(values) {
-                *element = budget.finish(value, output.dtype);
+            for (element, value) in elements.iter_mut().zip(values) {
+                *element = value.finish(output.dtype);
             }
             Ok(())
         })?;
         Ok(expected)
     };
-    problem.outputs().iter().map(compute).collect()
+    InklingQkvPrep::outputs(problem).iter().map(compute).collect()
 }
 
 /// One head of one token. Each step adds the rounding of its operand, not of its result.
@@ -57,17 +58,65 @@ struct Head<'a> {
 }
 
 impl Head<'_> {
+    fn convolve(&self, side: Convolved, weights: &[f64]) -> Result<Vec<Approx>> {
+        let Problem { head_size, taps, .. } = *self.problem;
+        let window = (0..taps).map(|tap| self.earlier(side, taps - 1 - tap));
+        let window = window.collect::<Result<Vec<_>>>()?;
+        let channel = |dim: usize| {
+            let weights = &weights[(self.head * head_size + dim) * taps..][..taps];
+            let terms = weights.iter().zip(&window).map(|(weight, x)| (*weight, x[dim]));
+            let residual = (1.0, window[taps - 1][dim]);
+            let y = Approx::dot(terms.clone().chain([residual]), sum_error::worst_case(taps + 1));
+            // The convolution may be rounded before the residual is added.
+            y.with_error(Budget::kept_in(self.kept, terms.map(|(weight, x)| weight * x).sum()))
+        };
+        Ok((0..head_size).map(channel).collect())
+    }
+
+    fn normalise(&self, name: &str, x: Vec<Approx>, weights: &[f64]) -> Result<Vec<Approx>> {
+        let Self { token, head, .. } = self;
+        rms_norm(x, weights, self.problem.settings.eps, self.kept).ok_or_else(|| {
+            Error::new(format!("`{name}`[{token}, {head}] is all zero and `eps` is 0"))
+        })
+    }
+
+    /// `columns` holds the columns of `rel_proj`, one after the other.
+    fn project(&self, columns: &[f64]) -> Result<Vec<Approx>> {
+        let Problem { r, q_heads, rank, .. } = *self.problem;
+        let r = finite_row("r", r, self.token * q_heads + self.head)?;
+        let summing = sum_error::by_chance(rank);
+        let logit =
+            |column: &[f64]| Approx::dot(r.iter().copied().zip(column.iter().copied()), summing);
+        Ok(columns.chunks_exact(rank).map(logit).collect())
+    }
+
+    fn times_tau(&self, x: Vec<Approx>) -> Vec<Approx> {
+        let settings = &self.problem.settings;
+        let Some(floor) = settings.log_scaling_n_floor else { return x };
+        let (sequence, index) = self.place();
+        let length = (self.problem.start_pos[sequence] + index + 1) as f64;
+        let growth = settings.log_scaling_alpha * libm::log((length / floor).max(1.0));
+        let tau = 1.0 + growth;
+
+        // A kernel forms τ in f32, with a logarithm of a few ulps.
+        let tau_error = 8.0 * U32 * (1.0 + settings.log_scaling_alpha.abs() + growth.abs());
+        // Multiplying by exactly 1 leaves the earlier rounding as the only one.
+        let operand = |x: Approx| if growth == 0.0 { x } else { x.kept_in(self.kept) };
+        let scaled = |x: Approx| {
+            (operand(x) * tau).with_error(Budget::systematic(tau_error * x.value.abs()))
+        };
+        x.into_iter().map(scaled).collect()
+    }
+
     /// The sequence, and the token's index within it.
     fn place(&self) -> (usize, usize) {
         let sequence = self.problem.sequence_of(self.token);
         (sequence, self.token - self.problem.sequences[sequence].start)
     }
 
-    fn raw_q(&self) -> Result<Vec<Inexact>> {
-        let Problem { q, q_heads, head_size, .. } = *self.problem;
-        let mut x = vec![0.0; head_size];
-        read_finite("q", q, (self.token * q_heads + self.head) * head_size, &mut x)?;
-        Ok(x.into_iter().map(|x| (x, Budget::default())).collect())
+    fn raw_q(&self) -> Result<Vec<Approx>> {
+        let q = finite_row("q", self.problem.q, self.token * self.problem.q_heads + self.head)?;
+        Ok(q.into_iter().map(Approx::exact).collect())
     }
 
     /// The raw values `back` positions before this token.
@@ -85,65 +134,5 @@ impl Head<'_> {
             read_finite(&format!("{}_conv_state", side.name), state, start(row), &mut x)?;
         }
         Ok(x)
-    }
-
-    fn convolve(&self, side: Convolved, weights: &[f64]) -> Result<Vec<Inexact>> {
-        let Problem { head_size, taps, .. } = *self.problem;
-        let window = (0..taps).map(|tap| self.earlier(side, taps - 1 - tap));
-        let window = window.collect::<Result<Vec<_>>>()?;
-        let channel = |dim: usize| {
-            let weights = &weights[(self.head * head_size + dim) * taps..][..taps];
-            let terms = || weights.iter().zip(&window).map(|(w, x)| w * x[dim]);
-            let (x, sum) = (window[taps - 1][dim], terms().sum::<f64>());
-            let size = x.abs() + terms().map(f64::abs).sum::<f64>();
-            let summing = Budget::systematic((taps + 1) as f64 * U32 * size);
-            (x + sum, summing + Budget::kept_in(self.kept, sum))
-        };
-        Ok((0..head_size).map(channel).collect())
-    }
-
-    fn normalise(&self, name: &str, x: Vec<Inexact>, weights: &[f64]) -> Result<Vec<Inexact>> {
-        let Self { token, head, .. } = self;
-        rms_norm(x, weights, self.problem.settings.eps, self.kept).ok_or_else(|| {
-            Error::new(format!("`{name}`[{token}, {head}] is all zero and `eps` is 0"))
-        })
-    }
-
-    fn project(&self, rel_proj: &[f64]) -> Result<Vec<Inexact>> {
-        let Problem { r, q_heads, rank, extent, .. } = *self.problem;
-        let mut factors = vec![0.0; rank];
-        read_finite("r", r, (self.token * q_heads + self.head) * rank, &mut factors)?;
-        let (mut sums, mut sizes) = (vec![0.0; extent], vec![0.0; extent]);
-        for (factor, row) in factors.iter().zip(rel_proj.chunks(extent)) {
-            for ((sum, size), entry) in sums.iter_mut().zip(&mut sizes).zip(row) {
-                *sum += factor * entry;
-                *size += (factor * entry).abs();
-            }
-        }
-        let summing = U32 * (4.0 + 2.0 * (rank as f64).sqrt());
-        Ok(sums
-            .into_iter()
-            .zip(sizes)
-            .map(|(x, size)| (x, Budget::systematic(summing * size)))
-            .collect())
-    }
-
-    fn times_tau(&self, x: Vec<Inexact>) -> Vec<Inexact> {
-        let settings = &self.problem.settings;
-        let Some(floor) = settings.log_scaling_n_floor else { return x };
-        let (sequence, index) = self.place();
-        let length = (self.problem.start_pos[sequence] + index + 1) as f64;
-        let growth = settings.log_scaling_alpha * libm::log((length / floor).max(1.0));
-        let tau_error = 8.0 * U32 * (1.0 + settings.log_scaling_alpha.abs() + growth.abs());
-        // Multiplying by exactly 1 leaves the earlier rounding as the only one.
-        let roundings = if growth == 0.0 { 0.0 } else { 1.0 };
-        let scaled = x.into_iter().map(|(x, budget)| {
-            let before = budget + Budget::kept_in(self.kept, x).times(roundings);
-            (
-                x * (1.0 + growth),
-                before.times(1.0 + growth) + Budget::systematic(tau_error * x.abs()),
-            )
-        });
-        scaled.collect()
     }
 }

@@ -1,4 +1,14 @@
 //! `inkling_qkv_prep`: the step between Inkling's input projections and `attention`.
+//!
+//! ```text
+//! conv(x)[t] = x[t] + Σ_w weight[w] · x[t - (W - 1) + w]
+//! τ          = 1 + α · ln(max(1, (position + 1) / N))
+//!
+//! q          = τ · rms_norm(q)
+//! k          = rms_norm(conv(k))
+//! v          = conv(v)
+//! rel_logits = τ · r · rel_proj
+//! ```
 
 mod maths;
 
@@ -7,60 +17,115 @@ use std::ops::Range;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::bind::{Binder, FLOAT, INT, require_finite};
-use crate::confusion::Confusion;
+use crate::bind::{Binder, FLOAT, INT};
 use crate::error::require;
-use crate::operation::{parse_params, to_params};
-use crate::{Inputs, Operation, Output, Params, Result, Tensor};
+use crate::params::require_finite;
+use crate::{Approximation, Confusion, Expected, Op, Output, Result, Scope, Tensor, Work};
 
-const INPUTS: &[&str] = &[
-    "q",
-    "k",
-    "v",
-    "r",
-    "k_conv_weight",
-    "v_conv_weight",
-    "q_norm_weight",
-    "k_norm_weight",
-    "rel_proj",
-    "cu_seqlens_q",
-    "start_pos",
-    "k_conv_state",
-    "v_conv_state",
-];
+pub struct InklingQkvPrep;
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "inkling_qkv_prep",
-    inputs: INPUTS,
-    outputs: &["q", "k", "v", "rel_logits"],
-    signature: |params, inputs| {
-        let problem = Problem::bind(params, inputs)?;
-        Ok((to_params(&problem.settings), problem.outputs()))
-    },
-    expect: |params, inputs, scope| maths::expect(&Problem::bind(params, inputs)?, scope),
-    confusions: &[
-        Confusion {
-            name: "log-scaling-ignored",
-            explanation: "leaves out the factor τ",
-            misread: |call| call.set("log_scaling_n_floor", ()),
-        },
-        Confusion {
-            name: "conv-state-ignored",
-            explanation: "starts each convolution from zeros, not from its state",
-            misread: |call| call.ignore("k_conv_state").or(call.ignore("v_conv_state")),
-        },
-        Confusion {
-            name: "eps-ignored",
-            explanation: "leaves `eps` out of the norm",
-            misread: |call| call.set("eps", 0.0),
-        },
-    ],
-    ..Operation::with_settings::<Settings>()
-};
+impl Op for InklingQkvPrep {
+    const NAME: &str = "inkling_qkv_prep";
+    const INPUTS: &[&str] = &[
+        "q",
+        "k",
+        "v",
+        "r",
+        "k_conv_weight",
+        "v_conv_weight",
+        "q_norm_weight",
+        "k_norm_weight",
+        "rel_proj",
+        "cu_seqlens_q",
+        "start_pos",
+        "k_conv_state",
+        "v_conv_state",
+    ];
+    const OUTPUTS: &[&str] = &["q", "k", "v", "rel_logits"];
+    const CONFUSIONS: &[Confusion] = CONFUSIONS;
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
+        maths::expect(problem, scope)
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        let like = |name, input: Tensor| Output::float(name, input.dtype(), input.shape());
+        let rel_shape = [problem.tokens, problem.q_heads, problem.extent];
+        let rel_logits = Output::float("rel_logits", problem.r.dtype(), &rel_shape);
+        let outputs =
+            [like("q", problem.q), like("k", problem.k.raw), like("v", problem.v.raw), rel_logits];
+        outputs.map(|output| output.packing(problem.sequences.iter().cloned())).into()
+    }
+
+    fn work(problem: &Problem) -> Work {
+        let rows = problem.tokens * problem.q_heads;
+        Work::products(rows as f64 * (problem.rank * problem.extent) as f64, false)
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        require_finite("eps", settings.eps)?;
+        require_finite("log_scaling_alpha", settings.log_scaling_alpha)?;
+        require!(settings.eps >= 0.0, "`eps` is {}; it cannot be negative", settings.eps);
+        let floor = settings.log_scaling_n_floor.unwrap_or(1.0);
+        require!(floor >= 1.0, "`log_scaling_n_floor` is {floor}; it must be at least 1, or null");
+
+        let q = binder.required("q", FLOAT, &["T", "Hq", "D"])?;
+        binder.required("k", FLOAT, &["T", "Hkv", "D"])?;
+        let (tokens, kv_heads, head_size) =
+            (binder.size("T"), binder.width("Hkv")?, binder.width("D")?);
+        let sequences = binder.sequences("cu_seqlens_q", tokens)?;
+        binder.define("B", sequences.len(), "`cu_seqlens_q`");
+        binder.define("Hkv*D", kv_heads * head_size, "`k`");
+
+        let mut convolved = |name: &'static str| {
+            let raw = binder.required(name, FLOAT, &["T", "Hkv", "D"])?;
+            let weight = binder.required(&format!("{name}_conv_weight"), FLOAT, &["Hkv*D", "W"])?;
+            binder.define("W-1", binder.width("W")? - 1, "`k_conv_weight`");
+            let state =
+                binder.optional(&format!("{name}_conv_state"), FLOAT, &["B", "W-1", "Hkv*D"])?;
+            Ok(Convolved { name, raw, weight, state })
+        };
+        let (k, v) = (convolved("k")?, convolved("v")?);
+
+        let start_pos = binder.optional("start_pos", INT, &["B"])?;
+        let start_pos = start_pos.map_or(vec![0.0; sequences.len()], |start| start.to_vec());
+        for (sequence, start) in start_pos.iter().enumerate() {
+            let allowed = (0.0..=f64::from(i32::MAX)).contains(start);
+            require!(allowed, "`start_pos`[{sequence}] is {start}; the limits are 0 and 2^31 - 1");
+        }
+        Ok(Problem {
+            r: binder.required("r", FLOAT, &["T", "Hq", "R"])?,
+            q_norm_weight: binder.required("q_norm_weight", FLOAT, &["D"])?,
+            k_norm_weight: binder.required("k_norm_weight", FLOAT, &["D"])?,
+            rel_proj: binder.required("rel_proj", FLOAT, &["R", "E"])?,
+            start_pos: start_pos.into_iter().map(|start| start as usize).collect(),
+            q_heads: binder.width("Hq")?,
+            rank: binder.width("R")?,
+            extent: binder.width("E")?,
+            taps: binder.size("W"),
+            settings,
+            q,
+            k,
+            v,
+            sequences,
+            tokens,
+            kv_heads,
+            head_size,
+        })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        problem.settings.clone()
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// In the RMS norm.
     pub eps: f64,
     /// N. Null makes τ = 1.
@@ -69,14 +134,14 @@ pub struct Settings {
     pub log_scaling_alpha: f64,
 }
 
-impl Default for Settings {
+impl Default for Params {
     fn default() -> Self {
         Self { eps: 1e-6, log_scaling_n_floor: None, log_scaling_alpha: 0.1 }
     }
 }
 
 pub struct Problem<'a> {
-    pub settings: Settings,
+    pub settings: Params,
     pub q: Tensor<'a>,
     pub k: Convolved<'a>,
     pub v: Convolved<'a>,
@@ -106,70 +171,22 @@ pub struct Convolved<'a> {
 }
 
 impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings: Settings = parse_params(params)?;
-        require_finite("eps", settings.eps)?;
-        require_finite("log_scaling_alpha", settings.log_scaling_alpha)?;
-        require!(settings.eps >= 0.0, "`eps` is {}; it cannot be negative", settings.eps);
-        let floor = settings.log_scaling_n_floor.unwrap_or(1.0);
-        require!(floor >= 1.0, "`log_scaling_n_floor` is {floor}; it must be at least 1, or null");
-
-        let mut binder = Binder::new(inputs, INPUTS)?;
-        let q = binder.required("q", FLOAT, &["T", "Hq", "D"])?;
-        binder.required("k", FLOAT, &["T", "Hkv", "D"])?;
-        let (tokens, kv_heads, head_size) =
-            (binder.size("T"), binder.width("Hkv")?, binder.width("D")?);
-        let sequences = binder.sequences("cu_seqlens_q", tokens)?;
-        binder.define("B", sequences.len(), "`cu_seqlens_q`");
-        binder.define("Hkv*D", kv_heads * head_size, "`k`");
-
-        let mut convolved = |name: &'static str| {
-            let raw = binder.required(name, FLOAT, &["T", "Hkv", "D"])?;
-            let weight = binder.required(&format!("{name}_conv_weight"), FLOAT, &["Hkv*D", "W"])?;
-            binder.define("W-1", binder.width("W")? - 1, "`k_conv_weight`");
-            let state =
-                binder.optional(&format!("{name}_conv_state"), FLOAT, &["B", "W-1", "Hkv*D"])?;
-            Ok(Convolved { name, raw, weight, state })
-        };
-        let (k, v) = (convolved("k")?, convolved("v")?);
-
-        let start_pos = binder.optional("start_pos", INT, &["B"])?;
-        let start_pos = start_pos.map_or(vec![0.0; sequences.len()], |start| start.to_vec());
-        for (sequence, start) in start_pos.iter().enumerate() {
-            let allowed = (0.0..=f64::from(i32::MAX)).contains(start);
-            require!(allowed, "`start_pos`[{sequence}] is {start}; the limits are 0 and 2^31 - 1");
-        }
-        Ok(Self {
-            r: binder.required("r", FLOAT, &["T", "Hq", "R"])?,
-            q_norm_weight: binder.required("q_norm_weight", FLOAT, &["D"])?,
-            k_norm_weight: binder.required("k_norm_weight", FLOAT, &["D"])?,
-            rel_proj: binder.required("rel_proj", FLOAT, &["R", "E"])?,
-            start_pos: start_pos.into_iter().map(|start| start as usize).collect(),
-            q_heads: binder.width("Hq")?,
-            rank: binder.width("R")?,
-            extent: binder.width("E")?,
-            taps: binder.size("W"),
-            settings,
-            q,
-            k,
-            v,
-            sequences,
-            tokens,
-            kv_heads,
-            head_size,
-        })
-    }
-
     /// The sequence that owns a packed row.
     pub fn sequence_of(&self, token: usize) -> usize {
         self.sequences.partition_point(|rows| rows.end <= token)
     }
-
-    fn outputs(&self) -> Vec<Output> {
-        let like = |name, input: Tensor| Output::float(name, input.dtype(), input.shape());
-        let rel_shape = [self.tokens, self.q_heads, self.extent];
-        let rel_logits = Output::float("rel_logits", self.r.dtype(), &rel_shape);
-        let outputs = [like("q", self.q), like("k", self.k.raw), like("v", self.v.raw), rel_logits];
-        outputs.map(|output| output.packing(self.sequences.iter().cloned())).into()
-    }
 }
+
+const CONFUSIONS: &[Confusion] = &[
+    Confusion::new("log-scaling-ignored", "leaves out the factor τ", |call| {
+        call.set("log_scaling_n_floor", ())
+    }),
+    Confusion::new(
+        "conv-state-ignored",
+        "starts each convolution from zeros, not from its state",
+        |call| call.ignore("k_conv_state").or(call.ignore("v_conv_state")),
+    ),
+    Confusion::new("eps-ignored", "leaves `eps` out of the norm", |call| call.set("eps", 0.0)),
+];
+
+pub type Settings = Params; // TEMPORARY

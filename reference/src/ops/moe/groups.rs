@@ -1,8 +1,8 @@
 //! Routing by groups: only the experts of a token's best groups may be chosen.
 
-use super::route::Settings;
+use super::route::Params;
 use crate::error::require;
-use crate::operation::within;
+use crate::params::within;
 use crate::precision::U32;
 use crate::ranking::Ranking;
 use crate::{Element, Fault, Result};
@@ -20,7 +20,7 @@ pub struct Groups {
 
 impl Groups {
     pub(super) fn new(
-        settings: &Settings,
+        settings: &Params,
         experts: usize,
         top_k: usize,
         has_bias: bool,

@@ -1,10 +1,10 @@
-//! Mixtures of experts: routing, sorting tokens by expert, the fused layer and its tile sizes.
+//! Mixtures of experts: routing, sorting tokens by expert, and the fused layer.
 
 pub mod align;
-pub(crate) mod config;
+mod experts;
 pub mod fused;
 pub mod groups;
 mod requantize;
 pub mod route;
-pub mod tiles;
-pub mod tuned;
+
+pub use crate::planners::moe::{tiles, tuned}; // TEMPORARY

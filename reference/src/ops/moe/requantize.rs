@@ -3,17 +3,17 @@
 
 use ndarray::{Array2, Axis};
 
-use crate::expected::{Budget, Inexact};
+use crate::approx::{Approx, Budget};
 use crate::ops::fp8::product::Activations;
-use crate::ops::fp8::quantize::{DIVISION_ERROR, Settings};
+use crate::ops::fp8::quantize::{DIVISION_ERROR, Params};
 
 /// Errors are well within their bounds, so an open code flips less often than this.
 const FLIP_CHANCE: f64 = 0.25;
 
 /// The real values of the codes. With `is_lenient`, the kernel may divide in another way.
 pub(super) fn requantize(
-    input: &Array2<Inexact>,
-    quantizer: &Settings,
+    input: &Array2<Approx>,
+    quantizer: &Params,
     is_lenient: bool,
 ) -> Activations {
     let (mut values, mut errors) =
@@ -23,14 +23,11 @@ pub(super) fn requantize(
     for (token, row) in input.rows().into_iter().enumerate() {
         for (number, group) in row.axis_chunks_iter(Axis(0), quantizer.group_size).enumerate() {
             let [least, scale, most] = [-1.0, 0.0, 1.0].map(|side| {
-                let amax = group
-                    .iter()
-                    .map(|(value, error)| value.abs() + side * error.bound)
-                    .fold(0.0, f64::max);
+                let amax = group.iter().map(|x| x.value.abs() + side * x.bound).fold(0.0, f64::max);
                 quantizer.scale_of(amax) * (1.0 + side as f32 * slack)
             });
             drift[token] = drift[token].max(((most - scale).max(scale - least) / scale).into());
-            for (column, &(value, Budget { bound, .. })) in
+            for (column, &Approx { value, bound, .. }) in
                 (number * quantizer.group_size..).zip(group)
             {
                 let code = quantizer.quantized(value, scale);
@@ -55,8 +52,8 @@ mod tests {
     #[test]
     fn only_a_value_near_a_boundary_is_open() {
         let input = [(448.0, 0.0), (16.9, 0.2), (16.5, 0.2)]
-            .map(|(value, bound)| (value, Budget::systematic(bound)));
-        let quantized = requantize(&ndarray::arr2(&[input]), &Settings::default(), false);
+            .map(|(value, bound)| Approx::new(value, Budget::systematic(bound)));
+        let quantized = requantize(&ndarray::arr2(&[input]), &Params::default(), false);
         assert_eq!(quantized.values, ndarray::arr2(&[[448.0, 16.0, 16.0]]));
         assert_eq!(
             quantized.errors.unwrap().map(|error| error.bound),

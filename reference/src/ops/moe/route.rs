@@ -1,4 +1,10 @@
 //! `moe_route`: each token's best experts, and their weights.
+//!
+//! ```text
+//! score        = softmax(logits), or sigmoid(logits)
+//! topk_ids     = the top_k experts by score + bias, among those of the best groups
+//! topk_weights = routed_scale · score[topk_ids], divided by their sum with `renormalize`
+//! ```
 
 use std::sync::Arc;
 
@@ -6,141 +12,40 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::groups::Groups;
-use crate::bind::{Binder, FLOAT, finite_values, require_finite};
-use crate::confusion::Confusion;
+use crate::approx::sum_error;
+use crate::bind::{Binder, FLOAT, finite_values};
 use crate::expected::require_room;
-use crate::operation::{parse_params, required, to_params, within};
-use crate::precision::{U32, running_sum_error};
+use crate::params::{require_finite, required, within};
+use crate::precision::U32;
 use crate::ranking::Ranking;
 use crate::{
-    DType, Element, Expected, Fault, Inputs, Operation, Output, Params, Precision, Result, Rule,
-    Tensor,
+    Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Precision, Result, Rule,
+    Scope, Tensor, Work,
 };
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "moe_route",
-    inputs: &["logits", "bias"],
-    outputs: &["topk_ids", "topk_weights"],
-    signature: |params, inputs| {
-        let problem = Problem::bind(params, inputs)?;
-        Ok((to_params(&problem.settings), problem.outputs().into()))
-    },
-    expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(&scope.precision),
-    confusions: &[
-        Confusion::new("renormalize-ignored", "does not divide the weights by their sum", |call| {
-            call.set("renormalize", false)
-        }),
-        Confusion::new("routed-scale-ignored", "does not multiply by `routed_scale`", |call| {
-            call.ignore_scales(&["routed_scale"])
-        }),
-        Confusion::new("groups-ignored", "chooses among the experts of all groups", |call| {
-            call.set("topk_groups", ())
-        }),
-        Confusion::new("expert-bias-ignored", "selects without the bias", |call| {
-            call.ignore("bias")
-        }),
-    ],
-    ..Operation::with_settings::<Settings>()
-};
+pub struct MoeRoute;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    /// Experts for each token. Required.
-    pub top_k: Option<usize>,
-    /// What turns logits into weights.
-    pub scoring: Scoring,
-    /// The chosen weights are divided by their sum, unless that is 0.
-    pub renormalize: bool,
-    /// The last factor of the weights.
-    pub routed_scale: f64,
-    /// The experts form so many equal runs.
-    pub num_groups: usize,
-    /// Only experts of the best so many groups are chosen. Default: all groups.
-    pub topk_groups: Option<usize>,
-}
+impl Op for MoeRoute {
+    const NAME: &str = "moe_route";
+    const INPUTS: &[&str] = &["logits", "bias"];
+    const OUTPUTS: &[&str] = &["topk_ids", "topk_weights"];
+    const CONFUSIONS: &[Confusion] = CONFUSIONS;
+    const APPROXIMATIONS: &[Approximation] = &[];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Scoring {
-    Softmax,
-    Sigmoid,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            top_k: None,
-            scoring: Scoring::Softmax,
-            renormalize: false,
-            routed_scale: 1.0,
-            num_groups: 1,
-            topk_groups: None,
-        }
-    }
-}
-
-pub struct Problem<'a> {
-    pub settings: Settings,
-    pub logits: Tensor<'a>,
-    pub bias: Option<Tensor<'a>>,
-    pub tokens: usize,
-    pub experts: usize,
-    pub top_k: usize,
-    pub groups: Groups,
-}
-
-impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings: Settings = parse_params(params)?;
-        require_finite("routed_scale", settings.routed_scale)?;
-        let mut binder = Binder::new(inputs, OPERATION.inputs)?;
-        let (logits, bias) = (
-            binder.required("logits", FLOAT, &["M", "E"])?,
-            binder.optional("bias", &[DType::F32], &["E"])?,
-        );
-        let (tokens, experts) = (binder.size("M"), binder.width("E")?);
-        let top_k = within("top_k", required("top_k", settings.top_k)?, 1..=experts)?;
-        let groups = Groups::new(&settings, experts, top_k, bias.is_some())?;
-        Ok(Self { settings, logits, bias, tokens, experts, top_k, groups })
-    }
-
-    fn outputs(&self) -> [Output; 2] {
-        let shape = [self.tokens, self.top_k];
-        [
-            Output::indices("topk_ids", &shape),
-            Output::float("topk_weights", DType::F32, &shape).along(&["row", "column"]),
-        ]
-    }
-
-    /// A token's weight for every expert.
-    fn scores(&self, token: usize, precision: &Precision) -> Vec<Element> {
-        let logits = self.logits.row(token);
-        let top = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        let sum: f64 = logits.iter().map(|logit| (logit - top).exp()).sum();
-        let score = |logit: f64| {
-            let (exact, argument) = match self.settings.scoring {
-                Scoring::Softmax => ((logit - top).exp() / sum, logit - top),
-                Scoring::Sigmoid => (1.0 / (1.0 + (-logit).exp()), logit),
-            };
-            let value = if exact.is_nan() { 0.0 } else { DType::F32.round(exact) };
-            // Past 128 the exponential is 0 or infinite in f32, however its argument is rounded.
-            let relative = 2.0 * precision.exp_error()
-                + running_sum_error(self.experts)
-                + U32 * (8.0 + 3.0 * argument.abs().min(128.0));
-            Element { value, bound: (value * relative) as f32 + f32::MIN_POSITIVE, sigma: 0.0 }
-        };
-        logits.iter().copied().map(score).collect()
-    }
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
 
     /// Any choice among equal keys is right, so the weights are judged on the kernel's own choice.
-    fn expect(&self, precision: &Precision) -> Result<Vec<Expected>> {
-        let (settings, top_k, [ids, weights]) = (self.settings, self.top_k, self.outputs());
-        require_room("topk_ids", self.tokens, self.experts)?;
-        let bias =
-            self.bias.map_or(Ok(vec![0.0; self.experts]), |bias| finite_values("bias", bias))?;
-        let scores =
-            Arc::new(Vec::from_iter((0..self.tokens).map(|token| self.scores(token, precision))));
+    fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
+        let (settings, top_k, [ids, weights]) =
+            (problem.settings, problem.top_k, problem.outputs());
+        require_room("topk_ids", problem.tokens, problem.experts)?;
+        let bias = problem
+            .bias
+            .map_or(Ok(vec![0.0; problem.experts]), |bias| finite_values("bias", bias))?;
+        let scores = Arc::new(Vec::from_iter(
+            (0..problem.tokens).map(|token| problem.scores(token, &scope.precision)),
+        ));
         let key = |(score, bias): (&Element, &f64)| {
             let value = DType::F32.round(score.value + bias);
             Element { value, bound: score.bound + (2.0 * U32 * value.abs()) as f32, sigma: 0.0 }
@@ -148,7 +53,7 @@ impl<'a> Problem<'a> {
         let keys = Vec::from_iter(
             scores.iter().map(|scores| Ranking(scores.iter().zip(&bias).map(key).collect())),
         );
-        let groups = self.groups;
+        let groups = problem.groups;
         let best = Vec::from_iter(keys.iter().map(|keys| groups.best(keys, top_k)));
 
         let weights = Expected::all_rows(&weights, Rule::Values, |token, row| {
@@ -180,19 +85,140 @@ impl<'a> Problem<'a> {
         )?;
         Ok(vec![ids.judged_by(move |token, got, _| groups.fault(&keys[token], got)), weights])
     }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        problem.outputs().into()
+    }
+
+    fn work(_: &Problem) -> Work {
+        Work::MEMORY_ONLY
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        require_finite("routed_scale", settings.routed_scale)?;
+        let (logits, bias) = (
+            binder.required("logits", FLOAT, &["M", "E"])?,
+            binder.optional("bias", &[DType::F32], &["E"])?,
+        );
+        let (tokens, experts) = (binder.size("M"), binder.width("E")?);
+        let top_k = within("top_k", required("top_k", settings.top_k)?, 1..=experts)?;
+        let groups = Groups::new(&settings, experts, top_k, bias.is_some())?;
+        Ok(Problem { settings, logits, bias, tokens, experts, top_k, groups })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        problem.settings
+    }
 }
 
-fn weights_of(settings: &Settings, chosen: Vec<Element>) -> Vec<Element> {
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Params {
+    /// Experts for each token. Required.
+    pub top_k: Option<usize>,
+    /// What turns logits into weights.
+    pub scoring: Scoring,
+    /// The chosen weights are divided by their sum, unless that is 0.
+    pub renormalize: bool,
+    /// The last factor of the weights.
+    pub routed_scale: f64,
+    /// The experts form so many equal runs.
+    pub num_groups: usize,
+    /// Only experts of the best so many groups are chosen. Default: all groups.
+    pub topk_groups: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Scoring {
+    Softmax,
+    Sigmoid,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self {
+            top_k: None,
+            scoring: Scoring::Softmax,
+            renormalize: false,
+            routed_scale: 1.0,
+            num_groups: 1,
+            topk_groups: None,
+        }
+    }
+}
+
+pub struct Problem<'a> {
+    pub settings: Params,
+    pub logits: Tensor<'a>,
+    pub bias: Option<Tensor<'a>>,
+    pub tokens: usize,
+    pub experts: usize,
+    pub top_k: usize,
+    pub groups: Groups,
+}
+
+impl<'a> Problem<'a> {
+    fn outputs(&self) -> [Output; 2] {
+        let shape = [self.tokens, self.top_k];
+        [
+            Output::indices("topk_ids", &shape),
+            Output::float("topk_weights", DType::F32, &shape).along(&["row", "column"]),
+        ]
+    }
+
+    /// A token's weight for every expert.
+    fn scores(&self, token: usize, precision: &Precision) -> Vec<Element> {
+        let logits = self.logits.row(token);
+        let top = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let sum: f64 = logits.iter().map(|logit| (logit - top).exp()).sum();
+        let score = |logit: f64| {
+            let (exact, argument) = match self.settings.scoring {
+                Scoring::Softmax => ((logit - top).exp() / sum, logit - top),
+                Scoring::Sigmoid => (1.0 / (1.0 + (-logit).exp()), logit),
+            };
+            let value = if exact.is_nan() { 0.0 } else { DType::F32.round(exact) };
+            let relative = self.score_error(argument, precision);
+            Element { value, bound: (value * relative) as f32 + f32::MIN_POSITIVE, sigma: 0.0 }
+        };
+        logits.iter().copied().map(score).collect()
+    }
+
+    /// The relative error of a score whose exponential has this argument.
+    fn score_error(&self, argument: f64, precision: &Precision) -> f64 {
+        // Past 128 the exponential is 0 or infinite in f32, however its argument is rounded.
+        let roundings = U32 * (8.0 + 3.0 * argument.abs().min(128.0));
+        2.0 * precision.exp_error() + sum_error::running(self.experts) + roundings
+    }
+}
+
+/// The weights of the chosen experts, from their scores.
+fn weights_of(settings: &Params, chosen: Vec<Element>) -> Vec<Element> {
     let (sum, error) = chosen.iter().fold((0.0, 0.0), |(sum, error), score| {
         (sum + score.value, error + f64::from(score.bound))
     });
     let (divisor, doubt) =
         if settings.renormalize && sum != 0.0 { (sum, error / sum) } else { (1.0, 0.0) };
     let (factor, rounding) =
-        (settings.routed_scale / divisor, 4.0 * U32 + running_sum_error(chosen.len()));
+        (settings.routed_scale / divisor, 4.0 * U32 + sum_error::running(chosen.len()));
     let weight = |Element { value, bound, .. }: &Element| {
         let bound = (f64::from(*bound) + value * (doubt + rounding)) * factor.abs();
         Element { value: value * factor, bound: bound as f32, sigma: 0.0 }
     };
     chosen.iter().map(weight).collect()
 }
+
+const CONFUSIONS: &[Confusion] = &[
+    Confusion::new("renormalize-ignored", "does not divide the weights by their sum", |call| {
+        call.set("renormalize", false)
+    }),
+    Confusion::new("routed-scale-ignored", "does not multiply by `routed_scale`", |call| {
+        call.ignore_scales(&["routed_scale"])
+    }),
+    Confusion::new("groups-ignored", "chooses among the experts of all groups", |call| {
+        call.set("topk_groups", ())
+    }),
+    Confusion::new("expert-bias-ignored", "selects without the bias", |call| call.ignore("bias")),
+];
+
+pub type Settings = Params; // TEMPORARY

@@ -1,79 +1,110 @@
-//! `indexer_logits` and `indexer_logits_paged`: parameters, tensors and validation.
+//! `indexer_logits` and `indexer_logits_paged`: how much each key matters to each query.
+//!
+//! ```text
+//! logits[r, j] = scale · k_scale[j] · Σ_h weights[r, h] · relu(q[r, h] · k[j])
+//! ```
+//!
+//! `logits` has that sum with its budget.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use ndarray::Array2;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::logits::{Keys, Scorer};
-use crate::bind::{Binder, FLOAT_OR_E4M3, INT, gather, require_positive};
-use crate::confusion::Confusion;
+use super::indexer_confusions;
+use super::logits::{HeadTerms, Keys, Scorer, weighted_relu};
+use crate::bind::{Binder, FLOAT_OR_E4M3, INT, gather};
 use crate::error::require;
 use crate::mla::{CacheFormat, Page};
-use crate::operation::{parse_params, require_affordable, to_params};
 use crate::ops::pages::MAX_KEYS;
-use crate::{DType, Element, Expected, Inputs, Operation, Output, Result, Rule, Scope, Tensor};
+use crate::params::require_positive;
+use crate::scope::require_affordable;
+use crate::{
+    Approximation, Confusion, DType, Element, Expected, Op, Output, Result, Rule, Scope, Tensor,
+    Work,
+};
 
 pub(super) const INPUTS: &[&str] = &["q", "weights", "k", "k_scale", "k_start", "k_end"];
-pub(super) const RELU_MISSING: &str = "relu-missing";
-pub(super) const RELU_AFTER_WEIGHT: &str = "relu-after-weight";
 const KEY_CHUNK: usize = 512;
 
-pub(super) const CONFUSIONS: &[Confusion] = &[
-    Confusion::new(RELU_MISSING, "sums the heads without a ReLU", |_| Some(())),
-    Confusion::new(
-        RELU_AFTER_WEIGHT,
-        "applies the ReLU after the weight, not before",
-        |_| Some(()),
-    ),
-    Confusion::new("k-scale-ignored", "ignores k_scale", |call| call.ignore("k_scale")),
-    Confusion::new("k-start-ignored", "ignores k_start", |call| call.ignore("k_start")),
-    Confusion::new("scale-missing", "ignores the scale", |call| call.set("scale", 1.0)),
-    Confusion::new(
-        "logits-not-cleaned",
-        "leaves invisible columns unwritten (if it always does, declare fixed clean_logits false)",
-        |call| call.set("clean_logits", false),
-    ),
-];
+pub struct IndexerLogits;
 
-pub(crate) const LOGITS: Operation = Operation {
-    name: "indexer_logits",
-    inputs: INPUTS,
-    outputs: &["logits"],
-    signature: |params, inputs| {
-        let settings: Settings = parse_params(params)?;
-        let indexer = Indexer::contiguous(settings.scale, inputs)?;
-        Ok((to_params(&settings), vec![indexer.output(settings.clean_logits)]))
-    },
-    expect: |params, inputs, scope| {
-        let settings: Settings = parse_params(params)?;
-        Indexer::contiguous(settings.scale, inputs)?.expect(settings.clean_logits, scope)
-    },
-    confusions: CONFUSIONS,
-    ..Operation::with_settings::<Settings>()
-};
+impl Op for IndexerLogits {
+    const NAME: &str = "indexer_logits";
+    const INPUTS: &[&str] = INPUTS;
+    const OUTPUTS: &[&str] = &["logits"];
+    const CONFUSIONS: &[Confusion] = &indexer_confusions::of::<Self>();
+    const APPROXIMATIONS: &[Approximation] = &[];
 
-pub(crate) const LOGITS_PAGED: Operation = Operation {
-    name: "indexer_logits_paged",
-    inputs: &["q", "weights", "cache", "page_table", "row_request", "lengths"],
-    outputs: &["logits"],
-    signature: |params, inputs| {
-        let settings: PagedSettings = parse_params(params)?;
-        let indexer = Indexer::paged(&settings, inputs)?;
-        Ok((to_params(&settings), vec![indexer.output(settings.clean_logits)]))
-    },
-    expect: |params, inputs, scope| {
-        let settings: PagedSettings = parse_params(params)?;
-        Indexer::paged(&settings, inputs)?.expect(settings.clean_logits, scope)
-    },
-    confusions: CONFUSIONS,
-    ..Operation::with_settings::<PagedSettings>()
-};
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
+        problem.indexer.expect(problem.settings.clean_logits, scope)
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        vec![problem.indexer.output(problem.settings.clean_logits)]
+    }
+
+    fn work(problem: &Problem) -> Work {
+        problem.indexer.work()
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        Ok(Problem { indexer: Indexer::contiguous(settings.scale, binder)?, settings })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        problem.settings.clone()
+    }
+}
+
+pub struct IndexerLogitsPaged;
+
+impl Op for IndexerLogitsPaged {
+    const NAME: &str = "indexer_logits_paged";
+    const INPUTS: &[&str] = &["q", "weights", "cache", "page_table", "row_request", "lengths"];
+    const OUTPUTS: &[&str] = &["logits"];
+    const CONFUSIONS: &[Confusion] = &indexer_confusions::of::<Self>();
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = PagedParams;
+    type Problem<'a> = PagedProblem<'a>;
+
+    fn expect(problem: &PagedProblem, scope: &Scope) -> Result<Vec<Expected>> {
+        problem.indexer.expect(problem.settings.clean_logits, scope)
+    }
+
+    fn outputs(problem: &PagedProblem) -> Vec<Output> {
+        vec![problem.indexer.output(problem.settings.clean_logits)]
+    }
+
+    fn work(problem: &PagedProblem) -> Work {
+        problem.indexer.work()
+    }
+
+    fn bind<'a>(settings: PagedParams, binder: &mut Binder<'a, '_>) -> Result<PagedProblem<'a>> {
+        let page = Page::new(CacheFormat::IndexFp8, "page_size", settings.page_size)?;
+        binder.define("D", page.format.layout().width, "the format index_fp8");
+        let queries = Queries::bind(settings.scale, binder)?;
+        let (cache, table) = (page.bind(binder, "cache")?, PageTable::bind(binder)?);
+        let lengths = binder.required("lengths", INT, &["R"])?;
+        let window = Window::new(None, Some(lengths), binder.size("M") * page.size)?;
+        let indexer = Indexer { queries, keys: KeySource::Paged { cache, page, table }, window };
+        Ok(PagedProblem { settings, indexer })
+    }
+
+    fn params(problem: &PagedProblem) -> PagedParams {
+        problem.settings.clone()
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// Multiplies every logit. It is positive.
     pub scale: f64,
     /// Invisible columns hold -inf. Otherwise they may hold anything.
@@ -82,7 +113,7 @@ pub struct Settings {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct PagedSettings {
+pub struct PagedParams {
     /// Multiplies every logit. It is positive.
     pub scale: f64,
     /// Keys in a page.
@@ -91,16 +122,26 @@ pub struct PagedSettings {
     pub clean_logits: bool,
 }
 
-impl Default for Settings {
+impl Default for Params {
     fn default() -> Self {
         Self { scale: 1.0, clean_logits: true }
     }
 }
 
-impl Default for PagedSettings {
+impl Default for PagedParams {
     fn default() -> Self {
         Self { scale: 1.0, page_size: 64, clean_logits: true }
     }
+}
+
+pub struct Problem<'a> {
+    pub settings: Params,
+    pub indexer: Indexer<'a>,
+}
+
+pub struct PagedProblem<'a> {
+    pub settings: PagedParams,
+    pub indexer: Indexer<'a>,
 }
 
 /// The queries of an indexer.
@@ -112,6 +153,7 @@ pub struct Queries<'a> {
     pub rows: usize,
     pub heads: usize,
     pub width: usize,
+    pub(super) head_terms: HeadTerms,
 }
 
 /// The columns that each row may use.
@@ -150,6 +192,7 @@ impl<'a> Queries<'a> {
             rows: binder.size("R"),
             heads: binder.width("H")?,
             width: binder.width("D")?,
+            head_terms: weighted_relu,
         })
     }
 
@@ -193,27 +236,15 @@ impl<'a> PageTable<'a> {
 }
 
 impl<'a> Indexer<'a> {
-    pub fn contiguous(scale: f64, inputs: &Inputs<'a>) -> Result<Self> {
-        let mut binder = Binder::new(inputs, INPUTS)?;
-        let queries = Queries::bind(scale, &mut binder)?;
+    pub(super) fn contiguous(scale: f64, binder: &mut Binder<'a, '_>) -> Result<Self> {
+        let queries = Queries::bind(scale, binder)?;
         let k = binder.required("k", FLOAT_OR_E4M3, &["N", "D"])?;
         let scales = binder.optional("k_scale", &[DType::F32], &["N"])?;
         Ok(Self {
             queries,
             keys: KeySource::Contiguous { k, scales },
-            window: Window::bind(&mut binder)?,
+            window: Window::bind(binder)?,
         })
-    }
-
-    pub fn paged(settings: &PagedSettings, inputs: &Inputs<'a>) -> Result<Self> {
-        let page = Page::new(CacheFormat::IndexFp8, "page_size", settings.page_size)?;
-        let mut binder = Binder::new(inputs, LOGITS_PAGED.inputs)?;
-        binder.define("D", page.format.layout().width, "the format index_fp8");
-        let queries = Queries::bind(settings.scale, &mut binder)?;
-        let (cache, table) = (page.bind(&binder, "cache")?, PageTable::bind(&mut binder)?);
-        let lengths = binder.required("lengths", INT, &["R"])?;
-        let window = Window::new(None, Some(lengths), binder.size("M") * page.size)?;
-        Ok(Self { queries, keys: KeySource::Paged { cache, page, table }, window })
     }
 
     pub fn key_type(&self) -> DType {
@@ -228,6 +259,20 @@ impl<'a> Indexer<'a> {
         let KeySource::Paged { cache, page, table } = &self.keys else { return Some(column) };
         let id = table.page(row, column / page.size).filter(|id| *id < cache.shape()[0])?;
         Some(id * page.size + column % page.size)
+    }
+
+    pub(super) fn work(&self) -> Work {
+        let Queries { q, rows, heads, width, .. } = self.queries;
+        let pairs: f64 = (0..rows).map(|row| self.window.of(row).len() as f64).sum();
+        let is_fp8 = q.dtype().is_fp8() && self.key_type().is_fp8();
+        let work = Work::products(pairs * (heads * width) as f64, is_fp8);
+        let KeySource::Paged { cache, page, table } = &self.keys else { return work };
+        let pages_of = |row: usize| {
+            let columns = 0..self.window.of(row).end.div_ceil(page.size);
+            columns.filter_map(move |column| table.page(row, column))
+        };
+        let used: HashSet<usize> = (0..rows).flat_map(pages_of).collect();
+        work.using(&["cache"], used.len(), cache.shape()[0])
     }
 
     fn output(&self, clean: bool) -> Output {
@@ -296,3 +341,6 @@ impl<'a> Indexer<'a> {
         Ok((values, scales))
     }
 }
+
+pub type Settings = Params; // TEMPORARY
+pub type PagedSettings = PagedParams; // TEMPORARY

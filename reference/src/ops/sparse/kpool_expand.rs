@@ -1,4 +1,6 @@
 //! `kpool_expand`: from chosen pools to their tokens, and the unfinished pool after them.
+//!
+//! With m tokens in a pool, pool i stands for the tokens i·m to i·m + m - 1.
 
 use std::ops::Range;
 
@@ -8,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::MAX_LIST;
 use super::slots::{self, Mapping};
 use crate::bind::{Binder, INT, MAX_WIDTH};
-use crate::confusion::Confusion;
 use crate::error::require;
-use crate::operation::{parse_params, required, to_params, within};
-use crate::{Element, Expected, Inputs, Operation, Output, Params, Result, Rule, Tensor};
+use crate::params::{required, within};
+use crate::{
+    Approximation, Confusion, Element, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
+};
 
 pub(super) const TAIL_FIXED: Confusion =
     Confusion::new("tail-fixed", "puts the tail after the room for all pools", |call| {
@@ -26,30 +29,72 @@ pub(super) const TAIL_DROPPED: Confusion =
         call.set("tail", "none")
     });
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "kpool_expand",
-    inputs: &["seq_lens", "pool_ids", "page_table", "row_request"],
-    outputs: &["indices", "counts"],
-    signature: |params, inputs| {
-        let Problem { mut settings, layout, mapping, .. } = Problem::bind(params, inputs)?;
-        (settings.width, settings.page_stride) =
-            (Some(layout.width), mapping.map(|mapping| mapping.page_stride));
-        Ok((to_params(&settings), layout.outputs().into()))
-    },
-    expect: |params, inputs, _| Problem::bind(params, inputs)?.expect(),
-    confusions: &[
-        TAIL_FIXED,
-        TAIL_COMPACT,
-        TAIL_DROPPED,
-        slots::STRIDE_IGNORED,
-        slots::BASE_IGNORED,
-    ],
-    ..Operation::with_settings::<Settings>()
-};
+pub struct KpoolExpand;
+
+impl Op for KpoolExpand {
+    const NAME: &str = "kpool_expand";
+    const INPUTS: &[&str] = &["seq_lens", "pool_ids", "page_table", "row_request"];
+    const OUTPUTS: &[&str] = &["indices", "counts"];
+    const CONFUSIONS: &[Confusion] =
+        &[TAIL_FIXED, TAIL_COMPACT, TAIL_DROPPED, slots::STRIDE_IGNORED, slots::BASE_IGNORED];
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
+        let lengths =
+            (0..problem.layout.rows).map(|row| length(problem.seq_lens, row, i32::MAX as usize));
+        let lengths = lengths.collect::<Result<Vec<_>>>()?;
+        let indices =
+            Expected::all_rows(&problem.layout.outputs()[0], Rule::Exact, |row, entries| {
+                for (entry, position) in entries
+                    .iter_mut()
+                    .zip(problem.layout.expand(lengths[row], &problem.pool_ids.row(row)))
+                {
+                    *entry = Element::exact(
+                        problem
+                            .mapping
+                            .map_or(Ok(position), |mapping| mapping.slot(row, position))?,
+                    );
+                }
+                Ok(())
+            })?;
+        Ok(vec![indices, problem.layout.counts(&lengths)?])
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        problem.layout.outputs().into()
+    }
+
+    fn work(_: &Problem) -> Work {
+        Work::MEMORY_ONLY
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        let Params { pool, tail, width, page_size, page_stride, base, num_pages } = settings;
+        let seq_lens = binder.required("seq_lens", INT, &["R"])?;
+        let pool_ids = binder.required("pool_ids", INT, &["R", "K"])?;
+        let layout =
+            Layout::new(binder.size("R"), pool_size(pool)?, binder.size("K"), tail, width)?;
+        let paging = slots::Params { page_size, page_stride, base, num_pages };
+        let is_paged = binder.get("page_table").or(binder.get("row_request")).is_some();
+        let mapping = is_paged.then(|| Mapping::bind(&paging, binder)).transpose()?;
+        Ok(Problem { settings, layout, seq_lens, pool_ids, mapping })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        Params {
+            width: Some(problem.layout.width),
+            page_stride: problem.mapping.map(|mapping| mapping.page_stride),
+            ..problem.settings
+        }
+    }
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// Required. m, the tokens in a pool.
     pub pool: Option<usize>,
     /// Where the tokens of the unfinished pool go.
@@ -87,7 +132,7 @@ pub struct Layout {
 }
 
 pub struct Problem<'a> {
-    pub settings: Settings,
+    pub settings: Params,
     pub layout: Layout,
     pub seq_lens: Tensor<'a>,
     pub pool_ids: Tensor<'a>,
@@ -170,37 +215,4 @@ impl Layout {
     }
 }
 
-impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings @ Settings { pool, tail, width, page_size, page_stride, base, num_pages } =
-            parse_params(params)?;
-        let mut binder = Binder::new(inputs, OPERATION.inputs)?;
-        let seq_lens = binder.required("seq_lens", INT, &["R"])?;
-        let pool_ids = binder.required("pool_ids", INT, &["R", "K"])?;
-        let layout =
-            Layout::new(binder.size("R"), pool_size(pool)?, binder.size("K"), tail, width)?;
-        let paging = slots::Settings { page_size, page_stride, base, num_pages };
-        let is_paged = inputs.get("page_table").or(inputs.get("row_request")).is_some();
-        let mapping = is_paged.then(|| Mapping::bind(&paging, &mut binder)).transpose()?;
-        Ok(Self { settings, layout, seq_lens, pool_ids, mapping })
-    }
-
-    fn expect(&self) -> Result<Vec<Expected>> {
-        let lengths =
-            (0..self.layout.rows).map(|row| length(self.seq_lens, row, i32::MAX as usize));
-        let lengths = lengths.collect::<Result<Vec<_>>>()?;
-        let indices =
-            Expected::all_rows(&self.layout.outputs()[0], Rule::Exact, |row, entries| {
-                for (entry, position) in entries
-                    .iter_mut()
-                    .zip(self.layout.expand(lengths[row], &self.pool_ids.row(row)))
-                {
-                    *entry = Element::exact(
-                        self.mapping.map_or(Ok(position), |mapping| mapping.slot(row, position))?,
-                    );
-                }
-                Ok(())
-            })?;
-        Ok(vec![indices, self.layout.counts(&lengths)?])
-    }
-}
+pub type Settings = Params; // TEMPORARY

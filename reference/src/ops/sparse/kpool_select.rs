@@ -1,4 +1,6 @@
 //! `kpool_select`: pools the keys, keeps the best pools, and expands them to tokens.
+//!
+//! It is `softmax_pool`, `indexer_topk` and `kpool_expand` in one call.
 
 use ndarray::{Array2, s};
 use rayon::prelude::*;
@@ -14,98 +16,41 @@ use super::pooling::Pooler;
 use super::topk::rank;
 use super::{MAX_LIST, pool};
 use crate::bind::{Binder, INT};
-use crate::confusion::Confusion;
 use crate::error::require;
 use crate::expected::first_error;
-use crate::operation::{parse_params, required, to_params, within};
+use crate::params::{required, within};
 use crate::ranking::Ranking;
-use crate::{Element, Expected, Fault, Inputs, Operation, Params, Result, Rule, Scope, Tensor};
-
-pub(crate) const OPERATION: Operation = Operation {
-    name: "kpool_select",
-    inputs: &["seq_lens", "q", "weights", "k", "gates", "bias"],
-    outputs: &["indices", "counts"],
-    signature: |params, inputs| {
-        let Problem { settings, layout, .. } = Problem::bind(params, inputs)?;
-        Ok((
-            to_params(&Settings { width: Some(layout.width), ..settings }),
-            layout.outputs().into(),
-        ))
-    },
-    expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(scope),
-    confusions: &[
-        TAIL_FIXED,
-        TAIL_COMPACT,
-        TAIL_DROPPED,
-        Confusion::new("bias-ignored", "ignores the bias", |call| call.ignore("bias")),
-    ],
-    ..Operation::with_settings::<Settings>()
+use crate::{
+    Approximation, Confusion, Element, Expected, Fault, Op, Output, Result, Rule, Scope, Tensor,
+    Work,
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    /// Required. m, the tokens in a pool.
-    pub pool: Option<usize>,
-    /// Required. The budget in tokens, a multiple of m. K is `topk` / m.
-    pub topk: Option<usize>,
-    /// Where the tokens of the unfinished pool go.
-    pub tail: Tail,
-    /// Columns of `indices`. Null is the least: K·m + m - 1, or K·m without a tail.
-    pub width: Option<usize>,
-    /// Multiplies every logit. It is positive.
-    pub scale: f64,
-}
+pub struct KpoolSelect;
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self { pool: None, topk: None, tail: Tail::Fixed, width: None, scale: 1.0 }
-    }
-}
+impl Op for KpoolSelect {
+    const NAME: &str = "kpool_select";
+    const INPUTS: &[&str] = &["seq_lens", "q", "weights", "k", "gates", "bias"];
+    const OUTPUTS: &[&str] = &["indices", "counts"];
+    const CONFUSIONS: &[Confusion] = CONFUSIONS;
+    const APPROXIMATIONS: &[Approximation] = &[];
 
-pub struct Problem<'a> {
-    pub settings: Settings,
-    pub layout: Layout,
-    pub seq_lens: Tensor<'a>,
-    pub queries: Queries<'a>,
-    pub pooling: pool::Problem<'a>,
-}
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
 
-impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings: Settings = parse_params(params)?;
-        let (pool, topk) = (
-            pool_size(settings.pool)?,
-            within("topk", required("topk", settings.topk)?, 1..=MAX_LIST)?,
-        );
-        require!(topk.is_multiple_of(pool), "`topk` is {topk}, no multiple of `pool` {pool}");
-        let mut binder = Binder::new(inputs, OPERATION.inputs)?;
-        let queries = Queries::bind(settings.scale, &mut binder)?;
-        binder.define("C", queries.width, "`q`");
-        let pooling = pool::Settings { ratio: Some(pool), ..pool::Settings::default() };
-        Ok(Self {
-            layout: Layout::new(queries.rows, pool, topk / pool, settings.tail, settings.width)?,
-            seq_lens: binder.required("seq_lens", INT, &["R"])?,
-            pooling: pool::Problem::bind_streams(pooling, "k", &mut binder)?,
-            settings,
-            queries,
-        })
-    }
-
-    fn expect(&self, scope: &Scope) -> Result<Vec<Expected>> {
-        let (layout, rows) = (self.layout, scope.tokens(self.layout.rows));
-        let lengths =
-            (0..layout.rows).map(|row| length(self.seq_lens, row, self.pooling.tokens().len()));
+    fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
+        let (layout, rows) = (problem.layout, scope.tokens(problem.layout.rows));
+        let lengths = (0..layout.rows)
+            .map(|row| length(problem.seq_lens, row, problem.pooling.tokens().len()));
         let lengths = lengths.collect::<Result<Vec<_>>>()?;
         let pools = rows.iter().map(|row| lengths[*row] / layout.pool).max().unwrap_or(0);
-        self.queries.require_affordable(rows.len(), pools)?;
+        problem.queries.require_affordable(rows.len(), pools)?;
 
-        let (values, errors) = self.pooled_keys(pools, scope)?;
+        let (values, errors) = problem.pooled_keys(pools, scope)?;
         let rankings = rank(&rows, pools, |row, scores| {
-            let (finished, key_type) = (lengths[row] / layout.pool, self.pooling.out_type());
+            let (finished, key_type) = (lengths[row] / layout.pool, problem.pooling.out_type());
             let part = s![..finished, ..];
             let keys = Keys { values: values.slice(part), errors: Some(errors.slice(part)) };
-            let logits = Scorer::new(&self.queries, row, key_type, scope)?
+            let logits = Scorer::new(&problem.queries, row, key_type, scope)?
                 .logits(&keys, &vec![1.0; finished]);
             scores[..finished].copy_from_slice(&logits);
             Ok(())
@@ -131,6 +76,72 @@ impl<'a> Problem<'a> {
         ])
     }
 
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        problem.layout.outputs().into()
+    }
+
+    fn work(problem: &Problem) -> Work {
+        let Queries { rows, heads, width, .. } = problem.queries;
+        let finished_pools =
+            |row| (problem.seq_lens.get(row) as usize / problem.layout.pool) as f64;
+        let pairs: f64 = (0..rows).map(finished_pools).sum();
+        // The pooled keys are never FP8.
+        Work::products(pairs * (heads * width) as f64, false)
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        let (pool, topk) = (
+            pool_size(settings.pool)?,
+            within("topk", required("topk", settings.topk)?, 1..=MAX_LIST)?,
+        );
+        require!(topk.is_multiple_of(pool), "`topk` is {topk}, no multiple of `pool` {pool}");
+        let queries = Queries::bind(settings.scale, binder)?;
+        binder.define("C", queries.width, "`q`");
+        let pooling = pool::Params { ratio: Some(pool), ..pool::Params::default() };
+        Ok(Problem {
+            layout: Layout::new(queries.rows, pool, topk / pool, settings.tail, settings.width)?,
+            seq_lens: binder.required("seq_lens", INT, &["R"])?,
+            pooling: pool::Problem::bind_streams(pooling, "k", binder)?,
+            settings,
+            queries,
+        })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        Params { width: Some(problem.layout.width), ..problem.settings }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Params {
+    /// Required. m, the tokens in a pool.
+    pub pool: Option<usize>,
+    /// Required. The budget in tokens, a multiple of m. K is `topk` / m.
+    pub topk: Option<usize>,
+    /// Where the tokens of the unfinished pool go.
+    pub tail: Tail,
+    /// Columns of `indices`. Null is the least: K·m + m - 1, or K·m without a tail.
+    pub width: Option<usize>,
+    /// Multiplies every logit. It is positive.
+    pub scale: f64,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self { pool: None, topk: None, tail: Tail::Fixed, width: None, scale: 1.0 }
+    }
+}
+
+pub struct Problem<'a> {
+    pub settings: Params,
+    pub layout: Layout,
+    pub seq_lens: Tensor<'a>,
+    pub queries: Queries<'a>,
+    pub pooling: pool::Problem<'a>,
+}
+
+impl<'a> Problem<'a> {
     /// The first pools, and the squares of their errors once a kernel has stored them.
     fn pooled_keys(&self, pools: usize, scope: &Scope) -> Result<(Array2<f64>, Array2<f32>)> {
         let pooler = Pooler::new(&self.pooling, scope)?;
@@ -138,12 +149,11 @@ impl<'a> Problem<'a> {
         let stored = scope.precision.intermediates.unwrap_or(self.pooling.out_type());
         let shape = (pools, self.queries.width);
         let error = |(pool, channel): (usize, usize)| {
-            let (value, budget) = keys[pool][channel];
             // Three times the variance is the squared bound of a uniform error.
-            3.0 * budget.finish(value, stored).sigma.powi(2)
+            3.0 * keys[pool][channel].finish(stored).sigma.powi(2)
         };
         Ok((
-            Array2::from_shape_fn(shape, |(pool, channel)| keys[pool][channel].0),
+            Array2::from_shape_fn(shape, |(pool, channel)| keys[pool][channel].value),
             Array2::from_shape_fn(shape, error),
         ))
     }
@@ -174,3 +184,12 @@ fn fault(layout: &Layout, length: usize, ranking: &Ranking, got: &[f64]) -> Opti
     let fault = ranking.fault(&pools, "pool")?;
     Some(Fault { column: column_of((pools[fault.column] * pool).max(-1.0)), ..fault })
 }
+
+const CONFUSIONS: &[Confusion] = &[
+    TAIL_FIXED,
+    TAIL_COMPACT,
+    TAIL_DROPPED,
+    Confusion::new("bias-ignored", "ignores the bias", |call| call.ignore("bias")),
+];
+
+pub type Settings = Params; // TEMPORARY

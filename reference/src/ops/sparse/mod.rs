@@ -2,21 +2,18 @@
 //! that list. Some models first pool neighbouring tokens.
 
 pub mod attention;
-pub mod backend;
 pub mod cache;
-mod config;
-mod csa2;
 pub mod indexer;
+mod indexer_confusions;
 pub mod kpool_expand;
 pub mod kpool_select;
 mod logits;
-pub mod lowering;
-pub mod planning;
 pub mod pool;
 mod pooling;
-pub mod schedule;
 pub mod slots;
 pub mod topk;
+
+pub use crate::planners::sparse::lowering; // TEMPORARY
 
 /// The most entries in one list of keys.
 const MAX_LIST: usize = 1 << 24;

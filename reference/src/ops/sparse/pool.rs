@@ -1,23 +1,33 @@
-//! `softmax_pool`: parameters, tensors and validation.
+//! `softmax_pool`: compresses each group of m tokens into one row.
+//!
+//! ```text
+//! p   = softmax over the group's tokens of (gates + bias), in each channel
+//! y   = Σ_t p[t] · values[t]
+//! out = rotate(rms_norm(y))                 each step only if its inputs are given
+//! ```
+//!
+//! `pooling` has these steps with their budgets.
 
 use std::ops::Range;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::pooling::{HALVES_SWAPPED, Pooler};
-use crate::bind::{Binder, FLOAT_OR_E4M3, MAX_WIDTH, require_finite};
-use crate::confusion::Confusion;
+use super::pooling::Pooler;
+use crate::bind::{Binder, FLOAT_OR_E4M3, MAX_WIDTH};
+use crate::confusion::Misread;
 use crate::error::require;
-use crate::expected::Budget;
-use crate::operation::{parse_params, required, to_params, within};
+use crate::params::{require_finite, required, within};
 use crate::{
-    DType, Element, Expected, Inputs, Operation, Output, Params, Result, Rule, Scope, Tensor,
+    Approximation, Confusion, DType, Element, Expected, Op, Output, Result, Rule, Scope, Tensor,
+    Work,
 };
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "softmax_pool",
-    inputs: &[
+pub struct SoftmaxPool;
+
+impl Op for SoftmaxPool {
+    const NAME: &str = "softmax_pool";
+    const INPUTS: &[&str] = &[
         "values",
         "gates",
         "bias",
@@ -26,37 +36,91 @@ pub(crate) const OPERATION: Operation = Operation {
         "rope_sin",
         "state_values",
         "state_gates",
-    ],
-    outputs: &["out", "state_values", "state_gates"],
-    signature: |params, inputs| {
-        let problem = Problem::bind(params, inputs)?;
-        Ok((to_params(&problem.settings), problem.outputs()))
-    },
-    expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(scope),
-    confusions: &[
-        Confusion::new("bias-ignored", "ignores the bias", |call| call.ignore("bias")),
-        Confusion::new("norm-ignored", "applies no norm", |call| call.ignore("norm_weight")),
-        Confusion::new("rope-ignored", "applies no rotation", |call| {
-            call.ignore("rope_cos").and(call.ignore("rope_sin"))
-        }),
-        Confusion::new(
-            HALVES_SWAPPED,
-            "takes the second half of the channels from the previous group",
-            |call| call.params["overlap"].as_bool()?.then_some(()),
-        ),
-        Confusion::new("terms-not-rounded", "rounds only the pooled sum", |call| {
-            call.set("rounding", "bf16_pooled")
-        }),
-        Confusion::new("terms-rounded", "rounds each weight and product", |call| {
-            call.set("rounding", "bf16_terms")
-        }),
-    ],
-    ..Operation::with_settings::<Settings>()
-};
+    ];
+    const OUTPUTS: &[&str] = &["out", "state_values", "state_gates"];
+    const CONFUSIONS: &[Confusion] = CONFUSIONS;
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
+        let (outputs, rows) = (Self::outputs(problem), scope.tokens(problem.groups().len()));
+        let (pooler, dtype) = (Pooler::new(problem, scope)?, problem.out_type());
+        let rule = Rule::independent(rows.len() * problem.width);
+        let mut out = Expected::by_rows(&outputs[0], rule, &rows, |run, elements| {
+            for (element, y) in elements.iter_mut().zip(pooler.row(rows[run])?) {
+                *element = if outputs[0].exact { y.finish_rounded(dtype) } else { y.finish(dtype) };
+            }
+            Ok(())
+        })?;
+        if outputs[0].exact {
+            out.widened = out.elements.iter().filter(|element| element.bound > 0.0).count();
+        }
+
+        let states = problem.states().zip(&outputs[1..]).map(|((stream, state), output)| {
+            let rows = Vec::from_iter(problem.kept().map(|position| position % state.shape()[0]));
+            Expected::by_rows(output, Rule::Values, &rows, |run, elements| {
+                let (_, new, row) = problem.locate(stream, problem.kept().start + run);
+                elements
+                    .iter_mut()
+                    .zip(new.row(row))
+                    .for_each(|(x, value)| *x = Element::exact(value));
+                Ok(())
+            })
+        });
+        std::iter::once(Ok(out)).chain(states).collect()
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        let out =
+            Output::float("out", problem.out_type(), &[problem.groups().len(), problem.width]);
+        let out = Output {
+            exact: problem.settings.rounding != Rounding::None,
+            ..out.along(&["group", "channel"])
+        };
+        let states = problem.states().map(|(stream, state)| Output {
+            in_place: true,
+            ..Output::exact(stream.state_name, state.dtype(), state.shape())
+                .along(&["row", "channel"])
+        });
+        std::iter::once(out).chain(states).collect()
+    }
+
+    fn work(_: &Problem) -> Work {
+        Work::MEMORY_ONLY
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        let mut problem = Problem::bind_streams(settings, "values", binder)?;
+        let has_gate_state = binder.get("state_gates").is_some();
+        require!(
+            problem.gates.is_some() || !has_gate_state,
+            "`state_gates` is given without `gates`"
+        );
+        binder.define("D", problem.width, "`values`");
+        binder.define("G", problem.groups().len(), "the groups that the tokens finish");
+        problem.norm_weight = binder.optional("norm_weight", FLOAT_OR_E4M3, &["D"])?;
+        if binder.get("rope_cos").or(binder.get("rope_sin")).is_some() {
+            let mut angles = |name| binder.required(name, &[DType::F32], &["G", "n"]);
+            problem.rope = Some([angles("rope_cos")?, angles("rope_sin")?]);
+            let (pairs, width) = (binder.size("n"), problem.width);
+            require!(
+                2 * pairs <= width,
+                "`rope_cos` has {pairs} pairs, but there are {width} channels"
+            );
+        }
+        Ok(problem)
+    }
+
+    fn params(problem: &Problem) -> Params {
+        problem.settings.clone()
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// Required. m, the tokens in a group.
     pub ratio: Option<usize>,
     /// A group also pools the one before it, and the inputs have C = 2D channels.
@@ -77,13 +141,13 @@ pub enum Rounding {
     Bf16Terms,
 }
 
-impl Default for Settings {
+impl Default for Params {
     fn default() -> Self {
         Self { ratio: None, overlap: false, norm_eps: 1e-6, rounding: Rounding::None, start_pos: 0 }
     }
 }
 
-impl Settings {
+impl Params {
     pub fn ratio(&self) -> Result<usize> {
         within("ratio", required("ratio", self.ratio)?, 1..=MAX_WIDTH)
     }
@@ -104,7 +168,7 @@ pub struct Stream<'a> {
 }
 
 pub struct Problem<'a> {
-    pub settings: Settings,
+    pub settings: Params,
     pub ratio: usize,
     pub values: Stream<'a>,
     pub gates: Option<Stream<'a>>,
@@ -112,37 +176,17 @@ pub struct Problem<'a> {
     pub norm_weight: Option<Tensor<'a>>,
     /// Cosines and sines.
     pub rope: Option<[Tensor<'a>; 2]>,
-    /// D
+    /// The channels of a pooled row, D.
     pub width: usize,
+    /// The first of the D channels that a result takes from its own group, and from the one before.
+    pub(super) first_own_channel: usize,
+    pub(super) first_earlier_channel: usize,
 }
 
 impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let mut binder = Binder::new(inputs, OPERATION.inputs)?;
-        let mut problem = Self::bind_streams(parse_params(params)?, "values", &mut binder)?;
-        let has_gate_state = inputs.get("state_gates").is_some();
-        require!(
-            problem.gates.is_some() || !has_gate_state,
-            "`state_gates` is given without `gates`"
-        );
-        binder.define("D", problem.width, "`values`");
-        binder.define("G", problem.groups().len(), "the groups that the tokens finish");
-        problem.norm_weight = binder.optional("norm_weight", FLOAT_OR_E4M3, &["D"])?;
-        if inputs.get("rope_cos").or(inputs.get("rope_sin")).is_some() {
-            let mut angles = |name| binder.required(name, &[DType::F32], &["G", "n"]);
-            problem.rope = Some([angles("rope_cos")?, angles("rope_sin")?]);
-            let (pairs, width) = (binder.size("n"), problem.width);
-            require!(
-                2 * pairs <= width,
-                "`rope_cos` has {pairs} pairs, but there are {width} channels"
-            );
-        }
-        Ok(problem)
-    }
-
     /// Binds the values under this name, `gates` and `bias`.
     pub(super) fn bind_streams(
-        settings: Settings,
+        settings: Params,
         name: &'static str,
         binder: &mut Binder<'a, '_>,
     ) -> Result<Self> {
@@ -177,8 +221,11 @@ impl<'a> Problem<'a> {
         let channels = binder.width("C")?;
         let halves = channels.is_multiple_of(settings.span());
         require!(halves, "`{name}` has {channels} channels; `overlap` needs an even number");
+        let width = channels / settings.span();
         Ok(Self {
-            width: channels / settings.span(),
+            width,
+            first_own_channel: channels - width,
+            first_earlier_channel: 0,
             settings,
             ratio,
             values: Stream { name, state_name: "state_values", new, state },
@@ -227,47 +274,31 @@ impl<'a> Problem<'a> {
             stored
         }
     }
-
-    fn outputs(&self) -> Vec<Output> {
-        let out = Output::float("out", self.out_type(), &[self.groups().len(), self.width]);
-        let out = Output {
-            exact: self.settings.rounding != Rounding::None,
-            ..out.along(&["group", "channel"])
-        };
-        let states = self.states().map(|(stream, state)| Output {
-            in_place: true,
-            ..Output::exact(stream.state_name, state.dtype(), state.shape())
-                .along(&["row", "channel"])
-        });
-        std::iter::once(out).chain(states).collect()
-    }
-
-    fn expect(&self, scope: &Scope) -> Result<Vec<Expected>> {
-        let (outputs, rows) = (self.outputs(), scope.tokens(self.groups().len()));
-        let (pooler, dtype) = (Pooler::new(self, scope)?, self.out_type());
-        let rule = Rule::independent(rows.len() * self.width);
-        let mut out = Expected::by_rows(&outputs[0], rule, &rows, |run, elements| {
-            for (element, (value, budget)) in elements.iter_mut().zip(pooler.row(rows[run])?) {
-                let finish = if outputs[0].exact { Budget::finish_rounded } else { Budget::finish };
-                *element = finish(budget, value, dtype);
-            }
-            Ok(())
-        })?;
-        if outputs[0].exact {
-            out.widened = out.elements.iter().filter(|element| element.bound > 0.0).count();
-        }
-
-        let states = self.states().zip(&outputs[1..]).map(|((stream, state), output)| {
-            let rows = Vec::from_iter(self.kept().map(|position| position % state.shape()[0]));
-            Expected::by_rows(output, Rule::Values, &rows, |run, elements| {
-                let (_, new, row) = self.locate(stream, self.kept().start + run);
-                elements
-                    .iter_mut()
-                    .zip(new.row(row))
-                    .for_each(|(x, value)| *x = Element::exact(value));
-                Ok(())
-            })
-        });
-        std::iter::once(Ok(out)).chain(states).collect()
-    }
 }
+
+const CONFUSIONS: &[Confusion] = &[
+    Confusion::new("bias-ignored", "ignores the bias", |call| call.ignore("bias")),
+    Confusion::new("norm-ignored", "applies no norm", |call| call.ignore("norm_weight")),
+    Confusion::new("rope-ignored", "applies no rotation", |call| {
+        call.ignore("rope_cos").and(call.ignore("rope_sin"))
+    }),
+    Confusion::computed(
+        "overlap-halves-swapped",
+        "takes the second half of the channels from the previous group",
+        overlap_halves_swapped,
+    ),
+    Confusion::new("terms-not-rounded", "rounds only the pooled sum", |call| {
+        call.set("rounding", "bf16_pooled")
+    }),
+    Confusion::new("terms-rounded", "rounds each weight and product", |call| {
+        call.set("rounding", "bf16_terms")
+    }),
+];
+
+fn overlap_halves_swapped(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
+    let mut problem = call.problem::<SoftmaxPool>().filter(|problem| problem.settings.overlap)?;
+    std::mem::swap(&mut problem.first_own_channel, &mut problem.first_earlier_channel);
+    SoftmaxPool::expect(&problem, scope).ok()
+}
+
+pub type Settings = Params; // TEMPORARY

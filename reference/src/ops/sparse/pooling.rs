@@ -1,23 +1,21 @@
 //! The values and budgets of `softmax_pool`.
 
 use super::pool::{Problem, Rounding, Stream};
-use crate::bind::{finite_values, read_finite};
-use crate::expected::{Budget, Inexact};
+use crate::approx::{Approx, Budget, sum_error};
+use crate::bind::{finite_row, finite_values, read_finite};
 use crate::ops::norm::rms_norm;
 use crate::precision::U32;
 use crate::{DType, Error, Result, Scope};
-
-pub(super) const HALVES_SWAPPED: &str = "overlap-halves-swapped";
 
 pub(super) struct Pooler<'a> {
     problem: &'a Problem<'a>,
     bias: Option<Vec<f64>>,
     norm_weight: Option<Vec<f64>>,
     exp_error: f64,
-    /// The roundoffs of a logit, and of a step whose rounding is left to the kernel.
-    logit: f64,
+    /// The unit roundoff of the type that a kernel keeps its logits in.
+    logit_roundoff: f64,
+    /// The type of each step whose rounding is left to the kernel.
     step: DType,
-    swapped: bool,
 }
 
 /// One member token's value and logit in every channel.
@@ -37,53 +35,103 @@ impl<'a> Pooler<'a> {
                 .map(|weight| finite_values("norm_weight", weight))
                 .transpose()?,
             exp_error: declared.exp_error(),
-            logit: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
+            logit_roundoff: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
             step: declared.intermediates.unwrap_or(problem.out_type()),
-            swapped: scope.confusion == Some(HALVES_SWAPPED),
         })
     }
 
     /// A row of the output, before its last rounding.
-    pub fn row(&self, row: usize) -> Result<Vec<Inexact>> {
+    pub fn row(&self, row: usize) -> Result<Vec<Approx>> {
         let problem = self.problem;
-        let (members, mut weights) = (self.members(problem.groups().start + row)?, Vec::new());
-        let mut y: Vec<Inexact> =
-            (0..problem.width).map(|at| self.channel(&members, at, &mut weights)).collect();
+        let members = self.members(problem.groups().start + row)?;
+        let mut weights = Vec::new();
+        let mut y =
+            Vec::from_iter((0..problem.width).map(|at| self.pool(&members, at, &mut weights)));
         if let Some(weight) = &self.norm_weight {
             y = rms_norm(y, weight, problem.settings.norm_eps, self.step).ok_or_else(|| {
                 Error::new(format!("group {row} is all zero and `norm_eps` is 0"))
             })?;
         }
         if let Some([cos, sin]) = problem.rope {
-            let pairs = cos.view.width();
-            let (mut cosines, mut sines) = (vec![0.0; pairs], vec![0.0; pairs]);
-            read_finite("rope_cos", cos, row * pairs, &mut cosines)?;
-            read_finite("rope_sin", sin, row * pairs, &mut sines)?;
-            let rotary = y[problem.width - 2 * pairs..].chunks_mut(2);
-            for (pair, (cos, sin)) in rotary.zip(cosines.into_iter().zip(sines)) {
-                let (u, v) = (pair[0], pair[1]);
-                (pair[0], pair[1]) =
-                    (self.combine([(u, cos), (v, -sin)]), self.combine([(v, cos), (u, sin)]));
-            }
+            self.rotate(
+                &mut y,
+                &finite_row("rope_cos", cos, row)?,
+                &finite_row("rope_sin", sin, row)?,
+            );
         }
         Ok(y)
     }
 
-    /// A sum of two products. A kernel may round each operand, each factor and each product.
-    fn combine(&self, terms: [(Inexact, f64); 2]) -> Inexact {
-        terms.into_iter().fold((0.0, Budget::default()), |(sum, error), ((x, budget), factor)| {
-            let rounding = Budget::kept_in(self.step, x * factor);
-            (sum + x * factor, error + budget.times(factor) + rounding + rounding + rounding)
-        })
+    /// One channel's mean over the members. `weights` is only memory to work in.
+    fn pool(&self, members: &[Member], at: usize, weights: &mut Vec<Approx>) -> Approx {
+        self.softmax(members.iter().map(|member| member.logits[at]), weights);
+        let terms =
+            weights.iter().zip(members).map(|(weight, member)| (*weight, member.values[at]));
+
+        // A single member has the weight 1, so nothing is added or rounded.
+        let is_single = members.len() == 1;
+        let adding = sum_error::worst_case(4 + members.len());
+        let size: f64 = terms.clone().map(|(weight, x)| weight.value * x.abs()).sum();
+        let summing = Budget::systematic(if is_single { 0.0 } else { adding * size });
+
+        match self.problem.settings.rounding {
+            Rounding::None if is_single => Approx::weighted_mean(terms),
+            Rounding::None => {
+                // A kernel may round each weight and each product.
+                let roundings = terms
+                    .clone()
+                    .map(|(weight, x)| Budget::kept_in(self.step, weight.value * x).times(2.0));
+                roundings.fold(Approx::weighted_mean(terms).with_error(summing), Approx::with_error)
+            }
+            Rounding::Bf16Pooled => {
+                Approx::weighted_mean(terms).with_error(summing).rounded_to(DType::BF16)
+            }
+            Rounding::Bf16Terms => {
+                let denominator_error =
+                    weights.iter().map(|weight| weight.bound).sum::<f64>() + adding;
+                let terms = terms.map(|(weight, x)| rounded_term(weight, denominator_error, x));
+                Approx::sum(terms).with_error(summing).rounded_to(DType::BF16)
+            }
+        }
     }
 
+    /// Each weight carries the error of its own exponential, but not that of the denominator.
+    fn softmax(&self, logits: impl Iterator<Item = f64> + Clone, weights: &mut Vec<Approx>) {
+        let top = logits.clone().fold(f64::NEG_INFINITY, f64::max);
+        let exponential = |logit: f64| {
+            let error = self.logit_roundoff * logit.abs() + 4.0 * U32 * (top - logit);
+            Approx::new(logit - top, Budget::systematic(error)).exp(self.exp_error)
+        };
+        weights.clear();
+        weights.extend(logits.map(exponential));
+        let total: f64 = weights.iter().map(|weight| weight.value).sum();
+        for weight in weights {
+            *weight = weight.through(weight.value / total, total.recip());
+        }
+    }
+
+    /// Rotates the last channels in neighbouring pairs.
+    fn rotate(&self, y: &mut [Approx], cosines: &[f64], sines: &[f64]) {
+        // A kernel may round the operand, the factor and the product.
+        let times = |x: Approx, factor: f64| {
+            (x * factor).kept_in(self.step).kept_in(self.step).kept_in(self.step)
+        };
+        let first = y.len() - 2 * cosines.len();
+        for (pair, (&cos, &sin)) in y[first..].chunks_mut(2).zip(cosines.iter().zip(sines)) {
+            let (u, v) = (pair[0], pair[1]);
+            pair[0] = times(u, cos) - times(v, sin);
+            pair[1] = times(v, cos) + times(u, sin);
+        }
+    }
+
+    /// The tokens that a group's result draws on.
     fn members(&self, group: usize) -> Result<Vec<Member>> {
-        let Problem { ratio, width, .. } = *self.problem;
+        let Problem { ratio, width, first_own_channel, first_earlier_channel, .. } = *self.problem;
         let span = self.problem.settings.span();
         let positions = (group + 1).saturating_sub(span) * ratio..(group + 1) * ratio;
         let member = |position: usize| {
             let is_own = position / ratio == group;
-            let first = if span == 2 && is_own != self.swapped { width } else { 0 };
+            let first = if is_own { first_own_channel } else { first_earlier_channel };
             let read = |stream: Stream<'a>| {
                 let ((name, tensor, row), mut x) =
                     (self.problem.locate(stream, position), vec![0.0; width]);
@@ -98,53 +146,13 @@ impl<'a> Pooler<'a> {
         };
         positions.map(member).collect()
     }
+}
 
-    fn channel(&self, members: &[Member], at: usize, weights: &mut Vec<f64>) -> Inexact {
-        let top = members.iter().fold(f64::NEG_INFINITY, |top, member| top.max(member.logits[at]));
-        weights.clear();
-        weights.extend(members.iter().map(|member| libm::exp(member.logits[at] - top)));
-        let total: f64 = weights.iter().sum();
-        // Each member's weight, its value, and the relative error of its exponential.
-        let terms = || {
-            members.iter().zip(&*weights).map(|(member, weight)| {
-                let logit = member.logits[at];
-                let error = self.exp_error + self.logit * logit.abs() + 4.0 * U32 * (top - logit);
-                (weight / total, member.values[at], error)
-            })
-        };
-        let count = members.len() as f64;
-        let lin: f64 = terms().map(|(p, x, _)| p * x.abs()).sum();
-        let summing = if count > 1.0 {
-            Budget::systematic(U32 * (4.0 + count) * lin)
-        } else {
-            Budget::default()
-        };
-
-        let rounding = self.problem.settings.rounding;
-        let (value, budget) = if rounding == Rounding::Bf16Terms {
-            let shared = terms().map(|(p, _, error)| p * error).sum::<f64>() + U32 * (4.0 + count);
-            terms().fold((0.0, summing), |(sum, budget), (p, x, error)| {
-                let flush = DType::F32.least_normal();
-                let (p, open) = Budget::systematic(p * (error + shared) + flush)
-                    .through_rounding(p, DType::BF16);
-                let product =
-                    open.times(x) + Budget::systematic((p * x - DType::F32.round(p * x)).abs());
-                let (term, open) = product.through_rounding(p * x, DType::BF16);
-                (sum + term, budget + open)
-            })
-        } else {
-            let value: f64 = terms().map(|(p, x, _)| p * x).sum();
-            let moved = terms().map(|(p, x, error)| p * error * (x - value).abs()).sum();
-            // Where no rounding is defined, a kernel may round each weight and product.
-            let roundings = if rounding == Rounding::None && count > 1.0 { 2.0 } else { 0.0 };
-            let rounded =
-                terms().map(|(p, x, _)| Budget::kept_in(self.step, p * x).times(roundings));
-            (value, rounded.fold(summing + Budget::systematic(moved), |sum, budget| sum + budget))
-        };
-        if rounding == Rounding::None {
-            (value, budget)
-        } else {
-            budget.through_rounding(value, DType::BF16)
-        }
-    }
+/// `bf16(bf16(weight) · x)`. The denominator's error is relative, and the product is formed in f32.
+fn rounded_term(weight: Approx, denominator_error: f64, x: f64) -> Approx {
+    let flush = DType::F32.least_normal();
+    let weight = weight.with_error(Budget::systematic(weight.value * denominator_error + flush));
+    let product = weight.rounded_to(DType::BF16) * x;
+    let in_f32 = Budget::systematic((product.value - DType::F32.round(product.value)).abs());
+    product.with_error(in_f32).rounded_to(DType::BF16)
 }

@@ -1,14 +1,21 @@
 //! `index_to_slot`: from positions in a request to rows of a paged cache.
+//!
+//! ```text
+//! slot = base + page_table[request, position / page_size] · page_stride + position % page_size
+//! ```
+//!
+//! A negative position, or one without a page, gives -1.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::indexer::PageTable;
 use crate::bind::{Binder, INT};
-use crate::confusion::Confusion;
 use crate::error::require;
-use crate::operation::{parse_params, required, to_params, within};
-use crate::{Element, Expected, Inputs, Operation, Output, Params, Result, Rule, Tensor};
+use crate::params::{required, within};
+use crate::{
+    Approximation, Confusion, Element, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
+};
 
 const LARGEST: usize = i32::MAX as usize;
 
@@ -19,28 +26,49 @@ pub(super) const STRIDE_IGNORED: Confusion =
 pub(super) const BASE_IGNORED: Confusion =
     Confusion::new("base-ignored", "ignores `base`", |call| call.set("base", 0));
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "index_to_slot",
-    inputs: &["indices", "page_table", "row_request"],
-    outputs: &["slots"],
-    signature: |params, inputs| {
-        let problem = Problem::bind(params, inputs)?;
-        Ok((to_params(&problem.mapping.settings()), vec![problem.output()]))
-    },
-    expect: |params, inputs, _| Ok(vec![Problem::bind(params, inputs)?.expect()?]),
-    confusions: &[
-        STRIDE_IGNORED,
-        BASE_IGNORED,
-        Confusion::new("num-pages-ignored", "maps pages that lie past the cache", |call| {
-            call.set("num_pages", serde_json::Value::Null)
-        }),
-    ],
-    ..Operation::with_settings::<Settings>()
-};
+pub struct IndexToSlot;
+
+impl Op for IndexToSlot {
+    const NAME: &str = "index_to_slot";
+    const INPUTS: &[&str] = &["indices", "page_table", "row_request"];
+    const OUTPUTS: &[&str] = &["slots"];
+    const CONFUSIONS: &[Confusion] = CONFUSIONS;
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
+        let slots = Expected::all_rows(&problem.output(), Rule::Exact, |row, slots| {
+            for (slot, position) in slots.iter_mut().zip(problem.indices.row(row)) {
+                *slot = Element::exact(problem.mapping.slot(row, position)?);
+            }
+            Ok(())
+        })?;
+        Ok(vec![slots])
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        vec![problem.output()]
+    }
+
+    fn work(_: &Problem) -> Work {
+        Work::MEMORY_ONLY
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        let indices = binder.required("indices", INT, &["R", "W"])?;
+        Ok(Problem { indices, mapping: Mapping::bind(&settings, binder)? })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        problem.mapping.settings()
+    }
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// Required. Positions in a page.
     pub page_size: Option<usize>,
     /// Slots from one page to the next. Null is `page_size`.
@@ -66,7 +94,7 @@ pub struct Problem<'a> {
 }
 
 impl<'a> Mapping<'a> {
-    pub(super) fn bind(settings: &Settings, binder: &mut Binder<'a, '_>) -> Result<Self> {
+    pub(super) fn bind(settings: &Params, binder: &mut Binder<'a, '_>) -> Result<Self> {
         let page_size =
             within("page_size", required("page_size", settings.page_size)?, 1..=LARGEST)?;
         Ok(Self {
@@ -82,9 +110,9 @@ impl<'a> Mapping<'a> {
         })
     }
 
-    fn settings(&self) -> Settings {
+    fn settings(&self) -> Params {
         let Self { page_size, page_stride, base, num_pages, .. } = *self;
-        Settings { page_size: Some(page_size), page_stride: Some(page_stride), base, num_pages }
+        Params { page_size: Some(page_size), page_stride: Some(page_stride), base, num_pages }
     }
 
     pub(super) fn slot(&self, row: usize, position: f64) -> Result<f64> {
@@ -104,22 +132,17 @@ impl<'a> Mapping<'a> {
 }
 
 impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let mut binder = Binder::new(inputs, OPERATION.inputs)?;
-        let indices = binder.required("indices", INT, &["R", "W"])?;
-        Ok(Self { indices, mapping: Mapping::bind(&parse_params(params)?, &mut binder)? })
-    }
-
     fn output(&self) -> Output {
         Output::indices("slots", self.indices.shape())
     }
-
-    fn expect(&self) -> Result<Expected> {
-        Expected::all_rows(&self.output(), Rule::Exact, |row, slots| {
-            for (slot, position) in slots.iter_mut().zip(self.indices.row(row)) {
-                *slot = Element::exact(self.mapping.slot(row, position)?);
-            }
-            Ok(())
-        })
-    }
 }
+
+const CONFUSIONS: &[Confusion] = &[
+    STRIDE_IGNORED,
+    BASE_IGNORED,
+    Confusion::new("num-pages-ignored", "maps pages that lie past the cache", |call| {
+        call.set("num_pages", serde_json::Value::Null)
+    }),
+];
+
+pub type Settings = Params; // TEMPORARY

@@ -1,4 +1,6 @@
 //! `topk` and `indexer_topk`: the k best columns of each row.
+//!
+//! Any order and any tie-break is right, so a row is judged by the scores of its columns.
 
 use std::sync::Arc;
 
@@ -8,56 +10,102 @@ use serde::{Deserialize, Serialize};
 
 use super::MAX_LIST;
 use super::indexer::{self, Indexer, Window};
+use super::indexer_confusions;
 use crate::bind::{Binder, FLOAT_OR_E4M3};
-use crate::confusion::Confusion;
 use crate::error::require;
 use crate::expected::{first_error, require_room};
-use crate::operation::{parse_params, required, to_params, within};
+use crate::params::{required, within};
 use crate::ranking::Ranking;
 use crate::{
-    DType, Element, Expected, Fault, Inputs, Operation, Output, Params, Result, Rule, Scope, Tensor,
+    Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule, Scope,
+    Tensor, Work,
 };
 
-pub(crate) const TOPK: Operation = Operation {
-    name: "topk",
-    inputs: &["logits", "k_start", "k_end"],
-    outputs: &["indices", "values"],
-    signature: |params, inputs| {
-        let problem = Topk::bind(params, inputs)?;
-        let [indices, values] = problem.choice.outputs();
-        Ok((to_params(&problem.settings), vec![indices, Output { exact: true, ..values }]))
-    },
-    expect: |params, inputs, scope| {
-        let problem = Topk::bind(params, inputs)?;
+pub struct Topk;
+
+impl Op for Topk {
+    const NAME: &str = "topk";
+    const INPUTS: &[&str] = &["logits", "k_start", "k_end"];
+    const OUTPUTS: &[&str] = &["indices", "values"];
+    const CONFUSIONS: &[Confusion] = TOPK_CONFUSIONS;
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = TopkProblem<'a>;
+
+    fn expect(problem: &TopkProblem, scope: &Scope) -> Result<Vec<Expected>> {
         problem.choice.expect(scope, |row, scores| problem.score(row, scores))
-    },
-    confusions: &[
-        Confusion::new("k-start-ignored", "ignores k_start", |call| call.ignore("k_start")),
-        Confusion::new("k-end-ignored", "ignores k_end", |call| call.ignore("k_end")),
-    ],
-    ..Operation::with_settings::<Settings>()
-};
+    }
 
-pub(crate) const INDEXER_TOPK: Operation = Operation {
-    name: "indexer_topk",
-    inputs: indexer::INPUTS,
-    outputs: &["indices", "values"],
-    signature: |params, inputs| {
-        let problem = IndexerTopk::bind(params, inputs)?;
-        Ok((to_params(&problem.settings), problem.choice.outputs().into()))
-    },
-    expect: |params, inputs, scope| {
-        let IndexerTopk { indexer, choice, .. } = IndexerTopk::bind(params, inputs)?;
+    fn outputs(problem: &TopkProblem) -> Vec<Output> {
+        let [indices, values] = problem.choice.outputs();
+        vec![indices, Output { exact: true, ..values }]
+    }
+
+    fn work(_: &TopkProblem) -> Work {
+        Work::MEMORY_ONLY
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<TopkProblem<'a>> {
+        let logits = binder.required("logits", FLOAT_OR_E4M3, &["R", "N"])?;
+        let window = Window::bind(binder)?;
+        let choice =
+            TopkShape::new(binder.size("R"), window.columns, settings.k, settings.live_first)?;
+        Ok(TopkProblem { settings, logits, window, choice })
+    }
+
+    fn params(problem: &TopkProblem) -> Params {
+        problem.settings.clone()
+    }
+}
+
+pub struct IndexerTopk;
+
+impl Op for IndexerTopk {
+    const NAME: &str = "indexer_topk";
+    const INPUTS: &[&str] = indexer::INPUTS;
+    const OUTPUTS: &[&str] = &["indices", "values"];
+    const CONFUSIONS: &[Confusion] = &indexer_confusions::of::<Self>();
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = IndexerParams;
+    type Problem<'a> = IndexerTopkProblem<'a>;
+
+    fn expect(problem: &IndexerTopkProblem, scope: &Scope) -> Result<Vec<Expected>> {
+        let IndexerTopkProblem { indexer, choice, .. } = problem;
         indexer.queries.require_affordable(scope.tokens(choice.rows).len(), choice.columns)?;
         choice.expect(scope, |row, scores| indexer.score(row, scope, scores))
-    },
-    confusions: indexer::CONFUSIONS,
-    ..Operation::with_settings::<IndexerSettings>()
-};
+    }
+
+    fn outputs(problem: &IndexerTopkProblem) -> Vec<Output> {
+        problem.choice.outputs().into()
+    }
+
+    fn work(problem: &IndexerTopkProblem) -> Work {
+        problem.indexer.work()
+    }
+
+    fn bind<'a>(
+        settings: IndexerParams,
+        binder: &mut Binder<'a, '_>,
+    ) -> Result<IndexerTopkProblem<'a>> {
+        let indexer = Indexer::contiguous(settings.scale, binder)?;
+        let (rows, columns) = (indexer.queries.rows, indexer.window.columns);
+        Ok(IndexerTopkProblem {
+            choice: TopkShape::new(rows, columns, settings.k, settings.live_first)?,
+            settings,
+            indexer,
+        })
+    }
+
+    fn params(problem: &IndexerTopkProblem) -> IndexerParams {
+        problem.settings.clone()
+    }
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// Required. How many columns are kept.
     pub k: Option<usize>,
     /// The chosen columns stand before the padding, as a consumer that takes lengths needs.
@@ -66,7 +114,7 @@ pub struct Settings {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct IndexerSettings {
+pub struct IndexerParams {
     /// Required. How many columns are kept.
     pub k: Option<usize>,
     /// Multiplies every logit. It is positive.
@@ -75,7 +123,7 @@ pub struct IndexerSettings {
     pub live_first: bool,
 }
 
-impl Default for IndexerSettings {
+impl Default for IndexerParams {
     fn default() -> Self {
         Self { k: None, scale: 1.0, live_first: false }
     }
@@ -83,37 +131,27 @@ impl Default for IndexerSettings {
 
 /// `k` of `columns`, in each of `rows`.
 #[derive(Clone, Copy)]
-pub struct Choice {
+pub struct TopkShape {
     pub rows: usize,
     pub columns: usize,
     pub k: usize,
     live_first: bool,
 }
 
-pub struct Topk<'a> {
-    pub settings: Settings,
+pub struct TopkProblem<'a> {
+    pub settings: Params,
     pub logits: Tensor<'a>,
     pub window: Window<'a>,
-    pub choice: Choice,
+    pub choice: TopkShape,
 }
 
-pub struct IndexerTopk<'a> {
-    pub settings: IndexerSettings,
+pub struct IndexerTopkProblem<'a> {
+    pub settings: IndexerParams,
     pub indexer: Indexer<'a>,
-    pub choice: Choice,
+    pub choice: TopkShape,
 }
 
-impl<'a> Topk<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings: Settings = parse_params(params)?;
-        let mut binder = Binder::new(inputs, TOPK.inputs)?;
-        let logits = binder.required("logits", FLOAT_OR_E4M3, &["R", "N"])?;
-        let window = Window::bind(&mut binder)?;
-        let choice =
-            Choice::new(binder.size("R"), window.columns, settings.k, settings.live_first)?;
-        Ok(Self { settings, logits, window, choice })
-    }
-
+impl<'a> TopkProblem<'a> {
     fn score(&self, row: usize, scores: &mut [Element]) -> Result<()> {
         let logits = self.logits.row(row);
         for column in self.window.of(row) {
@@ -125,19 +163,6 @@ impl<'a> Topk<'a> {
             scores[column] = Element::exact(logit);
         }
         Ok(())
-    }
-}
-
-impl<'a> IndexerTopk<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings: IndexerSettings = parse_params(params)?;
-        let indexer = Indexer::contiguous(settings.scale, inputs)?;
-        let (rows, columns) = (indexer.queries.rows, indexer.window.columns);
-        Ok(Self {
-            choice: Choice::new(rows, columns, settings.k, settings.live_first)?,
-            settings,
-            indexer,
-        })
     }
 }
 
@@ -158,7 +183,7 @@ pub(super) fn rank(
     Ok(first_error(rankings)?.into())
 }
 
-impl Choice {
+impl TopkShape {
     fn new(rows: usize, columns: usize, k: Option<usize>, live_first: bool) -> Result<Self> {
         Ok(Self { rows, columns, k: within("k", required("k", k)?, 1..=MAX_LIST)?, live_first })
     }
@@ -219,3 +244,11 @@ impl Choice {
 fn value_of(ranking: &Ranking, entry: f64) -> Element {
     ranking.score(entry).copied().unwrap_or(Element::exact(f64::NEG_INFINITY))
 }
+
+const TOPK_CONFUSIONS: &[Confusion] = &[
+    Confusion::new("k-start-ignored", "ignores k_start", |call| call.ignore("k_start")),
+    Confusion::new("k-end-ignored", "ignores k_end", |call| call.ignore("k_end")),
+];
+
+pub type Settings = Params; // TEMPORARY
+pub type IndexerSettings = IndexerParams; // TEMPORARY

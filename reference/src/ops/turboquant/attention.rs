@@ -1,4 +1,6 @@
 //! `turboquant_attention`: one query for each request, against the packed cache.
+//!
+//! It is `attention` on the keys and values of `turboquant_decode`, before their rounding to f16.
 
 use ndarray::{Array2, Axis, concatenate};
 use rayon::prelude::*;
@@ -6,90 +8,84 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::codec::rotate;
-use super::{Cache, KEYS_AS_E4B15, KEYS_AS_E4M3, NORM_UNCORRECTED, STRIDE_FROM_CONTENT};
-use crate::bind::{Binder, FLOAT, INT, MAX_WIDTH, gather, require_finite};
-use crate::confusion::Confusion;
+use super::{Cache, confusions};
+use crate::bind::{Binder, FLOAT, INT, MAX_WIDTH, gather};
 use crate::error::{refuse, require};
 use crate::expected::first_error;
-use crate::operation::{parse_params, require_affordable, required, to_params, within};
 use crate::ops::LseBase;
 use crate::ops::attention::listed::Listed;
 use crate::ops::attention::{Arithmetic, Operand};
+use crate::params::{require_finite, required, within};
+use crate::scope::require_affordable;
 use crate::turboquant::{KeyFormat, Preset, Slot};
-use crate::{DType, Expected, Inputs, Operation, Output, Params, Result, Rule, Scope, Tensor};
+use crate::{
+    Approximation, Confusion, DType, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
+};
 
 /// The most elements of the keys of one request and head.
 const MAX_GATHERED: usize = 1 << 27;
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "turboquant_attention",
-    inputs: &["query", "cache", "block_table", "seq_lens"],
-    outputs: &["output", "lse"],
-    signature: |params, inputs| {
-        let Problem { settings, scale, query, .. } = Problem::bind(params, inputs)?;
-        let outputs = vec![
+pub struct TurboquantAttention;
+
+impl Op for TurboquantAttention {
+    const NAME: &str = "turboquant_attention";
+    const INPUTS: &[&str] = &["query", "cache", "block_table", "seq_lens"];
+    const OUTPUTS: &[&str] = &["output", "lse"];
+    const CONFUSIONS: &[Confusion] = confusions::OF_ATTENTION;
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
+        let (requests, width, heads) =
+            (scope.tokens(problem.requests), problem.slot.width, problem.cache.heads);
+        let keys: f64 = requests.iter().map(|request| problem.seq_lens.get(*request)).sum();
+        require_affordable(keys * (2 * heads * problem.group * width) as f64)?;
+        let attention = Listed::new(problem.arithmetic(), &scope.precision);
+        let mut out = Expected::per_head("output", &requests, heads * problem.group, width)?;
+        let work = out.flat_mut().par_chunks_mut(problem.group * width).enumerate().with_max_len(1);
+        let results = first_error(work.map(|(at, out)| {
+            let (request, head) = (requests[at / heads], at % heads);
+            let first = (request * heads + head) * problem.group;
+            let mut q =
+                gather("query", problem.query, first..first + problem.group)? * problem.scale;
+            let (mut k, v) = problem.gather(request, head)?;
+            if problem.slot.has_codebook() {
+                // Half of each score comes from each basis, so the budget sees the products of both.
+                (q, k) = (beside_its_rotation(q, false) / 2.0, beside_its_rotation(k, true));
+            }
+            attention.attend(&q, (k.view(), v.view()), &vec![f64::NEG_INFINITY; problem.group], out)
+        }))?;
+        out.rule = Rule::Budget { independent: results.iter().map(|result| result.1).sum() };
+        let mut lse = Expected::per_head("lse", &requests, heads * problem.group, 1)?;
+        lse.flat_mut()
+            .iter_mut()
+            .zip(results.iter().flat_map(|result| &result.0))
+            .for_each(|(x, head)| *x = head.lse);
+        Ok(vec![out, lse])
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        let query = problem.query;
+        vec![
             Output::float("output", query.dtype(), query.shape()),
             Output::lse(&query.shape()[..2]),
-        ];
-        Ok((to_params(&Settings { scale: Some(scale), ..settings }), outputs))
-    },
-    expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(scope),
-    confusions: &[
-        STRIDE_FROM_CONTENT,
-        KEYS_AS_E4M3,
-        KEYS_AS_E4B15,
-        NORM_UNCORRECTED,
-        Confusion::new("scale-ignored", "ignores the scale, and uses 1/sqrt(D)", |call| {
-            call.set("scale", serde_json::Value::Null)
-        }),
-    ],
-    ..Operation::with_settings::<Settings>()
-};
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    /// Required.
-    pub preset: Option<Preset>,
-    /// Required. H.
-    pub num_kv_heads: Option<usize>,
-    /// Tokens in a page.
-    pub block_size: usize,
-    /// Multiplies every dot product. Null is 1/sqrt(D).
-    pub scale: Option<f64>,
-    /// The flavour of FP8 keys.
-    pub key_fp8_format: KeyFormat,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            preset: None,
-            num_kv_heads: None,
-            block_size: 16,
-            scale: None,
-            key_fp8_format: KeyFormat::E4m3,
-        }
+        ]
     }
-}
 
-pub struct Problem<'a> {
-    pub settings: Settings,
-    pub scale: f64,
-    pub slot: Slot,
-    pub query: Tensor<'a>,
-    pub cache: Cache<'a>,
-    pub block_table: Tensor<'a>,
-    seq_lens: Tensor<'a>,
-    pub requests: usize,
-    /// Query heads for each KV head.
-    pub group: usize,
-}
+    fn work(problem: &Problem) -> Work {
+        let keys = problem.seq_lens.to_vec().iter().sum::<f64>() as usize;
+        let slots = keys * problem.cache.heads;
+        let multiply_adds = slots as f64 * (2 * problem.group * problem.slot.width) as f64;
+        Work::products(multiply_adds, false).using(
+            &["cache"],
+            slots * problem.slot.bytes(),
+            problem.cache.pages.view.count(),
+        )
+    }
 
-impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings: Settings = parse_params(params)?;
-        let mut binder = Binder::new(inputs, OPERATION.inputs)?;
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
         let query = binder.required("query", FLOAT, &["n", "Hq", "D"])?;
         let slot = Slot::new(settings.preset, settings.key_fp8_format, binder.width("D")?)?;
         let heads = within(
@@ -104,8 +100,8 @@ impl<'a> Problem<'a> {
             "`query` has {q_heads} heads, no multiple of `num_kv_heads` {heads}"
         );
         require_finite("scale", scale)?;
-        let problem = Self {
-            cache: Cache::bind(&mut binder, &slot, settings.block_size, heads)?,
+        let problem = Problem {
+            cache: Cache::bind(binder, &slot, settings.block_size, heads)?,
             block_table: binder.required("block_table", INT, &["n", "M"])?,
             seq_lens: binder.required("seq_lens", INT, &["n"])?,
             requests: binder.size("n"),
@@ -119,6 +115,52 @@ impl<'a> Problem<'a> {
         Ok(problem)
     }
 
+    fn params(problem: &Problem) -> Params {
+        Params { scale: Some(problem.scale), ..problem.settings }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Params {
+    /// Required.
+    pub preset: Option<Preset>,
+    /// Required. H.
+    pub num_kv_heads: Option<usize>,
+    /// Tokens in a page.
+    pub block_size: usize,
+    /// Multiplies every dot product. Null is 1/sqrt(D).
+    pub scale: Option<f64>,
+    /// The flavour of FP8 keys.
+    pub key_fp8_format: KeyFormat,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self {
+            preset: None,
+            num_kv_heads: None,
+            block_size: 16,
+            scale: None,
+            key_fp8_format: KeyFormat::E4m3,
+        }
+    }
+}
+
+pub struct Problem<'a> {
+    pub settings: Params,
+    pub scale: f64,
+    pub slot: Slot,
+    pub query: Tensor<'a>,
+    pub cache: Cache<'a>,
+    pub block_table: Tensor<'a>,
+    seq_lens: Tensor<'a>,
+    pub requests: usize,
+    /// Query heads for each KV head.
+    pub group: usize,
+}
+
+impl<'a> Problem<'a> {
     fn validate(&self, request: usize) -> Result<()> {
         let (length, size, blocks) =
             (self.seq_lens.get(request), self.cache.block_size, self.cache.pages.shape()[0]);
@@ -145,34 +187,6 @@ impl<'a> Problem<'a> {
             .collect()
     }
 
-    fn expect(&self, scope: &Scope) -> Result<Vec<Expected>> {
-        let (requests, width, heads) =
-            (scope.tokens(self.requests), self.slot.width, self.cache.heads);
-        let keys: f64 = requests.iter().map(|request| self.seq_lens.get(*request)).sum();
-        require_affordable(keys * (2 * heads * self.group * width) as f64)?;
-        let attention = Listed::new(self.arithmetic(), &scope.precision);
-        let mut out = Expected::per_head("output", &requests, heads * self.group, width)?;
-        let work = out.flat_mut().par_chunks_mut(self.group * width).enumerate().with_max_len(1);
-        let results = first_error(work.map(|(at, out)| {
-            let (request, head) = (requests[at / heads], at % heads);
-            let first = (request * heads + head) * self.group;
-            let mut q = gather("query", self.query, first..first + self.group)? * self.scale;
-            let (mut k, v) = self.gather(request, head, scope)?;
-            if self.slot.has_codebook() {
-                // Half of each score comes from each basis, so the budget sees the products of both.
-                (q, k) = (beside_its_rotation(q, false) / 2.0, beside_its_rotation(k, true));
-            }
-            attention.attend(&q, (k.view(), v.view()), &vec![f64::NEG_INFINITY; self.group], out)
-        }))?;
-        out.rule = Rule::Budget { independent: results.iter().map(|result| result.1).sum() };
-        let mut lse = Expected::per_head("lse", &requests, heads * self.group, 1)?;
-        lse.flat_mut()
-            .iter_mut()
-            .zip(results.iter().flat_map(|result| &result.0))
-            .for_each(|(x, head)| *x = head.lse);
-        Ok(vec![out, lse])
-    }
-
     fn arithmetic(&self) -> Arithmetic {
         let (out, rotates) = (self.query.dtype(), self.slot.has_codebook());
         Arithmetic {
@@ -188,18 +202,13 @@ impl<'a> Problem<'a> {
     }
 
     /// The stored keys and the values of one head.
-    fn gather(
-        &self,
-        request: usize,
-        head: usize,
-        scope: &Scope,
-    ) -> Result<(Array2<f64>, Array2<f64>)> {
+    fn gather(&self, request: usize, head: usize) -> Result<(Array2<f64>, Array2<f64>)> {
         let (slots, mut k, mut v) = (self.slots(request), Vec::new(), Vec::new());
         for &slot in &slots {
-            let fields = self.slot.unpack(
-                self.cache.pages.bytes(self.cache.start_in(scope, slot, head), self.slot.bytes()),
-            );
-            k.extend(self.slot.stored_key(&fields, scope.confusion != Some(NORM_UNCORRECTED.name)));
+            let fields = self
+                .slot
+                .unpack(self.cache.pages.bytes(self.cache.start(slot, head), self.slot.bytes()));
+            k.extend(self.slot.stored_key(&fields));
             v.extend(fields.value());
             let newest = k.len() - self.slot.width..;
             let finite = k[newest.clone()].iter().chain(&v[newest]).all(|x| x.is_finite());
@@ -216,7 +225,7 @@ impl<'a> Problem<'a> {
     }
 }
 
-/// Each row in the plain basis, followed by the same row in the rotated one.
+/// Each row in the original basis, followed by the same row in the rotated one.
 fn beside_its_rotation(given: Array2<f64>, is_rotated: bool) -> Array2<f64> {
     let mut other = given.clone();
     other
@@ -228,3 +237,5 @@ fn beside_its_rotation(given: Array2<f64>, is_rotated: bool) -> Array2<f64> {
     let joined = concatenate(Axis(1), &halves).expect("the halves have one shape");
     joined.as_standard_layout().into_owned()
 }
+
+pub type Settings = Params; // TEMPORARY

@@ -1,8 +1,9 @@
 //! The maths of one TurboQuant slot.
 
 use crate::DType;
+use crate::approx::sum_error;
 use crate::format::power_of_two;
-use crate::precision::{U32, running_sum_error};
+use crate::precision::U32;
 use crate::turboquant::{Fields, Slot};
 
 /// Two approximate divisions and a sum may move a value's position on the grid by this share.
@@ -30,7 +31,7 @@ pub(super) fn length(x: &[f64]) -> f64 {
 
 /// The codes and the norm of a codebook key. `lean` is 0, or ±1 for the ends of a kernel's error.
 pub(super) fn quantize_key(centroids: &[f32], key: &[f64], lean: f64) -> (Vec<u8>, f64) {
-    let (norm, summing) = (length(key), running_sum_error(key.len()));
+    let (norm, summing) = (length(key), sum_error::running(key.len()));
     let mut y: Vec<f64> = key.iter().map(|x| x / (norm + 1e-8)).collect();
     let shared = ROTATION_ERROR * length(&y);
     rotate(&mut y);
@@ -81,9 +82,9 @@ impl Slot {
     }
 
     /// An FP8 key, or a codebook key in the rotated basis.
-    pub(super) fn stored_key(&self, fields: &Fields, corrects: bool) -> Vec<f64> {
+    pub(super) fn stored_key(&self, fields: &Fields) -> Vec<f64> {
         match self.has_codebook() {
-            true => rotated_key(&self.centroids, &fields.keys, fields.norm, corrects),
+            true => rotated_key(&self.centroids, &fields.keys, fields.norm, self.norm_correction),
             false => fields.keys.iter().map(|byte| self.key_format.decode(*byte)).collect(),
         }
     }
@@ -96,7 +97,7 @@ impl Slot {
     /// What a key and a value come back as, before any rounding.
     pub fn round_trip(&self, key: &[f64], value: &[f64]) -> [Vec<f64>; 2] {
         let fields = self.quantize(key, value, 0.0);
-        let mut key = self.stored_key(&fields, true);
+        let mut key = self.stored_key(&fields);
         if self.has_codebook() {
             rotate(&mut key);
         }

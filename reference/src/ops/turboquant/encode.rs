@@ -1,5 +1,13 @@
-//! `turboquant_encode`. A code or a scale that lies within a kernel's own error of a boundary may
-//! fall to either side; every other bit is exact.
+//! `turboquant_encode`: packs keys and values into slots.
+//!
+//! ```text
+//! key codes   = fp8(key), or the nearest centroid to each channel of hadamard(key / |key|)
+//! step        = (max value - min value) / (2^bits - 1)
+//! value codes = round((value - min value) / step)
+//! ```
+//!
+//! A code or a scale that lies within a kernel's own error of a boundary may fall to either side.
+//! Every other bit is exact.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -8,33 +16,127 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cache, KEYS_AS_E4B15, KEYS_AS_E4M3, STRIDE_FROM_CONTENT};
+use super::{Cache, confusions};
+use crate::approx::{Approx, Budget};
 use crate::bind::{Binder, FLOAT, INT, read_finite};
 use crate::error::require;
-use crate::expected::{Budget, first_error, require_room};
-use crate::operation::{parse_params, to_params};
+use crate::expected::{first_error, require_room};
 use crate::precision::U32;
 use crate::turboquant::{Fields, KeyFormat, Preset, Slot};
 use crate::{
-    DType, Element, Expected, Fault, Inputs, Operation, Output, Params, Result, Rule, Scope, Tensor,
+    Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule, Scope,
+    Tensor, Work,
 };
 
-pub(crate) const OPERATION: Operation = Operation {
-    name: "turboquant_encode",
-    inputs: &["key", "value", "cache", "slot_mapping"],
-    outputs: &["slots", "centroids", "cache"],
-    signature: |params, inputs| {
-        let problem = Problem::bind(params, inputs)?;
-        Ok((to_params(&problem.settings), problem.outputs()))
-    },
-    expect: |params, inputs, scope| Problem::bind(params, inputs)?.expect(scope),
-    confusions: &[STRIDE_FROM_CONTENT, KEYS_AS_E4M3, KEYS_AS_E4B15],
-    ..Operation::with_settings::<Settings>()
-};
+pub struct TurboquantEncode;
+
+impl Op for TurboquantEncode {
+    const NAME: &str = "turboquant_encode";
+    const INPUTS: &[&str] = &["key", "value", "cache", "slot_mapping"];
+    const OUTPUTS: &[&str] = &["slots", "centroids", "cache"];
+    const CONFUSIONS: &[Confusion] = confusions::OF_ENCODE;
+    const APPROXIMATIONS: &[Approximation] = &[];
+
+    type Params = Params;
+    type Problem<'a> = Problem<'a>;
+
+    fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
+        let (slot, rows) = (&problem.slot, problem.tokens * problem.heads);
+        require_room("slots", rows, slot.bytes())?;
+        let allowed: Arc<[Allowed]> = first_error((0..rows).into_par_iter().map(|row| {
+            let (mut key, mut value) = (vec![0.0; slot.width], vec![0.0; slot.width]);
+            read_finite("key", problem.key, row * slot.width, &mut key)?;
+            read_finite("value", problem.value, row * slot.width, &mut value)?;
+            Ok([0.0, -1.0, 1.0].map(|lean| slot.quantize(&key, &value, lean)))
+        }))?
+        .into();
+
+        let everything = Vec::from_iter((0..rows).map(|row| (row, row * slot.bytes())));
+        let mut expected = vec![problem.written("slots", slot.bytes(), everything, &allowed)?];
+        if slot.has_codebook() {
+            let mut centroids =
+                Expected::new("centroids", Rule::independent(1), (1, slot.centroids.len()), |_| 0)?;
+            let near =
+                |x: f64| Approx::new(x, Budget::systematic(2.0 * U32 * x.abs())).finish(DType::F32);
+            centroids
+                .flat_mut()
+                .iter_mut()
+                .zip(&slot.centroids)
+                .for_each(|(element, x)| *element = near((*x).into()));
+            expected.push(centroids);
+        }
+        if let Some(cache) = problem.cache {
+            let of_token = |&(token, slot): &(usize, usize)| {
+                (0..problem.heads)
+                    .map(move |head| (token * problem.heads + head, cache.start(slot, head)))
+            };
+            expected.push(problem.written(
+                "cache",
+                slot.offsets().end,
+                problem.writes.iter().flat_map(of_token).collect(),
+                &allowed,
+            )?);
+        }
+        Ok(expected)
+    }
+
+    fn outputs(problem: &Problem) -> Vec<Output> {
+        let slots = Output::exact(
+            "slots",
+            DType::U8,
+            &[problem.tokens, problem.heads, problem.slot.bytes()],
+        );
+        let centroids =
+            Output::exact("centroids", DType::F32, &[problem.slot.centroids.len()]).optional();
+        let cache = problem.cache.map(|cache| Output {
+            in_place: true,
+            ..Output::exact("cache", DType::U8, cache.pages.shape())
+        });
+        let slots = Output { optional: cache.is_some(), ..slots };
+        [Some(slots), problem.slot.has_codebook().then_some(centroids), cache]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    fn work(problem: &Problem) -> Work {
+        let Some(cache) = problem.cache else { return Work::MEMORY_ONLY };
+        let written = problem.writes.len() * problem.heads * problem.slot.bytes();
+        Work::MEMORY_ONLY.using(&["cache"], written, cache.pages.view.count())
+    }
+
+    fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        let key = binder.required("key", FLOAT, &["T", "H", "D"])?;
+        let value = binder.required("value", FLOAT, &["T", "H", "D"])?;
+        let slot = Slot::new(settings.preset, settings.key_fp8_format, binder.width("D")?)?;
+        let (tokens, heads, mut writes) = (binder.size("T"), binder.width("H")?, Vec::new());
+        let has_cache = binder.get("cache").or(binder.get("slot_mapping")).is_some();
+        let cache = has_cache
+            .then(|| Cache::bind(binder, &slot, settings.block_size, heads))
+            .transpose()?;
+        if let Some(slots) = cache.map(|cache| cache.slots()) {
+            let (mapping, mut seen) =
+                (binder.required("slot_mapping", INT, &["T"])?.to_vec(), HashSet::new());
+            for (token, slot) in mapping.into_iter().enumerate().filter(|(_, slot)| *slot >= 0.0) {
+                require!(
+                    slot < slots as f64,
+                    "`slot_mapping`[{token}] is {slot}, but the cache has {slots} slots"
+                );
+                require!(seen.insert(slot as usize), "`slot_mapping`[{token}] repeats slot {slot}");
+                writes.push((token, slot as usize));
+            }
+        }
+        Ok(Problem { settings, slot, key, value, cache, writes, tokens, heads })
+    }
+
+    fn params(problem: &Problem) -> Params {
+        problem.settings.clone()
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct Params {
     /// Required.
     pub preset: Option<Preset>,
     /// The flavour of FP8 keys. Ampere has `e4b15`, which clips at 1.75.
@@ -43,14 +145,14 @@ pub struct Settings {
     pub block_size: usize,
 }
 
-impl Default for Settings {
+impl Default for Params {
     fn default() -> Self {
         Self { preset: None, key_fp8_format: KeyFormat::E4m3, block_size: 16 }
     }
 }
 
 pub struct Problem<'a> {
-    pub settings: Settings,
+    pub settings: Params,
     pub slot: Slot,
     pub key: Tensor<'a>,
     pub value: Tensor<'a>,
@@ -65,87 +167,6 @@ pub struct Problem<'a> {
 type Allowed = [Fields; 3];
 
 impl<'a> Problem<'a> {
-    pub fn bind(params: &Params, inputs: &Inputs<'a>) -> Result<Self> {
-        let settings: Settings = parse_params(params)?;
-        let mut binder = Binder::new(inputs, OPERATION.inputs)?;
-        let key = binder.required("key", FLOAT, &["T", "H", "D"])?;
-        let value = binder.required("value", FLOAT, &["T", "H", "D"])?;
-        let slot = Slot::new(settings.preset, settings.key_fp8_format, binder.width("D")?)?;
-        let (tokens, heads, mut writes) = (binder.size("T"), binder.width("H")?, Vec::new());
-        let has_cache = inputs.get("cache").or(inputs.get("slot_mapping")).is_some();
-        let cache = has_cache
-            .then(|| Cache::bind(&mut binder, &slot, settings.block_size, heads))
-            .transpose()?;
-        if let Some(slots) = cache.map(|cache| cache.slots()) {
-            let (mapping, mut seen) =
-                (binder.required("slot_mapping", INT, &["T"])?.to_vec(), HashSet::new());
-            for (token, slot) in mapping.into_iter().enumerate().filter(|(_, slot)| *slot >= 0.0) {
-                require!(
-                    slot < slots as f64,
-                    "`slot_mapping`[{token}] is {slot}, but the cache has {slots} slots"
-                );
-                require!(seen.insert(slot as usize), "`slot_mapping`[{token}] repeats slot {slot}");
-                writes.push((token, slot as usize));
-            }
-        }
-        Ok(Self { settings, slot, key, value, cache, writes, tokens, heads })
-    }
-
-    fn outputs(&self) -> Vec<Output> {
-        let slots =
-            Output::exact("slots", DType::U8, &[self.tokens, self.heads, self.slot.bytes()]);
-        let centroids =
-            Output::exact("centroids", DType::F32, &[self.slot.centroids.len()]).optional();
-        let cache = self.cache.map(|cache| Output {
-            in_place: true,
-            ..Output::exact("cache", DType::U8, cache.pages.shape())
-        });
-        let slots = Output { optional: cache.is_some(), ..slots };
-        [Some(slots), self.slot.has_codebook().then_some(centroids), cache]
-            .into_iter()
-            .flatten()
-            .collect()
-    }
-
-    fn expect(&self, scope: &Scope) -> Result<Vec<Expected>> {
-        let (slot, rows) = (&self.slot, self.tokens * self.heads);
-        require_room("slots", rows, slot.bytes())?;
-        let allowed: Arc<[Allowed]> = first_error((0..rows).into_par_iter().map(|row| {
-            let (mut key, mut value) = (vec![0.0; slot.width], vec![0.0; slot.width]);
-            read_finite("key", self.key, row * slot.width, &mut key)?;
-            read_finite("value", self.value, row * slot.width, &mut value)?;
-            Ok([0.0, -1.0, 1.0].map(|lean| slot.quantize(&key, &value, lean)))
-        }))?
-        .into();
-
-        let everything = Vec::from_iter((0..rows).map(|row| (row, row * slot.bytes())));
-        let mut expected = vec![self.written("slots", slot.bytes(), everything, &allowed)?];
-        if slot.has_codebook() {
-            let mut centroids =
-                Expected::new("centroids", Rule::independent(1), (1, slot.centroids.len()), |_| 0)?;
-            let near = |x: f64| Budget::systematic(2.0 * U32 * x.abs()).finish(x, DType::F32);
-            centroids
-                .flat_mut()
-                .iter_mut()
-                .zip(&slot.centroids)
-                .for_each(|(element, x)| *element = near((*x).into()));
-            expected.push(centroids);
-        }
-        if let Some(cache) = self.cache {
-            let of_token = |&(token, slot): &(usize, usize)| {
-                (0..self.heads)
-                    .map(move |head| (token * self.heads + head, cache.start_in(scope, slot, head)))
-            };
-            expected.push(self.written(
-                "cache",
-                slot.offsets().end,
-                self.writes.iter().flat_map(of_token).collect(),
-                &allowed,
-            )?);
-        }
-        Ok(expected)
-    }
-
     /// So many bytes of each listed row, at the element that is listed with it.
     fn written(
         &self,
@@ -204,3 +225,5 @@ fn stray_field(slot: &Slot, [exact, low, high]: &Allowed, bytes: &[u8]) -> Optio
                 .map(|spare| (at.end, format!("{spare} in its spare byte")))
         })
 }
+
+pub type Settings = Params; // TEMPORARY

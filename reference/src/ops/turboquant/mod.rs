@@ -2,42 +2,17 @@
 
 pub mod attention;
 pub mod codec;
+mod confusions;
 pub mod decode;
 pub mod encode;
 #[cfg(test)]
 mod tests;
 
 use crate::bind::Binder;
-use crate::confusion::Confusion;
 use crate::error::require;
-use crate::operation::within;
+use crate::params::within;
 use crate::turboquant::Slot;
-use crate::{DType, Result, Scope, Tensor};
-
-const STRIDE_FROM_CONTENT: Confusion = Confusion::new(
-    "page-stride-from-content",
-    "takes the page stride from the size of a page's content, and so ignores its padding",
-    |call| {
-        call.inputs
-            .get("cache")
-            .filter(|cache| cache.view.strides[0] == cache.view.width())
-            .map(drop)
-    },
-);
-const KEYS_AS_E4M3: Confusion = Confusion::new(
-    "keys-as-e4m3",
-    "has e4m3 keys, as on SM 8.9 and up (if it always does, declare fixed key_fp8_format \"e4m3\")",
-    |call| call.set("key_fp8_format", "e4m3"),
-);
-const KEYS_AS_E4B15: Confusion = Confusion::new(
-    "keys-as-e4b15",
-    "has e4b15 keys, as on Ampere (if it always does, declare fixed key_fp8_format \"e4b15\")",
-    |call| call.set("key_fp8_format", "e4b15"),
-);
-const NORM_UNCORRECTED: Confusion =
-    Confusion::new("norm-not-corrected", "does not give a decoded key its stored length", |_| {
-        Some(())
-    });
+use crate::{DType, Result, Tensor};
 
 /// A cache of token-major pages.
 #[derive(Clone, Copy)]
@@ -46,6 +21,8 @@ pub struct Cache<'a> {
     pub block_size: usize,
     pub heads: usize,
     pub slot_bytes: usize,
+    /// The bytes from one page to the next, padding included.
+    page_stride: usize,
 }
 
 impl<'a> Cache<'a> {
@@ -61,8 +38,9 @@ impl<'a> Cache<'a> {
             block_size: within("block_size", block_size, 1..=1 << 24)?,
             heads,
             slot_bytes: slot.bytes(),
+            page_stride: pages.view.width(),
         };
-        let (stride, content, bytes) = (pages.view.width(), cache.content(), cache.slot_bytes);
+        let (stride, content, bytes) = (cache.page_stride, cache.content(), cache.slot_bytes);
         require!(
             stride >= content,
             "`cache` has pages of {stride} bytes; {block_size} tokens of {heads} heads of {bytes} take {content}"
@@ -81,14 +59,7 @@ impl<'a> Cache<'a> {
 
     /// The element of `cache` at which one head of a slot starts.
     pub fn start(&self, slot: usize, head: usize) -> usize {
-        slot / self.block_size * self.pages.view.width()
+        slot / self.block_size * self.page_stride
             + (slot % self.block_size * self.heads + head) * self.slot_bytes
-    }
-
-    fn start_in(&self, scope: &Scope, slot: usize, head: usize) -> usize {
-        match scope.confusion == Some(STRIDE_FROM_CONTENT.name) {
-            true => (slot * self.heads + head) * self.slot_bytes,
-            false => self.start(slot, head),
-        }
     }
 }

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
-use kernproof_reference::ops::attention::{Align, PQdq, Problem, Sequence};
-use kernproof_reference::{DType, Memory, Tensor};
+use kernproof_reference::ops::attention::{Align, Attention, PQdq, Problem, Sequence};
+use kernproof_reference::{DType, Memory, Op, Tensor};
 use rayon::prelude::*;
 
 use super::{Model, lossy};
@@ -21,7 +21,7 @@ struct Kernel<'a> {
 }
 
 pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
-    let problem = &Problem::bind(&call.params, &call.inputs(memory)?)?;
+    let problem = &Attention::problem(&call.params, &call.inputs(memory)?)?;
     let (heads, settings) = (problem.q_heads, &problem.settings);
     let q_amax =
         settings.q_amax.unwrap_or(problem.q.to_vec().iter().fold(0.0, |top, x| x.abs().max(top)));

@@ -5,7 +5,7 @@ use kernproof_gpu::Backend;
 use kernproof_gpu::cpu::Cpu;
 use kernproof_reference::call::Call;
 use kernproof_reference::ops::turboquant::{attention, decode, encode};
-use kernproof_reference::{Format, Memory};
+use kernproof_reference::{Format, Memory, Op};
 
 use crate::Model;
 
@@ -14,10 +14,10 @@ pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
     if model.has("content-stride") {
         let inputs = call.inputs(memory)?;
         let cache = match call.op.as_str() {
-            "turboquant_encode" => {
-                encode::Problem::bind(&call.params, &inputs)?.cache.context("no cache")?
-            }
-            _ => attention::Problem::bind(&call.params, &inputs)?.cache,
+            "turboquant_encode" => encode::TurboquantEncode::problem(&call.params, &inputs)?
+                .cache
+                .context("no cache")?,
+            _ => attention::TurboquantAttention::problem(&call.params, &inputs)?.cache,
         };
         let content = cache.block_size * cache.heads * cache.slot_bytes;
         for view in [&mut changed.inputs, &mut changed.outputs]
@@ -46,7 +46,7 @@ pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
 /// Multiplies each decoded key by the length of its codebook points again.
 fn uncorrect(call: &Call, memory: &mut Memory) -> Result<()> {
     let decode::Problem { slot, slots, .. } =
-        decode::Problem::bind(&call.params, &call.inputs(memory)?)?;
+        decode::TurboquantDecode::problem(&call.params, &call.inputs(memory)?)?;
     let (bytes, norm) = (slots.to_bytes(), slot.offsets().norm);
     let point = |byte: u8, shift: u8| f64::from(slot.centroids[usize::from(byte >> shift & 15)]);
     for name in ["key", "key_rotated"] {

@@ -116,14 +116,14 @@ pub fn prefill(
         ])
     });
     let rel_map = rel_logits_map(problem, &args);
-    let is_plain = args.softcap == 0.0 && problem.alibi_slopes.is_none() && args.scale > 0.0;
+    let is_unbiased = args.softcap == 0.0 && problem.alibi_slopes.is_none() && args.scale > 0.0;
     let needs = [
         needs_16_bits(problem),
         (
             build.is_some(),
             "a head size up to 128 or past 256; past 64 and up to 128 for relative logits",
         ),
-        (is_plain, "a positive scale, and neither a soft cap nor ALiBi"),
+        (is_unbiased, "a positive scale, and neither a soft cap nor ALiBi"),
         (maps.is_some(), "some keys, in pages of a multiple of 16"),
         (
             rel_map.is_some() || !has_rel_logits,
@@ -157,7 +157,7 @@ fn rel_logits_map(problem: &Problem, args: &Args) -> Option<TensorMap> {
         Axis { index: 0, size: problem.tokens, in_box: WARP_ROWS / heads },
     ];
     let map = TensorMap::new(args.rel_logits, 2, args.extent as usize, &axes)?;
-    problem.group().is_power_of_two().then(|| map.with_plain_rows(REL_WIDTH))
+    problem.group().is_power_of_two().then(|| map.with_unswizzled_rows(REL_WIDTH))
 }
 
 /// K or V by dim, token, head and page.

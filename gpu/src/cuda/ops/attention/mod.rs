@@ -7,14 +7,14 @@ mod tiling;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use kernproof_reference::ops::attention::{Align, Problem, Sequence};
-use kernproof_reference::{DType, View};
+use kernproof_reference::ops::attention::{Align, Attention, Problem, Sequence};
+use kernproof_reference::{DType, Op, View};
 
 use self::tiling::{HEAD_SIZES, Phase, Tiling};
-use super::{Launch, Planner, int, merge, require_operands};
+use super::{Implementation, Launch, Planner, int, merge, require_operands};
 use crate::cuda::args::{Tensor, c_struct};
 use crate::cuda::{Kernel, Target};
-use crate::unsupported;
+use crate::{strict_precision, unsupported};
 
 /// A sequence with at most this many rows for each KV head is decoded.
 const DECODE_ROWS: usize = 32;
@@ -153,8 +153,15 @@ fn kernel(dtype: DType, tiling: &Tiling) -> Kernel {
     Kernel { name: "attention", args: Args::declaration(), defines }
 }
 
-pub fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
-    let problem = &Problem::bind(&planner.call.params, &planner.inputs)?;
+pub const ATTENTION: Implementation = Implementation {
+    op: Attention::NAME,
+    plan,
+    precision: strict_precision,
+    kernels: |target| kernels(target).collect(),
+};
+
+fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
+    let problem = &planner.problem::<Attention>()?;
     let head_sizes = supported_head_sizes(problem, planner.call.output("out")?)?;
     let common = arguments(planner, problem)?;
     if problem.settings.is_lossy() {

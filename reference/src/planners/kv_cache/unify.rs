@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::layer::{Kind, Layer, pages};
 use super::{audit, lcm, product, round_up, tight};
 use crate::error::refuse;
-use crate::operation::required;
-use crate::plain::{FollowUp, Question};
+use crate::params::required;
+use crate::planners::{FollowUp, Planner};
 use crate::{Params, Result};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -117,7 +117,9 @@ impl Unified {
     }
 }
 
-impl Question for Unify {
+impl Planner for Unify {
+    const NAME: &str = "unify_page_sizes";
+
     type Answer = Unified;
 
     fn answer(&self) -> Result<Unified> {

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::config::Keys;
 pub use super::csa2::Csa2;
 use crate::error::{refuse, require};
-use crate::operation::required;
-use crate::plain::Question;
+use crate::params::required;
+use crate::planners::Planner;
 use crate::{Error, Params, Result};
 
 /// Kernels take lists whose width is a multiple of this.
@@ -15,7 +15,7 @@ const LIST_ALIGNMENT: usize = 64;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Lowering {
+pub(crate) struct LowerSparseConfig {
     /// Required. A Hugging Face config.json, composite or flattened.
     config: Option<Params>,
     /// `auto` goes by `model_type`.
@@ -85,7 +85,9 @@ pub struct IndexerSizes {
     pub index_topk: usize,
 }
 
-impl Question for Lowering {
+impl Planner for LowerSparseConfig {
+    const NAME: &str = "lower_sparse_config";
+
     type Answer = SparseConfig;
 
     fn answer(&self) -> Result<SparseConfig> {

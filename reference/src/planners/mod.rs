@@ -1,17 +1,27 @@
-//! Operations without tensors: parameters in, a JSON object out.
+//! The operations without tensors: parameters in, a JSON object out.
+//!
+//! They are the decisions that an engine makes before it launches anything. No planner reads a file.
+
+pub mod kv_cache;
+pub mod moe;
+pub(crate) mod select_kernel;
+pub mod sparse;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::bind::Binder;
 use crate::error::refuse;
-use crate::operation::{Describe, parse_params, to_params};
+use crate::operation::Describe;
+use crate::params::{parse_params, to_params};
 use crate::{Operation, Params, Result, typed};
 
-/// The parameters of such an operation.
-pub(crate) trait Question: Default + Serialize + DeserializeOwned + JsonSchema {
+/// An operation without tensors. The implementing type holds its parameters.
+pub(crate) trait Planner: Default + Serialize + DeserializeOwned + JsonSchema {
+    /// The name in case ids, files and adapters.
+    const NAME: &str;
+
     type Answer: Serialize + JsonSchema;
 
     fn answer(&self) -> Result<Self::Answer>;
@@ -23,7 +33,7 @@ pub(crate) trait Question: Default + Serialize + DeserializeOwned + JsonSchema {
     }
 
     /// For an operation with several right answers. Any that `audit` accepts is right, even where we
-    /// have none, as long as the question is valid.
+    /// have none, as long as the call is valid.
     fn faults_by_rules(
         &self,
         is_valid: bool,
@@ -44,12 +54,13 @@ pub(crate) trait Question: Default + Serialize + DeserializeOwned + JsonSchema {
         )
     }
 
-    /// Further questions, whose answers follow from one that was right.
+    /// Further calls, whose answers follow from an answer that was right.
     fn follow_ups(&self, _theirs: &Params) -> Vec<FollowUp> {
         Vec::new()
     }
 }
 
+/// A further call, with the answer that a rule demands for it.
 #[derive(Debug)]
 pub struct FollowUp {
     pub(crate) rule: &'static str,
@@ -67,46 +78,45 @@ impl FollowUp {
     }
 }
 
+/// The methods of a [`Planner`], on JSON.
 #[derive(Debug)]
-pub(crate) struct Plain {
+pub(crate) struct ErasedPlanner {
     answer: fn(&Params) -> Result<Params>,
     faults: fn(&Params, &Params) -> Result<Vec<String>>,
     follow_ups: fn(&Params, &Params) -> Result<Vec<FollowUp>>,
     schema: Describe,
 }
 
-impl Operation {
-    pub(crate) const fn plain<T: Question>(name: &'static str) -> Self {
+impl ErasedPlanner {
+    pub const fn of<P: Planner>() -> Self {
         Self {
-            name,
-            signature: |params, inputs| {
-                Binder::new(inputs, &[])?;
-                // A refusal is a result, so the values are left as they are.
-                let mut filled = to_params(&T::default());
-                filled.extend(params.clone());
-                Ok((filled, Vec::new()))
-            },
-            plain: Some(Plain {
-                answer: |params| Ok(to_params(&parse_params::<T>(params)?.answer()?)),
-                faults: |params, theirs| Ok(parse_params::<T>(params)?.faults(theirs)),
-                follow_ups: |params, theirs| Ok(parse_params::<T>(params)?.follow_ups(theirs)),
-                schema: T::Answer::json_schema,
-            }),
-            ..Self::with_settings::<T>()
+            answer: |params| Ok(to_params(&parse_params::<P>(params)?.answer()?)),
+            faults: |params, theirs| Ok(parse_params::<P>(params)?.faults(theirs)),
+            follow_ups: |params, theirs| Ok(parse_params::<P>(params)?.follow_ups(theirs)),
+            schema: P::Answer::json_schema,
         }
     }
+}
 
-    /// Whether it takes and gives no tensors. [`Self::answer`] then computes it.
-    pub fn is_plain(&self) -> bool {
-        self.plain.is_some()
-    }
-
+impl Operation {
     /// The result of an operation without tensors.
+    ///
+    /// It depends on `params` alone, with one exception: `moe_config` reads the tuned file that its
+    /// parameter `config_dir` leads to.
+    ///
+    /// ```
+    /// use kernproof_reference::{Operation, Params};
+    ///
+    /// let params: Params = serde_json::from_str(r#"{"format": "v32_fp8", "page_size": 64}"#)?;
+    /// let answer = Operation::named("mla_page_bytes")?.answer(&params)?;
+    /// assert_eq!(answer["bytes"], 64 * 656);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn answer(&self, params: &Params) -> Result<Params> {
-        let Some(plain) = &self.plain else {
-            refuse!("{} takes tensors; give it a .safetensors file", self.name)
+        let Some(planner) = &self.planner else {
+            refuse!("{} takes tensors; give it a .safetensors file", self.name())
         };
-        (plain.answer)(params)
+        (planner.answer)(params)
     }
 
     /// A refusal is the object `{"error": "why"}`.
@@ -119,21 +129,22 @@ impl Operation {
     /// What is wrong with someone's result, in which the key `error` marks a refusal.
     #[doc(hidden)]
     pub fn faults_of_answer(&self, params: &Params, theirs: &Params) -> Vec<String> {
-        let judged = self.plain.as_ref().and_then(|plain| (plain.faults)(params, theirs).ok());
+        let judged =
+            self.planner.as_ref().and_then(|planner| (planner.faults)(params, theirs).ok());
         judged.unwrap_or_else(|| differences(self.answer(params), theirs))
     }
 
     #[doc(hidden)]
     pub fn follow_ups(&self, params: &Params, theirs: &Params) -> Vec<FollowUp> {
-        self.plain
+        self.planner
             .as_ref()
-            .and_then(|plain| (plain.follow_ups)(params, theirs).ok())
+            .and_then(|planner| (planner.follow_ups)(params, theirs).ok())
             .unwrap_or_default()
     }
 
     #[doc(hidden)]
     pub fn answer_schema(&self, generator: &mut SchemaGenerator) -> Option<Schema> {
-        self.plain.as_ref().map(|plain| (plain.schema)(generator))
+        self.planner.as_ref().map(|planner| (planner.schema)(generator))
     }
 }
 

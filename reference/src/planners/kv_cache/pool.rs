@@ -7,13 +7,13 @@ use super::layer::{Kind, Layer, MAX_LAYERS, pages};
 use super::unify::{Policy, Unify};
 use super::{audit, positive, product, sum};
 use crate::error::require;
-use crate::operation::required;
-use crate::plain::Question;
+use crate::params::required;
+use crate::planners::Planner;
 use crate::{Params, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Request {
+pub struct PlanKvCache {
     /// Required. Each stands for `count` consecutive ones.
     pub layers: Option<Vec<Layer>>,
     /// The whole list stands so many times.
@@ -37,7 +37,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Plan {
+pub struct PoolPlan {
     /// The numbers of the layers that share each block table.
     pub groups: Vec<Vec<usize>>,
     pub group_block_sizes: Vec<u64>,
@@ -50,7 +50,7 @@ pub struct Plan {
     pub page_strides: Vec<u64>,
 }
 
-impl Default for Request {
+impl Default for PlanKvCache {
     fn default() -> Self {
         Self {
             layers: None,
@@ -89,7 +89,7 @@ fn buckets(layers: &[Layer]) -> Result<Vec<Vec<usize>>> {
     Ok(gather(layers.iter().zip(pages(layers)?).map(class).enumerate()))
 }
 
-impl Request {
+impl PlanKvCache {
     /// One entry for each layer of the model.
     pub fn expanded(&self) -> Result<Vec<Layer>> {
         let listed = required("layers", self.layers.as_deref())?;
@@ -181,7 +181,7 @@ impl Request {
         sum("`capacity_tokens`", [tokens as u64])
     }
 
-    pub fn plan(&self) -> Result<Plan> {
+    pub fn plan(&self) -> Result<PoolPlan> {
         let (layers, memory) = (self.settled()?, required("memory_bytes", self.memory_bytes)?);
         let (pages, groups) = (pages(&layers)?, deal(buckets(&layers)?));
         let totals =
@@ -220,7 +220,7 @@ impl Request {
                 (layer_offsets[layer], offset) = (offset, offset + num_blocks * pages[layer]);
             }
         }
-        Ok(Plan {
+        Ok(PoolPlan {
             group_block_sizes: groups.iter().map(|group| layers[group[0]].block_size).collect(),
             groups,
             bytes_per_block,
@@ -247,10 +247,12 @@ fn deal(buckets: Vec<Vec<usize>>) -> Vec<Vec<usize>> {
     buckets.iter().flat_map(groups).collect()
 }
 
-impl Question for Request {
-    type Answer = Plan;
+impl Planner for PlanKvCache {
+    const NAME: &str = "plan_kv_cache";
 
-    fn answer(&self) -> Result<Plan> {
+    type Answer = PoolPlan;
+
+    fn answer(&self) -> Result<PoolPlan> {
         self.plan()
     }
 

@@ -1,7 +1,6 @@
 //! vLLM's files of tuned tiles: their names and their content.
 
 use std::fmt;
-use std::path::Path;
 
 use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
@@ -10,8 +9,6 @@ use serde_json::Value;
 use super::tiles::Operands;
 use crate::error::{refuse, require};
 use crate::{Error, Params, Result, typed};
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// What a file's name says.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,26 +106,6 @@ impl TunedFile {
             }
         }
         Ok(Self(entries))
-    }
-
-    pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            let io = |cause: std::io::Error| Error::new(cause.to_string());
-            let facts = path.metadata().map_err(io)?;
-            require!(
-                facts.is_file() && facts.len() <= MAX_FILE_BYTES,
-                "not a file of at most 1 MiB"
-            );
-            Self::parse(&std::fs::read_to_string(path).map_err(io)?)
-        };
-        read().map_err(|cause| Error::new(format!("{}: {cause}", path.display())))
-    }
-
-    /// `None` if the folder has no file of this name.
-    pub fn find(folder: &Path, name: &FileName) -> Result<Option<Self>> {
-        require!(folder.is_dir(), "{} is not a folder of tuned configs", folder.display());
-        let path = folder.join(name.to_string());
-        path.exists().then(|| Self::read(&path)).transpose()
     }
 
     /// Of two that are equally near, the first in the file.

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::error::require;
-use crate::operation::{required, within};
-use crate::plain::Question;
+use crate::params::{required, within};
+use crate::planners::Planner;
 
 const CHUNK_SIZES: [u64; 3] = [12, 64, 1024];
 const MOST_CHUNKS: i64 = 256;
@@ -18,7 +18,7 @@ const LARGEST: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Split {
+pub struct SplitPlan {
     /// Required. Query rows; at least 1 is planned for.
     pub rows: Option<i64>,
     /// Required. Entries of both lists together; at least 1 is planned for.
@@ -37,7 +37,7 @@ pub struct Chunks {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Scratch {
+pub struct ScratchPlan {
     /// Required.
     pub heads: Option<u64>,
     /// Required. Query rows.
@@ -64,7 +64,7 @@ pub struct Regions {
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Envelope {
+pub(crate) struct ScratchEnvelope {
     /// Required.
     heads: Option<u64>,
     /// Required. The largest batch, in query rows.
@@ -87,13 +87,13 @@ pub(crate) struct Reservation {
     bytes: u64,
 }
 
-impl Default for Split {
+impl Default for SplitPlan {
     fn default() -> Self {
         Self { rows: None, width: None, max_chunks: MOST_CHUNKS, decode_row_capacity: None }
     }
 }
 
-impl Default for Scratch {
+impl Default for ScratchPlan {
     fn default() -> Self {
         let [heads, rows, width, indexed_width] = [None; 4];
         Self { heads, rows, width, indexed_width, chunks_per_row: 64, max_q_chunks: 0, v_dim: 512 }
@@ -104,7 +104,7 @@ fn count(name: &str, value: Option<u64>) -> Result<u64> {
     within(name, required(name, value)?, 1..=LARGEST)
 }
 
-impl Split {
+impl SplitPlan {
     /// The largest batch that may take small chunks.
     fn decode_rows(&self) -> Result<u64> {
         let capacity =
@@ -124,7 +124,7 @@ impl Split {
     }
 }
 
-impl Scratch {
+impl ScratchPlan {
     pub fn plan(&self) -> Result<Regions> {
         let (heads, rows, width) =
             (count("heads", self.heads)?, count("rows", self.rows)?, count("width", self.width)?);
@@ -154,7 +154,9 @@ impl Scratch {
     }
 }
 
-impl Question for Split {
+impl Planner for SplitPlan {
+    const NAME: &str = "split_plan";
+
     type Answer = Chunks;
 
     fn answer(&self) -> Result<Chunks> {
@@ -162,7 +164,9 @@ impl Question for Split {
     }
 }
 
-impl Question for Scratch {
+impl Planner for ScratchPlan {
+    const NAME: &str = "scratch_plan";
+
     type Answer = Regions;
 
     fn answer(&self) -> Result<Regions> {
@@ -170,12 +174,12 @@ impl Question for Scratch {
     }
 }
 
-impl Envelope {
-    fn split(&self, rows: u64) -> Result<Split> {
+impl ScratchEnvelope {
+    fn split(&self, rows: u64) -> Result<SplitPlan> {
         let width = count("width", self.width)?;
         let max_chunks = self.max_chunks.unwrap_or(width.div_ceil(64) as i64);
         let decode_row_capacity = self.decode_row_capacity;
-        Ok(Split {
+        Ok(SplitPlan {
             rows: Some(rows as i64),
             width: Some(width as i64),
             max_chunks,
@@ -186,20 +190,22 @@ impl Envelope {
     fn scratch(&self, rows: u64, max_q_chunks: u64) -> Result<Regions> {
         let Self { heads, width, indexed_width, .. } = *self;
         let chunks_per_row = self.split(rows)?.plan()?.num_chunks;
-        Scratch {
+        ScratchPlan {
             heads,
             rows: Some(rows),
             width,
             indexed_width,
             chunks_per_row,
             max_q_chunks,
-            ..Scratch::default()
+            ..ScratchPlan::default()
         }
         .plan()
     }
 }
 
-impl Question for Envelope {
+impl Planner for ScratchEnvelope {
+    const NAME: &str = "scratch_envelope";
+
     type Answer = Reservation;
 
     fn answer(&self) -> Result<Reservation> {
@@ -236,7 +242,7 @@ mod tests {
             decode_row_capacity in option::of(1..1200_i64),
         ) {
             let (heads, width) = (Some(heads), Some(width));
-            let envelope = Envelope { heads, max_rows: Some(max_rows), width, indexed_width: None, max_chunks, decode_row_capacity };
+            let envelope = ScratchEnvelope { heads, max_rows: Some(max_rows), width, indexed_width: None, max_chunks, decode_row_capacity };
             let reserved = envelope.answer().unwrap();
             let plans: Vec<Regions> = (1..=max_rows).map(|rows| envelope.scratch(rows, 0).unwrap()).collect();
             prop_assert!(plans.iter().all(|plan| plan.bytes <= reserved.bytes));
@@ -247,7 +253,7 @@ mod tests {
 
         #[test]
         fn the_chunks_cover_the_list(rows in -2..600_i64, width in 1..400_000_i64, max_chunks in -1..300_i64) {
-            let split = Split { rows: Some(rows), width: Some(width), max_chunks, decode_row_capacity: None };
+            let split = SplitPlan { rows: Some(rows), width: Some(width), max_chunks, decode_row_capacity: None };
             let Chunks { chunk_size, num_chunks } = split.plan().unwrap();
             prop_assert!(chunk_size * num_chunks >= width as u64 && num_chunks as i64 <= max_chunks.clamp(1, 256));
         }

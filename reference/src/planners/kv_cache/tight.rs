@@ -9,7 +9,7 @@ use super::layer::{Kind, Layer};
 use super::{lcm, product};
 use crate::Result;
 use crate::error::require;
-use crate::operation::within;
+use crate::params::within;
 
 const LARGEST_CAP: u64 = 1 << 20;
 /// Shares are compared exactly, which takes the square of this times the layers.

@@ -6,23 +6,23 @@ use super::sums::Sums;
 use crate::simd::Store;
 
 #[derive(Default)]
-pub(super) struct Room {
+pub(super) struct Scratch {
     /// A block's products, which become its weights, and their errors.
     pub scores: Store<f64>,
     pub errors: Store<f32>,
     pub sums: Sums,
 }
 
-/// As many rooms as were ever in use at once.
+/// Holds one `Scratch` for each block that was ever worked on at the same time.
 #[derive(Default)]
-pub(super) struct Rooms(Mutex<Vec<Room>>);
+pub(super) struct ScratchPool(Mutex<Vec<Scratch>>);
 
-impl Rooms {
-    pub fn with<R>(&self, work: impl FnOnce(&mut Room) -> R) -> R {
+impl ScratchPool {
+    pub fn with<R>(&self, work: impl FnOnce(&mut Scratch) -> R) -> R {
         let free = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut room = free().pop().unwrap_or_default();
-        let result = work(&mut room);
-        free().push(room);
+        let mut scratch = free().pop().unwrap_or_default();
+        let result = work(&mut scratch);
+        free().push(scratch);
         result
     }
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{positive, product, sum};
 use crate::error::{refuse, require};
-use crate::operation::within;
+use crate::params::within;
 use crate::turboquant::Preset;
 use crate::{Error, Result};
 

@@ -3,12 +3,12 @@
 use serde_json::Value;
 
 use super::layer::{Kind, Layer, pages};
-use super::plan::{Plan, Request};
+use super::pool::{PlanKvCache, PoolPlan};
 use super::unify::{Policy, Unified, Unify};
 use super::{positive, product, sum};
 use crate::error::{refuse, require};
-use crate::operation::{parse_params, to_params};
-use crate::plain::FollowUp;
+use crate::params::{parse_params, to_params};
+use crate::planners::FollowUp;
 use crate::{Params, Result};
 
 pub(super) fn unified(call: &Unify, plan: &Unified) -> Result<()> {
@@ -93,8 +93,8 @@ pub(super) fn unify_follow_ups(call: &Unify, theirs: &Params) -> Result<Vec<Foll
     Ok(follow_ups)
 }
 
-pub(super) fn pool(call: &Request, plan: &Plan) -> Result<()> {
-    let (layers, Plan { groups, num_blocks, blocks_per_request: per_request, .. }) =
+pub(super) fn pool(call: &PlanKvCache, plan: &PoolPlan) -> Result<()> {
+    let (layers, PoolPlan { groups, num_blocks, blocks_per_request: per_request, .. }) =
         (call.expanded()?, plan);
     require_lengths(
         layers.len(),
@@ -147,7 +147,7 @@ pub(super) fn pool(call: &Request, plan: &Plan) -> Result<()> {
 }
 
 /// A layer with its group's block size, which must fit its pages.
-fn in_group(at: usize, layer: &Layer, block: u64, plan: &Plan) -> Result<Layer> {
+fn in_group(at: usize, layer: &Layer, block: u64, plan: &PoolPlan) -> Result<Layer> {
     // A window that joins full layers takes their block, whatever its own was.
     let old = if layer.kind == Kind::SlidingWindow { 1 } else { layer.block_size };
     require!(
@@ -164,7 +164,7 @@ fn in_group(at: usize, layer: &Layer, block: u64, plan: &Plan) -> Result<Layer> 
 }
 
 /// Two pages may overlap only if they have one block id, in different groups.
-fn regions(plan: &Plan, pool_bytes: u64) -> Result<()> {
+fn regions(plan: &PoolPlan, pool_bytes: u64) -> Result<()> {
     let mut regions = Vec::new();
     for (number, group) in plan.groups.iter().enumerate() {
         for &layer in group {

@@ -7,12 +7,12 @@ use serde_json::json;
 use super::lowering::Algorithm;
 use crate::Result;
 use crate::error::refuse;
-use crate::operation::required;
-use crate::plain::Question;
+use crate::params::required;
+use crate::planners::Planner;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Choice {
+pub(crate) struct SparseBackend {
     /// Required, and not `auto`.
     algorithm: Option<Algorithm>,
     /// The family of attention back ends.
@@ -31,14 +31,16 @@ enum Family {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(crate) struct Chosen {
+pub(crate) struct ChosenBackend {
     backend: &'static str,
 }
 
-impl Question for Choice {
-    type Answer = Chosen;
+impl Planner for SparseBackend {
+    const NAME: &str = "sparse_backend";
 
-    fn answer(&self) -> Result<Chosen> {
+    type Answer = ChosenBackend;
+
+    fn answer(&self) -> Result<ChosenBackend> {
         let backend = match (required("algorithm", self.algorithm)?, self.attention_backend) {
             (Algorithm::GlmKpool, Family::Trtllm) => "GlmKpoolSparseAttention",
             (Algorithm::Dsa, Family::Trtllm) => "DSATrtllmAttention",
@@ -58,6 +60,6 @@ impl Question for Choice {
                 )
             }
         };
-        Ok(Chosen { backend })
+        Ok(ChosenBackend { backend })
     }
 }

@@ -3,7 +3,7 @@
 pub mod align;
 mod audit;
 pub mod layer;
-pub mod plan;
+pub mod pool;
 #[cfg(test)]
 mod tests;
 mod tight;
@@ -11,6 +11,12 @@ pub mod unify;
 
 use crate::Result;
 use crate::error::refuse;
+use crate::params::within;
+
+// TEMPORARY
+pub mod plan {
+    pub use super::pool::{PlanKvCache as Request, PoolPlan as Plan};
+}
 
 /// No size reaches this.
 const LIMIT: u64 = 1 << 63;
@@ -45,5 +51,5 @@ fn joined(numbers: &[u64], separator: &str) -> String {
 
 /// A count that must not be zero.
 fn positive(name: &str, value: u64) -> Result<u64> {
-    crate::operation::within(name, value, 1..=LIMIT - 1)
+    within(name, value, 1..=LIMIT - 1)
 }

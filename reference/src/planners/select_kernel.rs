@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::operation::{required, within};
-use crate::plain::Question;
+use crate::params::{required, within};
+use crate::planners::Planner;
 use crate::{Result, Selection, typed};
 
 const LINEAR_KERNELS: [&str; 8] =
@@ -13,7 +13,7 @@ const WEIGHT_ONLY: [&str; 2] = ["marlin", "humming"];
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Choice {
+pub(crate) struct SelectKernel {
     /// Required.
     kind: Option<Kind>,
     /// `pr` is 0.20.0 as pull requests 40127 and 38822 describe it.
@@ -92,7 +92,7 @@ enum Backend {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(crate) struct Chosen {
+pub(crate) struct ChosenKernel {
     selected: String,
     /// All that accept, best first.
     candidates: Vec<String>,
@@ -101,7 +101,7 @@ pub(crate) struct Chosen {
     mode: Option<&'static str>,
 }
 
-impl Default for Choice {
+impl Default for SelectKernel {
     fn default() -> Self {
         Self {
             kind: None,
@@ -121,10 +121,12 @@ impl Default for Choice {
     }
 }
 
-impl Question for Choice {
-    type Answer = Chosen;
+impl Planner for SelectKernel {
+    const NAME: &str = "select_kernel";
 
-    fn answer(&self) -> Result<Chosen> {
+    type Answer = ChosenKernel;
+
+    fn answer(&self) -> Result<ChosenKernel> {
         let (kind, sm) =
             (required("kind", self.kind)?, within("sm", required("sm", self.sm)?, 10..=999)?);
         let selection = match kind {
@@ -133,7 +135,7 @@ impl Question for Choice {
         };
         let selected = selection.selected()?;
         let mode = if WEIGHT_ONLY.contains(&selected) { "w8a16" } else { "w8a8" };
-        Ok(Chosen {
+        Ok(ChosenKernel {
             selected: selected.to_owned(),
             candidates: selection.candidates().map(str::to_owned).collect(),
             mode: matches!(kind, Kind::Fp8BlockLinear).then_some(mode),
@@ -141,7 +143,7 @@ impl Question for Choice {
     }
 }
 
-impl Choice {
+impl SelectKernel {
     fn linear(&self, sm: u32) -> Result<Selection> {
         let (n, k) = (within("n", self.n, 1..=1 << 32)?, within("k", self.k, 1..=1 << 32)?);
         if self.dtype == Activations::F32 {
@@ -206,7 +208,7 @@ impl Choice {
         let (profile, cache, major) = (self.profile, self.kv_cache_dtype, sm / 10);
         let is_fp8 = matches!(cache, Cache::Fp8E4m3 | Cache::Fp8E5m2);
         let narrow = (self.dtype != Activations::F32, "16-bit activations");
-        let plain_or_fp8 = (cache == Cache::Auto || is_fp8, "a plain or FP8 cache");
+        let auto_or_fp8 = (cache == Cache::Auto || is_fp8, "a plain or FP8 cache");
 
         let flash_limit =
             if profile == Profile::Patched || (9..=11).contains(&major) { 512 } else { 256 };
@@ -249,18 +251,16 @@ impl Choice {
                         matches!(size, 64 | 128 | 256) || (size == 512 && infer_takes_512),
                         "another head size",
                     ),
-                    plain_or_fp8,
+                    auto_or_fp8,
                 ],
             ),
-            TritonAttn => selection.consider(
-                "TRITON_ATTN",
-                &[(size >= 32, "a head size of 32 or more"), plain_or_fp8],
-            ),
+            TritonAttn => selection
+                .consider("TRITON_ATTN", &[(size >= 32, "a head size of 32 or more"), auto_or_fp8]),
             FlexAttention => {
                 selection.consider("FLEX_ATTENTION", &[(cache == Cache::Auto, "a plain cache")])
             }
             Turboquant => {
-                selection.consider("TURBOQUANT", &[narrow, (!plain_or_fp8.0, "a TurboQuant cache")])
+                selection.consider("TURBOQUANT", &[narrow, (!auto_or_fp8.0, "a TurboQuant cache")])
             }
         }))
     }

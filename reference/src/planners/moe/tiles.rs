@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::operation::within;
+use crate::params::within;
 use crate::{Params, Result, typed};
 
 /// An entry of a tuned config. Other keys are ignored.

@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::bind::MAX_WIDTH;
-use crate::operation::{required, within};
-use crate::plain::Question;
+use crate::params::{required, within};
+use crate::planners::Planner;
 
 const SEGMENT_PAGES: usize = 4;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Schedule {
+pub(crate) struct IndexerSchedule {
     /// Required. The keys of each request.
     lengths: Option<Vec<i32>>,
     /// Keys in a page. A segment is four pages.
@@ -27,13 +27,15 @@ pub(crate) struct Starts {
     schedule: Vec<[usize; 2]>,
 }
 
-impl Default for Schedule {
+impl Default for IndexerSchedule {
     fn default() -> Self {
         Self { lengths: None, page_size: 64, num_sms: None }
     }
 }
 
-impl Question for Schedule {
+impl Planner for IndexerSchedule {
+    const NAME: &str = "indexer_schedule";
+
     type Answer = Starts;
 
     fn answer(&self) -> Result<Starts> {

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::layer::{Kind, Layer};
 use super::{lcm, positive, product, round_up};
 use crate::error::require;
-use crate::operation::required;
-use crate::plain::Question;
+use crate::params::required;
+use crate::planners::Planner;
 use crate::{Error, Params, Result};
 
 /// MLA kernels take no smaller block.
@@ -105,7 +105,9 @@ impl Align {
     }
 }
 
-impl Question for Align {
+impl Planner for Align {
+    const NAME: &str = "align_hybrid_block_size";
+
     type Answer = Aligned;
 
     fn answer(&self) -> Result<Aligned> {

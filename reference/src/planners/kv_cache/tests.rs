@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::audit;
 use super::layer::{CacheType, Kind, Layer, State, StateType};
-use super::plan::Request;
+use super::pool::PlanKvCache;
 use super::unify::{Policy, Unify};
-use crate::operation::to_params;
-use crate::plain::{Question, differences};
+use crate::params::to_params;
+use crate::planners::{Planner, differences};
 use crate::{Operation, Params};
 
 const POLICIES: [Policy; 4] = [Policy::Strict, Policy::Lcm, Policy::Pad, Policy::Tight];
@@ -107,7 +107,7 @@ proptest! {
     #[test]
     fn every_pool_keeps_the_invariants(layers in vec(layer(), 1..5), policy in select(POLICIES.to_vec()), repeat in 1..4_u64, longest in 1..999_u64) {
         let (layers, memory_bytes) = (Some(layers), Some(1 << 24));
-        let call = Request { layers, repeat, policy, memory_bytes, max_model_len: Some(longest), ..Request::default() };
+        let call = PlanKvCache { layers, repeat, policy, memory_bytes, max_model_len: Some(longest), ..PlanKvCache::default() };
         let Ok(plan) = call.plan() else { return Ok(()) };
         prop_assert_eq!(audit::pool(&call, &plan), Ok(()));
     }

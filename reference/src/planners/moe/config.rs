@@ -6,13 +6,12 @@ use serde::{Deserialize, Serialize};
 use super::tiles::{FileType, Operands, Tiles, shared_limit};
 use super::tuned::{FileName, TunedFile};
 use crate::error::refuse;
-use crate::operation::{required, to_params, within};
-use crate::plain::Question;
+use crate::params::{required, to_params, within};
 use crate::{Error, Params, Result};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Request {
+pub(crate) struct MoeConfig {
     /// `lookup` finds a batch's entry; `check` judges one.
     action: Action,
     /// None for bf16 and f16.
@@ -49,7 +48,7 @@ enum Action {
 
 /// A field is null unless its action was asked for.
 #[derive(Default, Serialize, JsonSchema)]
-pub(crate) struct Answer {
+pub(crate) struct MoeConfigAnswer {
     file_name: Option<String>,
     /// Whether the file had an entry.
     tuned: Option<bool>,
@@ -60,20 +59,20 @@ pub(crate) struct Answer {
     legal: Option<bool>,
 }
 
-impl Question for Request {
-    type Answer = Answer;
+/// Looks for the file of this name in the folder that `config_dir` names.
+type FindFile = fn(&str, &FileName) -> Result<Option<TunedFile>>;
 
-    fn answer(&self) -> Result<Answer> {
+impl MoeConfig {
+    /// A planner reads no files, so `find` comes from `crate::tuned_files`.
+    pub fn answer_with(&self, find: FindFile) -> Result<MoeConfigAnswer> {
         let operands = Operands::new(self.dtype, self.block_shape);
         match self.action {
-            Action::Lookup => self.lookup(operands),
+            Action::Lookup => self.lookup(operands, find),
             Action::Check => self.check(operands),
         }
     }
-}
 
-impl Request {
-    fn lookup(&self, operands: Operands) -> Result<Answer> {
+    fn lookup(&self, operands: Operands, find: FindFile) -> Result<MoeConfigAnswer> {
         let size = |name, value| within(name, required(name, value)?, 1..=1 << 32);
         let (experts, width) = (
             size("num_experts", self.num_experts)?,
@@ -88,7 +87,7 @@ impl Request {
         let tokens = required("num_tokens", self.num_tokens)?;
         let file = match (&self.config_dir, &self.file_text) {
             (Some(_), Some(_)) => refuse!("`config_dir` and `file_text` exclude each other"),
-            (Some(folder), None) => TunedFile::find(folder.as_ref(), &name)?.unwrap_or_default(),
+            (Some(folder), None) => find(folder, &name)?.unwrap_or_default(),
             (None, Some(text)) => TunedFile::parse(text)
                 .map_err(|cause| Error::new(format!("`file_text`: {cause}")))?,
             (None, None) => TunedFile::default(),
@@ -96,25 +95,25 @@ impl Request {
         let (entry, mut untuned) =
             (file.nearest(tokens), to_params(&Tiles::untuned(tokens, experts, operands)));
         untuned.insert("SPLIT_K".into(), 1.into());
-        Ok(Answer {
+        Ok(MoeConfigAnswer {
             file_name: Some(name.to_string()),
             tuned: Some(entry.is_some()),
             batch_key: entry.map(|entry| entry.0),
             config: Some(entry.map_or(untuned, |entry| entry.1.clone())),
-            ..Answer::default()
+            ..MoeConfigAnswer::default()
         })
     }
 
-    fn check(&self, operands: Operands) -> Result<Answer> {
+    fn check(&self, operands: Operands) -> Result<MoeConfigAnswer> {
         let tiles = Tiles::of(required("config", self.config.as_ref())?)
             .map_err(|cause| Error::new(format!("`config`: {cause}")))?;
         let sm = required("sm", self.sm)?;
         let limit = required("smem_limit", self.smem_limit.or(shared_limit(sm)))?;
-        Ok(Answer {
+        Ok(MoeConfigAnswer {
             effective_block_k: Some(tiles.effective_k(operands)),
             smem_bytes: Some(tiles.shared_bytes(operands, sm)),
             legal: Some(tiles.illegality(operands, sm, limit).is_none()),
-            ..Answer::default()
+            ..MoeConfigAnswer::default()
         })
     }
 }

@@ -1,0 +1,144 @@
+//! The parameters of `attention`.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::PQdq;
+use crate::Result;
+use crate::error::require;
+use crate::nvfp4::{Qdq, UNIT_AMAX};
+use crate::ops::LseBase;
+use crate::ops::pages::KvLayout;
+use crate::params::{parse_params, require_finite};
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Params {
+    /// Multiplies q·k only. Null is 1/sqrt(Dk).
+    pub scale: Option<f64>,
+    /// Hides the keys after the query's position.
+    pub causal: bool,
+    /// Query i is at i + Lk - Lq, or with `top_left` at i. Windows and biases follow it too.
+    pub causal_align: Align,
+    /// Keys visible before the position; -1 is no limit. A model's window of W tokens is W - 1.
+    pub window_left: i64,
+    /// Keys visible after the position; -1 is no limit.
+    pub window_right: i64,
+    /// c > 0 turns a score x into c·tanh(x/c).
+    pub softcap: f64,
+    /// The axes inside a page: token, head, dim or head, token, dim.
+    pub kv_layout: KvLayout,
+    /// The real value of Q is the stored one times this.
+    pub q_scale: f64,
+    /// The real value of K is the stored one times this.
+    pub k_scale: f64,
+    /// The real value of V is the stored one times this.
+    pub v_scale: f64,
+    /// The base of the logarithm in `lse`.
+    pub lse_base: LseBase,
+    /// Quantizes and dequantizes Q. Not for an operand that is FP8 or has a scale.
+    pub q_qdq: Qdq,
+    /// The same for K.
+    pub k_qdq: Qdq,
+    /// The same for V.
+    pub v_qdq: Qdq,
+    /// The same for the weights.
+    pub p_qdq: PQdq,
+    /// The magnitude that sets the global scale of Q. Null is the largest in all of `q`.
+    pub q_amax: Option<f64>,
+    /// The same for K.
+    pub k_amax: f64,
+    /// The same for V.
+    pub v_amax: f64,
+    /// The same for the weights.
+    pub p_amax: f64,
+    /// Whole blocks of V were quantized when they were written.
+    pub v_cache_quantized: bool,
+    /// Keys in a tile of the schedule. A kernel with another schedule declares it as `fixed`.
+    pub kv_tile: usize,
+    /// Runs of tiles, each with its own running maximum.
+    pub kv_splits: usize,
+    /// Queries that decide together to skip a tile.
+    pub q_tile: usize,
+    /// Keeps n of every m scores; 0 is off.
+    pub sparsity_n: usize,
+    /// 4 or 8.
+    pub sparsity_m: usize,
+    /// So many first keys are never dropped.
+    pub dense_sink_tokens: usize,
+    /// So many most recent keys are never dropped.
+    pub dense_recent_tokens: usize,
+    /// λ; 0 is off.
+    pub skip_softmax_threshold: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Align {
+    BottomRight,
+    TopLeft,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self {
+            scale: None,
+            causal: false,
+            causal_align: Align::BottomRight,
+            window_left: -1,
+            window_right: -1,
+            softcap: 0.0,
+            kv_layout: KvLayout::Nhd,
+            q_scale: 1.0,
+            k_scale: 1.0,
+            v_scale: 1.0,
+            lse_base: LseBase::E,
+            q_qdq: Qdq::None,
+            k_qdq: Qdq::None,
+            v_qdq: Qdq::None,
+            p_qdq: PQdq::None,
+            q_amax: None,
+            k_amax: UNIT_AMAX.into(),
+            v_amax: UNIT_AMAX.into(),
+            p_amax: 1.0,
+            v_cache_quantized: false,
+            kv_tile: 32,
+            kv_splits: 1,
+            q_tile: 128,
+            sparsity_n: 0,
+            sparsity_m: 4,
+            dense_sink_tokens: 0,
+            dense_recent_tokens: 64,
+            skip_softmax_threshold: 0.0,
+        }
+    }
+}
+
+impl Params {
+    /// Parses and validates the parameters of a call.
+    pub fn parse(params: &crate::Params) -> Result<Self> {
+        let parsed: Self = parse_params(params)?;
+        parsed.validate().map(|()| parsed)
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        for (name, value) in [
+            ("scale", self.scale.unwrap_or(1.0)),
+            ("softcap", self.softcap),
+            ("q_scale", self.q_scale),
+            ("k_scale", self.k_scale),
+            ("v_scale", self.v_scale),
+        ] {
+            require_finite(name, value)?;
+        }
+        require!(self.softcap >= 0.0, "`softcap` is {}; it cannot be negative", self.softcap);
+        for (side, window) in [("left", self.window_left), ("right", self.window_right)] {
+            require!(window >= -1, "`window_{side}` is {window}; the least is -1, for no limit");
+        }
+        self.validate_lossy()
+    }
+
+    pub fn scale_for(&self, head_size: usize) -> f64 {
+        self.scale.unwrap_or(1.0 / (head_size as f64).sqrt())
+    }
+}
