@@ -1,6 +1,9 @@
 //! Copies the source of the `cpu` kernels, and weaves every edit of `catalog/` into the copy behind a
 //! switch. So the shipped kernels have no switches, and all mutants take one compilation.
 
+#[path = "../src/catalog_file.rs"]
+#[allow(dead_code, reason = "the library reads the other fields")]
+mod catalog_file;
 mod operators;
 mod weave;
 
@@ -11,9 +14,13 @@ use anyhow::{Context, Result, ensure};
 use quote::{format_ident, quote};
 use syn::Item;
 
+use catalog_file::{CatalogFile, Edits, Entries};
+
+const KERNELS: &str = "../gpu/src/cpu";
+
 /// One kernel that differs from `cpu`.
 struct Variant {
-    family: &'static str,
+    kind: &'static str,
     op: String,
     class: String,
     what: String,
@@ -27,17 +34,16 @@ struct Edit {
     replace: syn::Expr,
 }
 
-/// By operation, class and description: a place, an expression and its replacement, once or more.
-type Listed = BTreeMap<String, BTreeMap<String, BTreeMap<String, Vec<String>>>>;
-
 fn main() -> Result<()> {
+    let files = catalog_files()?;
+    let catalog = parse(&files)?;
     let mut modules = modules()?;
-    weave::weave(&mut modules, &listed("base")?, |_, edited, _| edited)?;
-    let mut variants = Vec::new();
-    for family in ["reported", "systematic", "honest", "eager"] {
-        variants.extend(listed(family).with_context(|| format!("catalog/{family}.toml"))?);
-    }
-    variants.extend(operators::variants(&mut modules, &toml::from_str(&catalog("operators")?)?)?);
+    weave::weave(&mut modules, &listed(&catalog, "base", |own| &own.base)?, |_, edited, _| edited)?;
+    let mut variants = listed(&catalog, "reported", |own| &own.reported)?;
+    variants.extend(listed(&catalog, "systematic", |own| &own.systematic)?);
+    variants.extend(listed(&catalog, "honest", |own| &own.honest)?);
+    variants.extend(listed(&catalog, "eager", |own| &own.eager)?);
+    variants.extend(operators::variants(&mut modules, &catalog)?);
     weave::weave(
         &mut modules,
         &variants,
@@ -51,9 +57,12 @@ fn main() -> Result<()> {
     });
     let rows = variants
         .iter()
-        .map(|Variant { family, op, class, what, .. }| quote!([#family, #op, #class, #what]));
+        .map(|Variant { kind, op, class, what, .. }| quote!([#kind, #op, #class, #what]));
+    let texts = files.values();
     let file = syn::parse2(quote! {
-        /// The family, operation, class and description of each switch.
+        /// The text of each file in `catalog/`.
+        const CATALOG: &[&str] = &[#(#texts),*];
+        /// The kind, operation, class and description of each switch.
         const SWITCHES: &[[&str; 4]] = &[#(#rows),*];
         #[allow(warnings, clippy::all)]
         pub mod cpu { use crate::toolbox::*; #(#inner)* #(#root)* }
@@ -64,18 +73,34 @@ fn main() -> Result<()> {
     )?)
 }
 
-fn catalog(name: &str) -> Result<String> {
-    println!("cargo::rerun-if-changed=catalog/{name}.toml");
-    Ok(std::fs::read_to_string(format!("catalog/{name}.toml"))?)
+/// The text of each file in `catalog/`, by its path.
+fn catalog_files() -> Result<BTreeMap<PathBuf, String>> {
+    println!("cargo::rerun-if-changed=catalog");
+    let read = |entry: std::io::Result<std::fs::DirEntry>| {
+        let path = entry?.path();
+        let text = std::fs::read_to_string(&path)?;
+        Ok((path, text))
+    };
+    Path::new("catalog").read_dir()?.map(read).collect()
+}
+
+fn parse(files: &BTreeMap<PathBuf, String>) -> Result<CatalogFile> {
+    let mut catalog = CatalogFile::new();
+    for (path, text) in files {
+        let file: CatalogFile = toml::from_str(text).with_context(|| path.display().to_string())?;
+        for (op, entries) in file {
+            ensure!(!catalog.contains_key(&op), "{}: another file has {op} too", path.display());
+            catalog.insert(op, entries);
+        }
+    }
+    Ok(catalog)
 }
 
 /// The items of each file, but for its submodules and tests.
 fn modules() -> Result<BTreeMap<String, Vec<Item>>> {
-    // `cpu` is a link, which `cargo package` follows. Git on Windows may not have made it one.
-    let kernels = if Path::new("cpu").is_dir() { "cpu" } else { "../gpu/src/cpu" };
-    println!("cargo::rerun-if-changed={kernels}");
+    println!("cargo::rerun-if-changed={KERNELS}");
     let mut modules = BTreeMap::new();
-    for entry in Path::new(kernels).read_dir()? {
+    for entry in Path::new(KERNELS).read_dir()? {
         let path = entry?.path();
         let mut items = syn::parse_file(&std::fs::read_to_string(&path)?)?.items;
         items.retain(|item| !matches!(item, Item::Mod(_)));
@@ -84,10 +109,14 @@ fn modules() -> Result<BTreeMap<String, Vec<Item>>> {
     Ok(modules)
 }
 
-fn listed(family: &'static str) -> Result<Vec<Variant>> {
+fn listed(
+    catalog: &CatalogFile,
+    kind: &'static str,
+    edits_of: fn(&Entries) -> &Edits,
+) -> Result<Vec<Variant>> {
     let mut variants = Vec::new();
-    for (op, classes) in toml::from_str::<Listed>(&catalog(family)?)? {
-        for (class, entries) in classes {
+    for (op, own) in catalog {
+        for (class, entries) in edits_of(own) {
             for (what, words) in entries {
                 let (triples, rest) = words.as_chunks();
                 ensure!(
@@ -100,10 +129,10 @@ fn listed(family: &'static str) -> Result<Vec<Variant>> {
                     .collect::<Result<_>>()
                     .with_context(|| format!("{op}: {what}"))?;
                 variants.push(Variant {
-                    family,
+                    kind,
                     op: op.clone(),
                     class: class.clone(),
-                    what,
+                    what: what.clone(),
                     edits,
                 });
             }

@@ -7,16 +7,16 @@ use anyhow::{Context, Result};
 use quote::ToTokens;
 use syn::{BinOp, Expr, Item, parse_quote};
 
+use crate::catalog_file::CatalogFile;
 use crate::weave::{spelling, walk};
 use crate::{Edit, Variant};
 
-/// The code under this name is no kernel: it picks a path or refuses a call.
-const NO_KERNEL: &str = "none";
+/// This module only picks a kernel or refuses a call.
+const DISPATCH: &str = "mod";
 
-/// `owners` has the modules and functions of each operation. A function goes before its module.
 pub fn variants(
     modules: &mut BTreeMap<String, Vec<Item>>,
-    owners: &BTreeMap<String, Vec<String>>,
+    catalog: &CatalogFile,
 ) -> Result<Vec<Variant>> {
     let mut found = BTreeMap::new();
     walk(
@@ -30,23 +30,26 @@ pub fn variants(
             Vec::new()
         },
     );
-    let owner =
-        |place: &str| owners.iter().find(|(_, places)| places.iter().any(|own| own == place));
+    let owner = |place: &str| {
+        catalog.iter().find(|(_, own)| own.off_by_one.iter().any(|listed| listed == place))
+    };
     let mut variants = Vec::new();
     for (what, edit) in found {
         let module = edit.at.split("::").next().unwrap_or_default();
-        let (op, _) = owner(&edit.at)
-            .or(owner(module))
-            .with_context(|| format!("catalog/operators.toml lacks {}", edit.at))?;
-        if op != NO_KERNEL {
-            variants.push(Variant {
-                family: "systematic",
-                op: op.clone(),
-                class: "off-by-one".into(),
-                what,
-                edits: vec![edit],
-            });
+        if module == DISPATCH || catalog.values().any(|own| own.no_kernel.contains(&edit.at)) {
+            continue;
         }
+        let (op, _) = owner(&edit.at).or(owner(module)).with_context(|| {
+            format!("no operation in catalog/ has `{module}` in its `off_by_one`")
+        })?;
+        let class = "off-by-one".into();
+        variants.push(Variant {
+            kind: "systematic",
+            op: op.clone(),
+            class,
+            what,
+            edits: vec![edit],
+        });
     }
     Ok(variants)
 }

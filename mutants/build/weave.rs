@@ -91,8 +91,8 @@ pub fn weave(
     });
     let stale = edits.iter().enumerate().filter(|(number, _)| !found.contains(number));
     let stale = Vec::from_iter(stale.map(|(_, (switch, edit, find))| {
-        let Variant { family, op, what, .. } = &variants[*switch];
-        format!("catalog/{family}.toml: {op}: {what}: {} has no `{find}`", edit.at)
+        let Variant { kind, op, what, .. } = &variants[*switch];
+        format!("catalog/: {op}.{kind}: {what}: {} has no `{find}`", edit.at)
     }));
     ensure!(
         stale.is_empty(),

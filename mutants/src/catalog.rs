@@ -7,11 +7,12 @@ use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, Params, typed};
 use serde::{Deserialize, Serialize};
 
-use crate::{SWITCHES, misread, planners};
+use crate::catalog_file::{CatalogFile, Entries};
+use crate::{CATALOG, SWITCHES, misread, planners};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Family {
+pub enum Kind {
     /// A model of a fault that someone reported.
     Reported,
     Systematic,
@@ -26,7 +27,7 @@ pub enum Family {
 pub struct Mutant {
     /// `operation: what`.
     pub name: String,
-    pub family: Family,
+    pub kind: Kind,
     pub op: String,
     pub class: String,
     pub(crate) how: How,
@@ -43,32 +44,47 @@ pub(crate) enum How {
 }
 
 impl Mutant {
-    pub(crate) fn new(family: Family, [op, class, what]: [&str; 3], how: How) -> Self {
-        Self { name: format!("{op}: {what}"), family, op: op.into(), class: class.into(), how }
+    pub(crate) fn new(kind: Kind, [op, class, what]: [&str; 3], how: How) -> Self {
+        Self { name: format!("{op}: {what}"), kind, op: op.into(), class: class.into(), how }
     }
 }
 
-pub(crate) fn of_family(wanted: &[Family]) -> Result<Vec<Mutant>> {
-    let woven = SWITCHES.iter().enumerate().map(|(switch, &[family, op, class, what])| {
+pub(crate) fn of_kind(wanted: &[Kind]) -> Result<Vec<Mutant>> {
+    let woven = SWITCHES.iter().enumerate().map(|(switch, &[kind, op, class, what])| {
         Ok(Mutant::new(
-            typed::decode(serde_json::Value::from(family))?,
+            typed::decode(serde_json::Value::from(kind))?,
             [op, class, what],
             How::Switch(switch),
         ))
     });
     let mut all = woven.collect::<Result<Vec<_>>>()?;
-    all.extend(misread::mutants()?.into_iter().chain(planners::mutants()));
-    all.retain(|mutant| wanted.contains(&mutant.family));
-    all.sort_by(|a, b| (a.family, &a.name).cmp(&(b.family, &b.name)));
+    all.extend(misread::mutants()?.into_iter().chain(planners::mutants()?));
+    all.retain(|mutant| wanted.contains(&mutant.kind));
+    all.sort_by(|a, b| (a.kind, &a.name).cmp(&(b.kind, &b.name)));
     Ok(all)
 }
 
 /// The wrong kernels that run on the CPU.
 pub fn mutants() -> Result<Vec<Mutant>> {
-    of_family(&[Family::Reported, Family::Systematic, Family::Misread])
+    of_kind(&[Kind::Reported, Kind::Systematic, Kind::Misread])
 }
 
 /// By name, the mutants that are right for every input, and why.
 pub fn proofs() -> Result<BTreeMap<String, String>> {
-    Ok(toml::from_str(include_str!("../catalog/equivalent.toml"))?)
+    let of_op = |(op, own): (String, Entries)| named(op, own.equivalent);
+    Ok(files()?.into_iter().flat_map(of_op).collect())
+}
+
+/// The tables of all the files in `catalog/`.
+pub(crate) fn files() -> Result<CatalogFile> {
+    let files = CATALOG.iter().map(|text| toml::from_str::<CatalogFile>(text));
+    Ok(files.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+}
+
+/// Entries of one operation, by the names of their mutants.
+pub(crate) fn named<T>(
+    op: String,
+    entries: BTreeMap<String, T>,
+) -> impl Iterator<Item = (String, T)> {
+    entries.into_iter().map(move |(what, entry)| (format!("{op}: {what}"), entry))
 }

@@ -36,7 +36,7 @@ pub fn bars(title: &str, legend: [&str; 4], groups: &[Group]) -> String {
         y += LINE;
     }
     format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{y}" font-family="sans-serif" font-size="13" fill="#222">
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{y}" font-kind="sans-serif" font-size="13" fill="#222">
 <title>{title}</title>
 <rect width="100%" height="100%" fill="#fff"/>
 {}

@@ -9,30 +9,20 @@ use kernproof_cases::Tier;
 use kernproof_gpu::Backend;
 use kernproof_gpu::cuda::{Cuda, Sources, embedded_sources};
 use rayon::prelude::*;
-use serde::Deserialize;
 
-use crate::Family;
+use crate::catalog_file::Patch;
 use crate::record::{Catch, Row};
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Patch {
-    class: String,
-    file: String,
-    find: String,
-    replace: String,
-    /// A filter, where trying every case of the operation would only cost time.
-    cases: Option<String>,
-}
+use crate::{Kind, catalog};
 
 /// By `operation: what`.
 pub fn patches() -> Result<BTreeMap<String, Patch>> {
-    toml::from_str(include_str!("../catalog/cuda.toml")).context("catalog/cuda.toml")
+    Ok(catalog::files()?.into_iter().flat_map(|(op, own)| catalog::named(op, own.cuda)).collect())
 }
 
 impl Patch {
     pub fn sources(&self) -> Result<Sources> {
-        let (mut sources, Self { file, find, replace, .. }) = (embedded_sources(), self);
+        let Self { file, find, replace, .. } = self;
+        let mut sources = embedded_sources();
         let text =
             sources.get_mut(file).with_context(|| format!("there is no kernel source {file}"))?;
         ensure!(
@@ -63,13 +53,14 @@ pub fn run(kernproof: &Path, is_wanted: impl Fn(&str) -> bool + Sync) -> Result<
             .map(|tier| first_failure(kernproof, name, patch, tier))
             .find_map(Result::transpose);
         let caught = caught.transpose().with_context(|| name.clone())?;
-        Ok(Row { caught, ..Row::new(name, Family::Cuda, &patch.class) })
+        Ok(Row { caught, ..Row::new(name, Kind::Cuda, &patch.class) })
     };
     patches.par_iter().with_max_len(1).map(row).collect()
 }
 
 fn first_failure(kernproof: &Path, name: &str, patch: &Patch, tier: Tier) -> Result<Option<Catch>> {
-    let (report, own) = (tempfile::NamedTempFile::new()?, std::env::current_exe()?);
+    let report = tempfile::NamedTempFile::new()?;
+    let own = std::env::current_exe()?;
     let worker =
         format!("exec:{}", shell_words::join([&own.to_string_lossy(), "cuda-worker", name]));
     let filter = patch.cases.as_deref().or(name.split(':').next()).unwrap_or_default();

@@ -4,17 +4,23 @@ use anyhow::Result;
 use indicatif::ProgressIterator;
 use kernproof_cases::{Catalog, Tier};
 
-use crate::catalog::of_family;
+use crate::catalog::of_kind;
 use crate::record::HonestRow;
-use crate::stage::{Attempt, walk};
-use crate::{Family, progress};
+use crate::step::{Attempt, walk};
+use crate::{Kind, progress};
 
 /// A case is small if its tensors take at most this.
 const SMALL_BYTES: usize = 1 << 20;
 
 /// Runs each variant on the small ones of the chosen cases, with each seed.
-pub fn run(filters: &[String], tier: Tier, seeds: std::ops::Range<u64>) -> Result<Vec<HonestRow>> {
-    let variants = of_family(&[Family::Honest])?;
+pub fn run(
+    is_wanted: impl Fn(&str) -> bool,
+    filters: &[String],
+    tier: Tier,
+    seeds: std::ops::Range<u64>,
+) -> Result<Vec<HonestRow>> {
+    let mut variants = of_kind(&[Kind::Honest])?;
+    variants.retain(|variant| is_wanted(&variant.name));
     let count = seeds.end - seeds.start;
     let row = |name: &String| HonestRow {
         variant: name.clone(),
@@ -32,12 +38,12 @@ pub fn run(filters: &[String], tier: Tier, seeds: std::ops::Range<u64>) -> Resul
             if instance.memory.resident_bytes() > SMALL_BYTES {
                 break;
             }
-            walk(case, instance, |stage| {
+            walk(case, instance, |step| {
                 for (variant, row) in variants.iter().zip(&mut rows) {
-                    let attempt = stage.attempt(variant)?;
+                    let attempt = step.attempt(variant)?;
                     row.calls += usize::from(!matches!(attempt, Attempt::Unreached));
                     row.changed += usize::from(matches!(attempt, Attempt::Left(_)));
-                    let finding = stage.findings(variant, &attempt)?.into_iter().next();
+                    let finding = step.findings(variant, &attempt)?.into_iter().next();
                     row.accusations.extend(
                         finding.map(|finding| format!("{} --seed {seed}: {finding}", case.id)),
                     );

@@ -1,10 +1,10 @@
 //! Wrong and honest kernels, and what the suite makes of them. `docs/detection.md` has the method.
 
 mod catalog;
+mod catalog_file;
 mod chart;
 pub mod cover;
 pub mod cuda;
-pub mod earned;
 pub mod honest;
 pub mod matrix;
 mod misread;
@@ -12,13 +12,17 @@ pub mod page;
 mod peers;
 mod planners;
 pub mod record;
-mod stage;
+pub mod sensitivity;
+mod step;
 mod switch;
 mod toolbox;
 
+// TEMPORARY
+use sensitivity as earned;
+
 use std::path::Path;
 
-pub use catalog::{Family, Mutant, mutants, proofs};
+pub use catalog::{Kind, Mutant, mutants, proofs};
 use indicatif::{ProgressBar, ProgressStyle};
 // The woven kernels find these three names where the shipped ones do.
 use kernproof_gpu::Backend;

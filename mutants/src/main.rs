@@ -8,7 +8,9 @@ use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use kernproof_cases::{Catalog, Tier};
 use kernproof_mutants::record::{self, Row};
-use kernproof_mutants::{cover, cuda, earned, honest, matrix, mutants, page, proofs, root};
+use kernproof_mutants::{cover, cuda, honest, matrix, mutants, page, proofs, root, sensitivity};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// Runs the suite against wrong kernels, and prints which case catches which.
 #[derive(Parser)]
@@ -17,7 +19,7 @@ struct Cli {
     #[command(subcommand)]
     task: Option<Task>,
     #[command(flatten)]
-    choice: Choice,
+    selection: Selection,
     /// Only the cases that match; a whole id need not be in a suite
     #[arg(long = "case", value_name = "FILTER", conflicts_with = "record")]
     cases: Vec<String>,
@@ -33,11 +35,11 @@ struct Cli {
 }
 
 #[derive(clap::Args)]
-struct Choice {
+struct Selection {
     /// Only the mutants whose names contain one of these
-    #[arg(value_name = "TEXT", conflicts_with = "record")]
+    #[arg(value_name = "TEXT")]
     texts: Vec<String>,
-    /// Write the results to mutants/record/
+    /// Write the results to mutants/record/, in place of those of the same mutants
     #[arg(long)]
     record: bool,
 }
@@ -47,7 +49,7 @@ enum Task {
     /// Run the patched CUDA kernels; needs a GPU
     Cuda {
         #[command(flatten)]
-        choice: Choice,
+        selection: Selection,
         /// The kernproof program
         #[arg(long, value_name = "PATH", default_value = "target/release/kernproof")]
         kernproof: PathBuf,
@@ -60,12 +62,12 @@ enum Task {
         /// How many seeds
         #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
         seeds: u32,
-        /// Write the results to mutants/record/
-        #[arg(long)]
-        record: bool,
+        #[command(flatten)]
+        selection: Selection,
     },
     /// Check that each case rejects zeros, and the result without each feature that it names
-    Earned {
+    #[command(alias = "earned")]
+    Sensitivity {
         filters: Vec<String>,
         #[arg(long, default_value_t = Tier::Stress)]
         tier: Tier,
@@ -84,12 +86,12 @@ fn main() -> Result<ExitCode> {
     std::panic::set_hook(Box::new(|_| {}));
     let is_clean = match cli.task {
         None => on_cpu(&cli)?,
-        Some(Task::Cuda { choice, kernproof }) => {
-            choice.finish("cuda", &cuda::run(&kernproof, |name| choice.wants(name))?)?
+        Some(Task::Cuda { selection, kernproof }) => {
+            selection.finish("cuda", &cuda::run(&kernproof, |name| selection.wants(name))?)?
         }
-        Some(Task::Honest { seed, seeds, record }) => {
-            let rows =
-                honest::run(&[], Tier::Full, seed.into()..u64::from(seed) + u64::from(seeds))?;
+        Some(Task::Honest { seed, seeds, selection }) => {
+            let seeds = seed.into()..u64::from(seed) + u64::from(seeds);
+            let rows = honest::run(|name| selection.wants(name), &[], Tier::Full, seeds)?;
             for row in &rows {
                 println!(
                     "{}: {} calls, {} changed, {} accused",
@@ -100,15 +102,19 @@ fn main() -> Result<ExitCode> {
                 );
                 row.accusations.iter().for_each(|accusation| println!("    {accusation}"));
             }
-            record.then(|| record::write(&record_path("honest"), &rows)).transpose()?;
+            selection.save("honest", &rows, |row| &row.variant)?;
             rows.iter().all(|row| row.accusations.is_empty())
         }
-        Some(Task::Earned { filters, tier }) => {
+        Some(Task::Sensitivity { filters, tier }) => {
             let catalog = Catalog::load(&[])?;
             let cases = catalog.select(&filters, tier)?;
-            let idle = earned::idle_cases(&catalog, &cases);
+            let idle = sensitivity::idle_cases(&catalog, &cases);
             idle.iter().for_each(|line| println!("{line}"));
-            println!("{} of {} cases earn their place", cases.len() - idle.len(), cases.len());
+            println!(
+                "{} of {} cases test what their ids say",
+                cases.len() - idle.len(),
+                cases.len()
+            );
             idle.is_empty()
         }
         Some(Task::Cover) => {
@@ -127,7 +133,7 @@ fn main() -> Result<ExitCode> {
 
 fn on_cpu(cli: &Cli) -> Result<bool> {
     let mut mutants = mutants()?;
-    mutants.retain(|mutant| cli.choice.wants(&mutant.name));
+    mutants.retain(|mutant| cli.selection.wants(&mutant.name));
     let matrix = matrix::run(
         &mutants,
         &matrix::Extent {
@@ -140,12 +146,28 @@ fn on_cpu(cli: &Cli) -> Result<bool> {
     for (row, catches) in matrix.iter().filter(|_| cli.verbose) {
         catches.iter().for_each(|catch| println!("{}\t{}", row.mutant, catch.case));
     }
-    cli.choice.finish("cpu", &Vec::from_iter(matrix.into_iter().map(|(row, _)| row)))
+    cli.selection.finish("cpu", &Vec::from_iter(matrix.into_iter().map(|(row, _)| row)))
 }
 
-impl Choice {
+impl Selection {
     fn wants(&self, name: &str) -> bool {
         self.texts.is_empty() || self.texts.iter().any(|text| name.contains(text))
+    }
+
+    /// With `--record`, writes the rows. The recorded rows of mutants that were not chosen stay.
+    fn save<T>(&self, file: &str, rows: &[T], name: fn(&T) -> &String) -> Result<()>
+    where
+        T: Clone + Serialize + DeserializeOwned,
+    {
+        if !self.record {
+            return Ok(());
+        }
+        let mut all = rows.to_vec();
+        if !self.texts.is_empty() {
+            all.extend(record::read(file)?.into_iter().filter(|row| !self.wants(name(row))));
+        }
+        all.sort_by(|a, b| name(a).cmp(name(b)));
+        record::write(&record_path(file), &all)
     }
 
     /// Prints the rows. Returns whether each mutant is either caught or proven right.
@@ -168,7 +190,7 @@ impl Choice {
         let summary =
             Vec::from_iter(counts.iter().map(|(outcome, count)| format!("{count} {outcome}")));
         println!("{} mutants: {}", rows.len(), summary.join(", "));
-        self.record.then(|| record::write(&record_path(name), rows)).transpose()?;
+        self.save(name, rows, |row| &row.mutant)?;
         Ok(!counts.contains_key("MISSED") && !counts.contains_key("DISPROVED"))
     }
 }

@@ -6,7 +6,7 @@ use kernproof_cases::{Case, Catalog, Tier};
 
 use crate::peers::Peers;
 use crate::record::{Catch, Row};
-use crate::stage::{Attempt, walk};
+use crate::step::{Attempt, walk};
 use crate::{Mutant, misread, progress, proofs};
 
 /// One row for each mutant, and the cases that catch it, smallest first.
@@ -30,7 +30,7 @@ pub fn run(mutants: &[Mutant], extent: &Extent) -> Result<Matrix> {
     let bytes = |case: &Case| case.build(0).map_or(0, |built| built.memory.resident_bytes());
     cases.sort_by_cached_key(|case| (case.tier, (case.tier == Tier::Smoke).then(|| bytes(case))));
     let mut rows = Vec::from_iter(
-        mutants.iter().map(|mutant| Row::new(&mutant.name, mutant.family, &mutant.class)),
+        mutants.iter().map(|mutant| Row::new(&mutant.name, mutant.kind, &mutant.class)),
     );
     let mut catches: Vec<Vec<Catch>> = vec![Vec::new(); mutants.len()];
     let peers = Peers::load()?;
@@ -86,17 +86,17 @@ fn catches_of(
         return Ok(caught);
     }
     misread::forget();
-    walk(case, case.build(0)?, |stage| {
+    walk(case, case.build(0)?, |step| {
         let mut judges = None;
         for &at in &open {
             let is_caught = caught.iter().any(|catch| catch.0 == at);
-            let attempt = stage.attempt(&mutants[at])?;
-            if !is_caught && !stage.findings(&mutants[at], &attempt)?.is_empty() {
+            let attempt = step.attempt(&mutants[at])?;
+            if !is_caught && !step.findings(&mutants[at], &attempt)?.is_empty() {
                 let crashes = matches!(attempt, Attempt::Crashed);
                 caught.push((at, Catch { tier: case.tier, case: case.id.clone(), crashes }));
             }
             if let Some((peers, rows)) = &mut scored {
-                peers.score_on_our_inputs(stage, &mut judges, &attempt, &mut rows[at])?;
+                peers.score_on_our_inputs(step, &mut judges, &attempt, &mut rows[at])?;
             }
         }
         Ok(())

@@ -6,11 +6,11 @@ use std::sync::Mutex;
 use anyhow::{Result, ensure};
 use kernproof_reference::call::Call;
 use kernproof_reference::{DType, Memory, Operation, View};
-use serde::Deserialize;
 use serde_json::Value;
 
-use crate::catalog::How;
-use crate::{Family, Mutant};
+use crate::catalog::{self, How};
+use crate::catalog_file::Misreadings;
+use crate::{Kind, Mutant};
 
 /// The rows of the query tile that F17 reads.
 const QUERY_TILE: usize = 128;
@@ -21,17 +21,6 @@ static REMEMBERED: Mutex<BTreeMap<String, Call>> = Mutex::new(BTreeMap::new());
 /// As if the process had just started.
 pub fn forget() {
     REMEMBERED.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).clear();
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Listed {
-    /// Parameters and optional inputs.
-    ignored: Vec<String>,
-    strides: Vec<String>,
-    swapped_strides: Vec<[String; 2]>,
-    /// Parameters and inputs that are kept from the first call of a shape.
-    kept: Vec<String>,
 }
 
 type Path = (&'static str, fn(&Call, &Memory) -> bool);
@@ -53,15 +42,15 @@ const FEATURES: [&str; 7] =
 pub fn mutants() -> Result<Vec<Mutant>> {
     let mut all = reported();
     let mut add =
-        |words: [&str; 3], how| all.push(Mutant::new(Family::Misread, words, How::Misread(how)));
-    let listed: BTreeMap<String, Listed> = toml::from_str(include_str!("../catalog/misread.toml"))?;
-    for (op, Listed { ignored, strides, swapped_strides, kept }) in listed {
+        |words: [&str; 3], how| all.push(Mutant::new(Kind::Misread, words, How::Misread(how)));
+    for (op, own) in catalog::files()? {
+        let Misreadings { ignored, strides, swapped_strides, kept, .. } = own.misread;
         let described = Operation::named(&op)?;
         let names = [described.input_names(), described.output_names()].concat();
         for name in [&ignored, &strides, &swapped_strides.concat(), &kept].into_iter().flatten() {
             ensure!(
                 names.contains(&&**name) || described.defaults().contains_key(name),
-                "catalog/misread.toml: {op} has no `{name}`"
+                "catalog/: {op} has no `{name}`"
             );
         }
         for name in ignored {
@@ -102,7 +91,7 @@ pub fn mutants() -> Result<Vec<Mutant>> {
 
 fn reported() -> Vec<Mutant> {
     let fault = |words, misread: fn(&mut Call, &mut Memory) -> Option<()>| {
-        Mutant::new(Family::Reported, words, How::Misread(Box::new(misread)))
+        Mutant::new(Kind::Reported, words, How::Misread(Box::new(misread)))
     };
     vec![
         fault(

@@ -8,7 +8,7 @@ use kernproof_cases::Tier;
 use serde::Deserialize;
 
 use crate::record::{self, HonestRow, Row, Score};
-use crate::{Family, chart, proofs, root};
+use crate::{Kind, chart, proofs, root};
 
 const PEERS: [(&str, &str); 4] = [
     ("vllm", "vLLM"),
@@ -18,7 +18,7 @@ const PEERS: [(&str, &str); 4] = [
 ];
 
 /// A line of the summary, and which mutants it counts.
-type Kind<'a> = (&'a str, &'a dyn Fn(&Row) -> bool);
+type Line<'a> = (&'a str, &'a dyn Fn(&Row) -> bool);
 type Catches = fn(&Row, &Score) -> bool;
 
 const WAYS: [(&str, Catches); 4] = [
@@ -37,7 +37,7 @@ pub struct Report {
 
 /// By the fault's number, such as `F7`.
 pub fn reports() -> Result<BTreeMap<String, Report>> {
-    toml::from_str(include_str!("../catalog/reports.toml")).context("catalog/reports.toml")
+    toml::from_str(include_str!("../reports.toml")).context("reports.toml")
 }
 
 /// Each file, and what it should hold.
@@ -70,15 +70,15 @@ fn summary(rows: &[Row]) -> Result<String> {
             .and_then(|fault| reports.get(fault))
             .is_some_and(|report| report.state == "merged")
     };
-    let groups: [Kind; 6] = [
+    let groups: [Line; 6] = [
         ("reported, with a merged fix", &is_merged),
-        ("reported, unconfirmed", &|row| row.family == Family::Reported && !is_merged(row)),
-        ("systematic", &|row| row.family == Family::Systematic),
-        ("misread calls", &|row| row.family == Family::Misread),
-        ("patched CUDA, on an H100", &|row| row.family == Family::Cuda),
+        ("reported, unconfirmed", &|row| row.kind == Kind::Reported && !is_merged(row)),
+        ("systematic", &|row| row.kind == Kind::Systematic),
+        ("misread calls", &|row| row.kind == Kind::Misread),
+        ("patched CUDA, on an H100", &|row| row.kind == Kind::Cuda),
         ("all", &|_| true),
     ];
-    let line = |(name, has): Kind| {
+    let line = |(name, has): Line| {
         let (right, wrong): (Vec<&Row>, Vec<&Row>) =
             rows.iter().filter(|row| has(row)).partition(|row| proofs.contains_key(&row.mutant));
         let up_to =

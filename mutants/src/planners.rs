@@ -1,27 +1,15 @@
-//! Mutants of the operations without tensors. Each changes the question or the answer.
+//! Mutants of the operations without tensors. Each changes the call or the answer.
 
+use anyhow::Result;
 use kernproof_reference::Params;
 use kernproof_reference::call::Call;
 use serde_json::{Value, json};
 
-use crate::catalog::How;
-use crate::{Family, Mutant};
+use crate::catalog::{self, How};
+use crate::{Kind, Mutant};
 
-/// Parameters that meet a threshold or a division, each taken as one more.
-const OFF_BY_ONE: [(&str, &[&str]); 9] = [
-    ("split_plan", &["rows", "width", "max_chunks"]),
-    ("scratch_plan", &["heads", "rows", "width", "chunks_per_row"]),
-    ("scratch_envelope", &["heads", "width"]),
-    ("indexer_schedule", &["num_sms", "page_size"]),
-    ("mla_page_bytes", &["page_size"]),
-    ("sparse_backend", &["sm"]),
-    ("plan_kv_cache", &["memory_bytes", "max_model_len"]),
-    ("select_kernel", &["sm", "head_size"]),
-    ("moe_config", &["num_tokens"]),
-];
-
-pub fn mutants() -> Vec<Mutant> {
-    let fault = |words, answer| Mutant::new(Family::Reported, words, How::Answer(answer));
+pub fn mutants() -> Result<Vec<Mutant>> {
+    let fault = |words, answer| Mutant::new(Kind::Reported, words, How::Answer(answer));
     let mut all = vec![
         fault(
             ["select_kernel", "capability", "F37 lets Triton's block FP8 pass below SM 8.9"],
@@ -65,7 +53,7 @@ pub fn mutants() -> Vec<Mutant> {
             },
         ),
     ];
-    let edited = |words, answer| Mutant::new(Family::Systematic, words, How::Answer(answer));
+    let edited = |words, answer| Mutant::new(Kind::Systematic, words, How::Answer(answer));
     all.extend([
         edited(
             ["lower_sparse_config", "index", "reads the top level of a composite config first"],
@@ -90,19 +78,22 @@ pub fn mutants() -> Vec<Mutant> {
             edit(call, "bytes", |bytes| u64::from(bytes as u32))
         }),
     ]);
-    for (op, name) in
-        OFF_BY_ONE.into_iter().flat_map(|(op, names)| names.iter().map(move |name| (op, *name)))
-    {
-        let one_more = move |call: &mut Call, _: &mut _| {
-            call.params.insert(name.into(), (call.params[name].as_i64()? + 1).into()).map(drop)
-        };
-        let words = [op, "off-by-one", &format!("takes `{name}` as one more")];
-        all.push(Mutant::new(Family::Systematic, words, How::Misread(Box::new(one_more))));
+    for (op, own) in catalog::files()? {
+        for name in own.misread.one_more {
+            let what = format!("takes `{name}` as one more");
+            let one_more = move |call: &mut Call, _: &mut _| {
+                call.params
+                    .insert(name.clone(), (call.params[&name].as_i64()? + 1).into())
+                    .map(drop)
+            };
+            let how = How::Misread(Box::new(one_more));
+            all.push(Mutant::new(Kind::Systematic, [&op, "off-by-one", &what], how));
+        }
     }
-    all
+    Ok(all)
 }
 
-/// The right answer to the question with these parameters changed.
+/// The right answer to the call with these parameters changed.
 fn answer(call: &Call, changes: Value) -> Option<Params> {
     let params = call.params.clone().into_iter().chain(changes.as_object()?.clone()).collect();
     Some(call.operation().ok()?.answer_or_refusal(&params))

@@ -9,12 +9,12 @@ use kernproof_cases::Tier;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Family, root};
+use crate::{Kind, root};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
     pub mutant: String,
-    pub family: Family,
+    pub kind: Kind,
     pub class: String,
     pub caught: Option<Catch>,
     /// By peer, where the peer's tests run the code that holds the fault.
@@ -38,7 +38,7 @@ pub struct Score {
     pub our_rule_their_inputs: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HonestRow {
     pub variant: String,
     pub seeds: u64,
@@ -49,10 +49,10 @@ pub struct HonestRow {
 }
 
 impl Row {
-    pub fn new(name: &str, family: Family, class: &str) -> Self {
+    pub fn new(name: &str, kind: Kind, class: &str) -> Self {
         Self {
             mutant: name.into(),
-            family,
+            kind,
             class: class.into(),
             caught: None,
             peers: BTreeMap::new(),
@@ -61,7 +61,7 @@ impl Row {
 
     /// The number of the report that the mutant models, such as `F7`.
     pub fn fault(&self) -> Option<&str> {
-        self.mutant.split(' ').nth(1).filter(|_| self.family == Family::Reported)
+        self.mutant.split(' ').nth(1).filter(|_| self.kind == Kind::Reported)
     }
 
     pub fn tier(&self) -> Option<Tier> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use kernproof_cases::{Catalog, Tier};
 use kernproof_mutants::record::{self, HonestRow, Row};
-use kernproof_mutants::{Family, cover, cuda, earned, honest, matrix, mutants, page, proofs};
+use kernproof_mutants::{Kind, cover, cuda, honest, matrix, mutants, page, proofs, sensitivity};
 use kernproof_reference::Operation;
 use libtest_mimic::{Arguments, Trial};
 
@@ -27,7 +27,7 @@ fn main() {
         each_cuda_patch_applies,
         no_honest_variant_is_accused,
         a_rounded_key_or_a_subnormal_intermediate_is_not_accused,
-        each_case_earns_its_place,
+        each_case_tests_what_its_id_says,
         an_idle_feature_is_noticed,
         every_pair_of_levels_has_a_case_or_a_note,
         the_manual_follows_the_record,
@@ -109,12 +109,11 @@ fn the_mutants_cover_every_report_and_operation() -> Result<()> {
         "reports without a mutant",
         reports.keys().filter(|fault| rows.iter().all(|row| row.fault() != Some(fault))),
     )?;
-    let count = |family| rows.iter().filter(|row| row.family == family).count();
-    ensure!(count(Family::Systematic) >= 150 && count(Family::Cuda) >= 20);
+    let count = |kind| rows.iter().filter(|row| row.kind == kind).count();
+    ensure!(count(Kind::Systematic) >= 150 && count(Kind::Cuda) >= 20);
     let has_mutant = |op: &&str| {
-        rows.iter().any(|row| {
-            row.family == Family::Systematic && row.mutant.starts_with(&format!("{op}: "))
-        })
+        rows.iter()
+            .any(|row| row.kind == Kind::Systematic && row.mutant.starts_with(&format!("{op}: ")))
     };
     none(
         "operations without a mutant",
@@ -137,7 +136,7 @@ fn each_cuda_patch_applies() -> Result<()> {
 /// On a seed that the record does not have.
 fn no_honest_variant_is_accused() -> Result<()> {
     let (recorded, fresh) =
-        (record::read::<HonestRow>("honest")?, honest::run(&[], Tier::Smoke, 20..21)?);
+        (record::read::<HonestRow>("honest")?, honest::run(|_| true, &[], Tier::Smoke, 20..21)?);
     let names = |rows: &[HonestRow]| Vec::from_iter(rows.iter().map(|row| row.variant.clone()));
     ensure!(fresh.len() >= 30 && names(&fresh) == names(&recorded), "the record is out of date");
     let idle = recorded.iter().filter(|row| row.changed == 0 || row.seeds < 20);
@@ -150,22 +149,22 @@ fn a_rounded_key_or_a_subnormal_intermediate_is_not_accused() -> Result<()> {
         "attention/8q2kv-d128/empty-rows/bf16/paged16/kv-e4m3/p-fp8/normal",
         "inkling_qkv_prep/4q2kv-d128/batch-2x1of6/f16/extent40/tau3/rel_rank=5/fenced/faint",
     ];
-    let rows = honest::run(&ids.map(str::to_owned), Tier::Smoke, 0..1)?;
+    let rows = honest::run(|_| true, &ids.map(str::to_owned), Tier::Smoke, 0..1)?;
     for name in ["dequantized to 16 bits", "16-bit results of the convolution"] {
         ensure!(rows.iter().any(|row| row.variant.ends_with(name) && row.changed == 1), "{name}");
     }
     none("accused", rows.iter().flat_map(|row| &row.accusations))
 }
 
-fn each_case_earns_its_place() -> Result<()> {
+fn each_case_tests_what_its_id_says() -> Result<()> {
     let catalog = Catalog::load(&[])?;
-    none("idle cases", earned::idle_cases(&catalog, &catalog.select(&[], Tier::Full)?))
+    none("idle cases", sensitivity::idle_cases(&catalog, &catalog.select(&[], Tier::Full)?))
 }
 
 fn an_idle_feature_is_noticed() -> Result<()> {
     let catalog = Catalog::load(&[])?;
     let case = catalog.unlisted("attention/2q1kv-d64/prefill-9/bf16/left99/softcap1/normal")?;
-    let found = earned::shortcomings(&catalog, &case)?;
+    let found = sensitivity::shortcomings(&catalog, &case)?;
     ensure!(found == ["the result without `left99`"], "{found:?}");
     Ok(())
 }

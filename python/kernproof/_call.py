@@ -5,30 +5,23 @@ import json
 import os
 import traceback
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 
-from . import _graphs
-from ._memory import NAMES, Buffer
+from . import _graphs, _untested
+from ._invoke import NAMES, Misfit, bind, device_of, store, takes_outputs
+from ._memory import Buffer
 from ._registry import Kernel, Unsupported
 from ._timing import median_ms
 
 Reply = tuple[dict[str, Any], list[torch.Tensor]]
 
 
-class Misfit(Exception):
-    """The adapter returned something that cannot be an output."""
-
-
-def device_of(kernel: Kernel) -> torch.device:
-    return torch.device(kernel.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-
-
 def answer(kernel: Kernel, request: dict[str, Any], buffers: list[Buffer]) -> Reply:
     """The reply, and the tensors whose bytes follow it."""
     device = device_of(kernel)
+    _untested.take()
     try:
         if not request["outputs"]:
             return {"status": "done", "result": _result(kernel, request["params"])}, []
@@ -86,62 +79,30 @@ def _run(
     def views(kind: str) -> dict[str, torch.Tensor]:
         return {name: buffers[view["buffer"]].view(view) for name, view in request[kind].items()}
 
-    arguments = [dict(request["params"]), views("inputs"), views("outputs")]
-    call = partial(kernel.function, *arguments[: 3 if _takes_outputs(kernel) else 2])
+    call = bind(kernel, request["params"], views("inputs"), views("outputs"))
     reply: dict[str, Any] = {"status": "done"}
     if callable(kernel.precision):
         reply["precision"] = dict(kernel.precision(request["params"], views("inputs")))
     with torch.no_grad():
         returned = _graphs.run(request.get("graph", {}), call, buffers, device.type == "cuda")
         _synchronize(device)
-        retyped = _store(returned, views("outputs"))
+        retyped = store(returned, views("outputs"))
         changes = [buffer.changes() for buffer in buffers]
         if request["time"] and device.type == "cuda":
             reply["ms"] = median_ms(call)
 
     def is_omitted(name: str, view: dict[str, Any]) -> bool:
-        in_place = view in request["inputs"].values()
-        return not (in_place or changes[view["buffer"]] or (returned or {}).get(name) is not None)
+        if view in request["inputs"].values() or (returned or {}).get(name) is not None:
+            return False
+        # A right result may have the bytes that its buffer started with, such as all -1.
+        may_be_written = takes_outputs(kernel) and name not in request["optional"]
+        return not (may_be_written or changes[view["buffer"]])
 
+    reply["not_tested"] = _untested.take()
     reply["buffers"] = [index for index, parts in enumerate(changes) if parts]
     reply["retyped"] = [(name, NAMES[tensor.dtype]) for name, tensor in retyped.items()]
     reply["omitted"] = [name for name, view in request["outputs"].items() if is_omitted(name, view)]
     return reply, [part for parts in changes for part in parts] + list(retyped.values())
-
-
-def _takes_outputs(kernel: Kernel) -> bool:
-    parameters = list(inspect.signature(kernel.function).parameters.values())[2:3]
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return any(
-        p.kind in positional and (p.default is p.empty or p.name == "outputs") for p in parameters
-    )
-
-
-def _store(returned: Any, offered: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Copies results into their buffers. Returns those whose type is not their buffer's."""
-    if returned is not None and not isinstance(returned, Mapping):
-        example = f'{{"{max(offered, key=lambda name: offered[name].dim())}": tensor}}'
-        raise Misfit(f"the adapter returned a {type(returned).__name__}, not a dict like {example}")
-    retyped = {}
-    for name, value in (returned or {}).items():
-        if name not in offered:
-            raise Misfit(f"`{name}` is no output; the outputs are {', '.join(offered)}")
-        if value is None:
-            continue
-        if not isinstance(value, torch.Tensor) and not hasattr(value, "__dlpack__"):
-            raise Misfit(f"`{name}` is a {type(value).__name__}, not a tensor")
-        tensor = value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
-        buffer = offered[name]
-        if tensor.shape != buffer.shape:
-            raise Misfit(f"`{name}` has shape {list(tensor.shape)}; expected {list(buffer.shape)}")
-        if tensor.dtype not in NAMES:
-            raise Misfit(f"`{name}` has type {tensor.dtype}; expected {NAMES[buffer.dtype]}")
-        if tensor.dtype != buffer.dtype:
-            retyped[name] = tensor.detach().cpu().contiguous()
-        elif (tensor.data_ptr(), tensor.stride()) != (buffer.data_ptr(), buffer.stride()):
-            # The result may be another view of the same memory.
-            buffer.copy_(tensor.clone())
-    return retyped
 
 
 def _synchronize(device: torch.device) -> None:

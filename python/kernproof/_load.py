@@ -9,13 +9,19 @@ from pathlib import Path
 from ._registry import KERNELS, Kernel
 
 
-def load(target: str) -> dict[str, Kernel]:
-    """The kernels by operation."""
+def parse(target: str) -> tuple[Path | str, str]:
+    """The file or the module, and the function if one is named."""
     source, _, function = target.rpartition(":")
     if not source or not function.isidentifier() or Path(target).is_file():
         source, function = target, ""
-    if source.endswith(".py") or Path(source).is_file():
-        _run_file(Path(source).resolve())
+    return Path(source) if source.endswith(".py") or Path(source).is_file() else source, function
+
+
+def load(target: str) -> dict[str, Kernel]:
+    """The kernels by operation."""
+    source, function = parse(target)
+    if isinstance(source, Path):
+        _run_file(source.resolve())
     else:
         importlib.import_module(source)
 

@@ -7,22 +7,9 @@ from typing import Any, BinaryIO
 import torch
 
 from ._fence import fenced
+from ._invoke import view_of
 
 POISON = 0xFF
-DTYPES = {
-    "f64": torch.float64,
-    "f32": torch.float32,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "e4m3": torch.float8_e4m3fn,
-    "e4m3fnuz": torch.float8_e4m3fnuz,
-    "e5m2": torch.float8_e5m2,
-    "i64": torch.int64,
-    "i32": torch.int32,
-    "u16": torch.uint16,
-    "u8": torch.uint8,
-}
-NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Buffer:
@@ -56,9 +43,7 @@ class Buffer:
             self._working[part] = received
 
     def view(self, view: dict[str, Any]) -> torch.Tensor:
-        dtype = DTYPES[view["dtype"]]
-        elements = self._working[: self._size - self._size % dtype.itemsize].view(dtype)
-        return elements.as_strided(view["shape"], view["strides"], view["offset"] // dtype.itemsize)
+        return view_of(self._working[: self._size], view)
 
     def changes(self) -> list[torch.Tensor]:
         """Every extent, or none if the kernel changed nothing."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from . import _untested
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -34,6 +36,7 @@ def sequences(params: dict[str, Any], tensors: "dict[str, Tensor]") -> Iterator[
     def gather(name: str, index: int) -> "Tensor":
         if name in tensors:
             return tensors[name][spans("cu_seqlens_k", len(tensors[name]))[index]].transpose(0, 1)
+        _untested.note("paging")
         cache, length = tensors[f"{name}_cache"], int(tensors["seq_lens_k"][index])
         cache = cache.transpose(1, 2) if params["kv_layout"] == "HND" else cache
         pages = tensors["block_table"][index, : -(-length // cache.shape[1])].long()

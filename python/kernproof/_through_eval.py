@@ -12,12 +12,10 @@ import kernproof
 
 @kernproof.kernel("OPERATION", device="cpu")
 def through_eval(params: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
-    # The script that this text becomes part of describes the call.
-    call = globals()["CALL"]
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/call.safetensors"
         inputs = {f"in.{name}": tensor.contiguous().clone() for name, tensor in tensors.items()}
-        save_file(inputs, path, {"case": json.dumps({"op": call["op"], "params": params})})
-        command = ["kernproof", "eval", path, "-o", path, "--backend", call["backend"]]
+        save_file(inputs, path, {"case": json.dumps({"op": "OPERATION", "params": params})})
+        command = ["kernproof", "eval", path, "-o", path, "--backend", "BACKEND"]
         subprocess.run(command, check=True)
         return {name[4:]: x.clone() for name, x in load_file(path).items() if name[:4] == "out."}

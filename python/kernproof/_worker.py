@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any, BinaryIO
 
+from . import _origin
 from ._load import load
 from ._registry import Kernel
 
@@ -34,8 +35,10 @@ def main(target: str) -> None:
         reason = f"{sys.executable}: {error}; install PyTorch there, or set KERNPROOF_PYTHON"
         return _send(replies, {"protocol": PROTOCOL, "unavailable": reason})
     try:
+        before = set(sys.modules)
         kernels = load(target)
-        _send(replies, _greeting(kernels))
+        loaded = [module for name, module in list(sys.modules.items()) if name not in before]
+        _send(replies, _greeting(kernels) | _origin.describe(target, loaded))
     except (Exception, SystemExit) as error:
         return _send(replies, {"protocol": PROTOCOL, "unavailable": describe(error)})
 
@@ -65,7 +68,7 @@ def _greeting(kernels: dict[str, Kernel]) -> dict[str, Any]:
     import torch
 
     from . import _hardware
-    from ._call import device_of
+    from ._invoke import device_of
 
     def name(device: torch.device) -> str:
         if device.type != "cuda":

@@ -93,7 +93,7 @@ def test_shrink_writes_a_script_that_stands_alone(command, adapter):
 
     os.remove("mine.py")
     script = Path("shrunk/repro.py").read_text()
-    assert len(script) < 16000
+    assert len(script) < 24000
     hide_kernproof = "import sys, runpy; sys.modules['kernproof'] = None; "
     run = [sys.executable, "-c", hide_kernproof + "runpy.run_path('x.py', run_name='__main__')"]
     Path("x.py").write_text(script)

@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use kernproof_gpu::cuda::Capability;
 
 use crate::commands::{
-    bench, devices, eval, explain, export, feed, fuzz, init, list, pages, qualify, report, run,
+    bench, devices, eval, explain, export, fuzz, init, list, pages, pytest, qualify, report, run,
     shrink, tune, verify,
 };
 use crate::worker::{self, Builtin};
@@ -56,8 +56,9 @@ enum Command {
     /// Search a kernel's tile sizes on this GPU
     #[command(subcommand)]
     Tune(tune::Subject),
-    #[command(hide = true)]
-    Feed(feed::Args),
+    /// Run the cases that the pytest plug-in names
+    #[command(hide = true, name = "feed")]
+    Pytest(pytest::Args),
     /// Serve a built-in back end over the worker protocol
     #[command(hide = true)]
     Worker {
@@ -90,7 +91,7 @@ pub fn main() -> ExitCode {
         Command::Init(args) => init::execute(&args),
         Command::Shrink(args) => shrink::execute(&args),
         Command::Fuzz(args) => fuzz::execute(&args),
-        Command::Feed(args) => feed::execute(&args),
+        Command::Pytest(args) => pytest::execute(&args),
         Command::Bench(args) => bench::execute(&args),
         Command::Devices(args) => devices::execute(&args),
         Command::Tune(subject) => tune::execute(&subject),

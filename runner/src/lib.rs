@@ -1,18 +1,19 @@
 //! The `kernproof` command. Its interface is the command line; this library exists so that the
-//! workspace's tests can build the same binary, and its chores can describe the reports and
-//! judge mutants.
+//! workspace's tests can build the same binary, and its chores can describe the reports.
 
+mod case_runner;
 mod cli;
 mod commands;
-mod diagnosis;
 mod files;
 mod python;
 mod repeat;
 mod report;
 mod reproducer;
 mod tensor_file;
-mod trial;
-mod verdict;
+// TEMPORARY
+mod trial {
+    pub use crate::case_runner::CaseRunner as Trial;
+}
 mod worker;
 
 #[doc(hidden)]
@@ -20,6 +21,5 @@ pub use {
     cli::main,
     files::AtomicFile,
     report::{Record, Summary},
-    verdict::{Aftermath, Evidence},
     worker::serve,
 };

@@ -4,14 +4,14 @@ use anyhow::Result;
 use kernproof_reference::call::Call;
 use kernproof_reference::{Expected, Memory};
 
-use crate::diagnosis::Cause;
 use crate::report::Status;
-use crate::verdict::{Aftermath, Evidence};
 use crate::worker::{Outcome, Worker};
+use kernproof_judge::Cause;
+use kernproof_judge::{Evidence, KernelResult};
 
 pub struct Repeated {
     /// What is to be judged: a run that failed if there was one, and else the first.
-    pub outcome: Result<Aftermath, (Status, String)>,
+    pub outcome: Result<KernelResult, (Status, String)>,
     /// The runs did not all give the same bits.
     pub varies: bool,
     /// Set if one run was right and another was not.
@@ -23,11 +23,11 @@ pub fn repeat(
     worker: &mut Worker,
     (call, before): (&Call, &Memory),
     expected: &[Expected],
-    first: Aftermath,
+    first: KernelResult,
     runs: u16,
 ) -> Result<Repeated> {
-    let is_right = |after: &Aftermath| -> Result<bool> {
-        Ok(Evidence { call, before, after }.judge(expected)?.findings.is_empty())
+    let is_right = |after: &KernelResult| -> Result<bool> {
+        Ok(Evidence::in_memory(call, before, after)?.judge(expected).is_ok())
     };
     let mut first_is_right = None;
     for run in 2..=runs {
@@ -55,5 +55,5 @@ fn race(right: u16, failed: u16) -> Cause {
     let explanation = format!(
         "the same call was right in run {right} and failed in run {failed}: a race, or state left by an earlier call"
     );
-    Cause { name: "intermittent".into(), explanation, passes_with: None }
+    Cause::new("intermittent", explanation)
 }

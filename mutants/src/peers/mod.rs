@@ -11,10 +11,10 @@ use kernproof_cases::{Catalog, Tier};
 use serde::Deserialize;
 
 use self::rules::{Judge, Rule};
-use crate::catalog::of_family;
+use crate::catalog::of_kind;
 use crate::record::Row;
-use crate::stage::{Attempt, Stage, walk};
-use crate::{Family, Mutant, misread, progress, root};
+use crate::step::{Attempt, Step, walk};
+use crate::{Kind, Mutant, misread, progress, root};
 
 pub struct Peers {
     /// By peer and operation.
@@ -26,7 +26,7 @@ pub struct Peers {
 #[serde(deny_unknown_fields)]
 struct Test {
     rule: Rule,
-    /// A filter on `peer-cases.toml`.
+    /// A filter on `peers/cases.toml`.
     cases: Vec<String>,
     /// What replaces the values of each input.
     fill: BTreeMap<String, inputs::Draw>,
@@ -39,17 +39,17 @@ pub type Judges = BTreeMap<String, Judge>;
 
 impl Peers {
     pub fn load() -> Result<Self> {
-        let tests = toml::from_str(include_str!("../../catalog/peers.toml"))
-            .context("catalog/peers.toml")?;
+        let tests =
+            toml::from_str(include_str!("../../peers/rules.toml")).context("peers/rules.toml")?;
         Ok(Self {
             tests,
-            eager: of_family(&[Family::Eager])?.pop().context("there is no eager kernel")?,
+            eager: of_kind(&[Kind::Eager])?.pop().context("there is no eager kernel")?,
         })
     }
 
     /// A mutant counts for a peer only if its tests run the code that holds the fault.
     pub fn score_on_their_inputs(&self, mutants: &[Mutant], rows: &mut [Row]) -> Result<()> {
-        let catalog = Catalog::load(&[root().join("mutants/catalog/peer-cases.toml")])?;
+        let catalog = Catalog::load(&[root().join("mutants/peers/cases.toml")])?;
         for (peer, op, test) in self
             .tests
             .iter()
@@ -68,10 +68,10 @@ impl Peers {
             {
                 let mut instance = case.build(seed)?;
                 inputs::refill(&mut instance, &test.fill, seed);
-                walk(case, instance, |stage| {
+                walk(case, instance, |step| {
                     let judge = test
                         .rule
-                        .judge(stage, &self.eager)?
+                        .judge(step, &self.eager)?
                         .with_context(|| format!("{peer}'s rule fails a right kernel"))?;
                     for (mutant, row) in mutants.iter().zip(&mut *rows) {
                         // Misreadings are made from our own descriptions, which would not be fair to count.
@@ -79,16 +79,15 @@ impl Peers {
                             .peers
                             .get(peer)
                             .is_some_and(|score| score.their_rule && score.our_rule_their_inputs);
-                        if is_settled || mutant.family == Family::Misread {
+                        if is_settled || mutant.kind == Kind::Misread {
                             continue;
                         }
-                        let attempt = stage.attempt(mutant)?;
+                        let attempt = step.attempt(mutant)?;
                         if !matches!(attempt, Attempt::Unreached) {
                             let score = row.peers.entry(peer.clone()).or_default();
-                            score.their_rule =
-                                score.their_rule || judge.rejects(stage, &attempt)?;
+                            score.their_rule = score.their_rule || judge.rejects(step, &attempt)?;
                             score.our_rule_their_inputs = score.our_rule_their_inputs
-                                || !stage.findings(mutant, &attempt)?.is_empty();
+                                || !step.findings(mutant, &attempt)?.is_empty();
                         }
                     }
                     Ok(())
@@ -101,7 +100,7 @@ impl Peers {
     /// `judges` are made when the step first needs them.
     pub fn score_on_our_inputs(
         &self,
-        stage: &mut Stage,
+        step: &mut Step,
         judges: &mut Option<Judges>,
         attempt: &Attempt,
         row: &mut Row,
@@ -112,21 +111,21 @@ impl Peers {
                 break;
             }
             if judges.is_none() {
-                *judges = Some(self.judges(stage)?);
+                *judges = Some(self.judges(step)?);
             }
             if let Some(judge) = judges.as_ref().and_then(|judges| judges.get(peer)) {
-                score.their_rule_our_inputs = judge.rejects(stage, attempt)?;
+                score.their_rule_our_inputs = judge.rejects(step, attempt)?;
             }
         }
         Ok(())
     }
 
-    fn judges(&self, stage: &mut Stage) -> Result<Judges> {
+    fn judges(&self, step: &mut Step) -> Result<Judges> {
         let mut judges = Judges::new();
         for (peer, test) in
-            self.tests.iter().filter_map(|(peer, tests)| Some((peer, tests.get(&stage.call.op)?)))
+            self.tests.iter().filter_map(|(peer, tests)| Some((peer, tests.get(&step.call.op)?)))
         {
-            judges.extend(test.rule.judge(stage, &self.eager)?.map(|judge| (peer.clone(), judge)));
+            judges.extend(test.rule.judge(step, &self.eager)?.map(|judge| (peer.clone(), judge)));
         }
         Ok(judges)
     }

@@ -1,13 +1,13 @@
 //! The pass rules of the peers. All compare with our f64 reference, which is at least as exact as theirs.
 
 use anyhow::{Context, Result, bail};
-use kernproof::Aftermath;
+use kernproof_judge::KernelResult;
 use kernproof_reference::call::Call;
 use kernproof_reference::{Expected, Params, Scope};
 use serde::Deserialize;
 
 use crate::Mutant;
-use crate::stage::{Attempt, Stage};
+use crate::step::{Attempt, Step};
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -41,15 +41,15 @@ type Pairs = Vec<(f64, f64)>;
 
 impl Rule {
     /// `None` if the rule fails the kernel without edits. It could then not tell a mutant from it.
-    pub fn judge(self, stage: &mut Stage, eager: &Mutant) -> Result<Option<Judge>> {
+    pub fn judge(self, step: &mut Step, eager: &Mutant) -> Result<Option<Judge>> {
         let mut judge = Judge { rule: self, allowed: [0.0; 2], scores: Vec::new() };
         match self {
             Self::TwiceEager => {
-                let errors = match &stage.attempt(eager)? {
-                    Attempt::Left(after) => errors(stage, after)?,
-                    _ => errors(stage, &stage.baseline)?,
+                let errors = match &step.attempt(eager)? {
+                    Attempt::Left(after) => errors(step, after)?,
+                    _ => errors(step, &step.baseline)?,
                 };
-                let call = stage.call;
+                let call = step.call;
                 let is_paged = call.inputs.contains_key("k_cache");
                 let factors =
                     match (is_paged && has_fp8(call), call.params["softcap"] != 0.0 && !is_paged) {
@@ -60,34 +60,34 @@ impl Rule {
                 judge.allowed =
                     [factors[0] * errors[0] + 1e-5, factors[1] * errors[1].max(f64::MIN_POSITIVE)];
             }
-            Self::Scores(_) => judge.scores = scores(stage)?,
+            Self::Scores(_) => judge.scores = scores(step)?,
             _ => {}
         }
-        Ok(judge.passes(stage, &stage.baseline)?.then_some(judge))
+        Ok(judge.passes(step, &step.baseline)?.then_some(judge))
     }
 }
 
 impl Judge {
-    pub fn rejects(&self, stage: &Stage, attempt: &Attempt) -> Result<bool> {
+    pub fn rejects(&self, step: &Step, attempt: &Attempt) -> Result<bool> {
         match attempt {
             Attempt::Crashed => Ok(true),
-            Attempt::Left(after) => Ok(!self.passes(stage, after)?),
+            Attempt::Left(after) => Ok(!self.passes(step, after)?),
             _ => Ok(false),
         }
     }
 
     /// Every comparison is written so that NaN fails it.
-    fn passes(&self, stage: &Stage, after: &Aftermath) -> Result<bool> {
-        let expected = stage.expected()?;
-        let output = |at: usize| pairs(stage, after, &expected[at]);
+    fn passes(&self, step: &Step, after: &KernelResult) -> Result<bool> {
+        let expected = step.expected()?;
+        let output = |at: usize| pairs(step, after, &expected[at]);
         let close = |pairs: Pairs, [absolute, relative]: [f64; 2]| {
             pairs.iter().all(|(x, r)| (x - r).abs() <= absolute + relative * r.abs())
         };
         Ok(match self.rule {
-            Rule::Close(plain, fp8) => {
-                close(output(0)?, if has_fp8(stage.call) { fp8 } else { plain })
+            Rule::Close(usual, fp8) => {
+                close(output(0)?, if has_fp8(step.call) { fp8 } else { usual })
             }
-            Rule::TwiceEager => errors(stage, after)?
+            Rule::TwiceEager => errors(step, after)?
                 .iter()
                 .zip(self.allowed)
                 .all(|(error, allowed)| *error <= allowed),
@@ -105,12 +105,12 @@ impl Judge {
                     .iter()
                     .fold([0.0; 2], |sums, (x, r)| [sums[0] + (x - r).powi(2), sums[1] + x * x]);
                 let strays = || {
-                    Ok::<_, anyhow::Error>(stage.evidence(after).stray_writes(expected)?.is_empty())
+                    Ok::<_, anyhow::Error>(step.evidence(after)?.stray_writes(expected).is_empty())
                 };
                 error <= limit * size && size.is_finite() && strays()?
             }
             Rule::MeanError(limit) => {
-                let dtype = stage.call.output(expected[0].name)?.dtype;
+                let dtype = step.call.output(expected[0].name)?.dtype;
                 let sum = |sums: [f64; 2], (x, r): &(f64, f64)| {
                     [sums[0] + (x - dtype.round(*r)).abs(), sums[1] + r.abs()]
                 };
@@ -135,10 +135,11 @@ fn has_fp8(call: &Call) -> bool {
     call.inputs.values().any(|view| view.dtype.is_fp8())
 }
 
-fn pairs(stage: &Stage, after: &Aftermath, expected: &Expected) -> Result<Pairs> {
-    let evidence = stage.evidence(after);
-    let (got, mut row, mut pairs) =
-        (evidence.result(expected.name)?, vec![0.0; expected.elements.ncols()], Vec::new());
+fn pairs(step: &Step, after: &KernelResult, expected: &Expected) -> Result<Pairs> {
+    let evidence = step.evidence(after)?;
+    let got = evidence.returned[expected.name];
+    let mut row = vec![0.0; expected.elements.ncols()];
+    let mut pairs = Vec::new();
     for (start, elements) in expected.starts.iter().zip(expected.elements.rows()) {
         got.read(*start, &mut row);
         pairs.extend(row.iter().zip(elements).map(|(x, element)| (*x, element.value)));
@@ -147,9 +148,9 @@ fn pairs(stage: &Stage, after: &Aftermath, expected: &Expected) -> Result<Pairs>
 }
 
 /// The largest and the mean distance of `out` from the rounded reference.
-fn errors(stage: &Stage, after: &Aftermath) -> Result<[f64; 2]> {
+fn errors(step: &Step, after: &KernelResult) -> Result<[f64; 2]> {
     let (pairs, dtype) =
-        (pairs(stage, after, &stage.expected()?[0])?, stage.call.output("out")?.dtype);
+        (pairs(step, after, &step.expected()?[0])?, step.call.output("out")?.dtype);
     let errors = pairs
         .iter()
         .map(|(x, r)| (x - dtype.round(*r)).abs())
@@ -158,10 +159,10 @@ fn errors(stage: &Stage, after: &Aftermath) -> Result<[f64; 2]> {
         .fold([0.0; 2], |[most, mean], error| [most.max(error), mean + error / pairs.len() as f64]))
 }
 
-fn scores(stage: &Stage) -> Result<Vec<Vec<f64>>> {
-    match stage.call.op.as_str() {
+fn scores(step: &Step) -> Result<Vec<Vec<f64>>> {
+    match step.call.op.as_str() {
         "topk" => {
-            let inputs = stage.call.inputs(stage.before)?;
+            let inputs = step.call.inputs(step.before)?;
             let logits = inputs.get("logits").context("there are no logits")?;
             let end = |name: &str, row: usize| inputs.get(name).map(|ends| ends.get(row) as usize);
             let visible = |row: usize| {
@@ -179,9 +180,9 @@ fn scores(stage: &Stage) -> Result<Vec<Vec<f64>>> {
             Ok((0..logits.view.rows()).map(visible).collect())
         }
         "indexer_topk" => {
-            let params = Params::from_iter([("scale".into(), stage.call.params["scale"].clone())]);
-            let logits = Call { op: "indexer_logits".into(), params, ..stage.call.clone() }
-                .expect(stage.before, &Scope::default())?;
+            let params = Params::from_iter([("scale".into(), step.call.params["scale"].clone())]);
+            let logits = Call { op: "indexer_logits".into(), params, ..step.call.clone() }
+                .expect(step.before, &Scope::default())?;
             Ok(logits[0]
                 .elements
                 .rows()

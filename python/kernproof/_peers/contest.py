@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._memory import DTYPES
+from .._invoke import DTYPES
 from .._timing import median_ms
 
 Request = dict[str, Any]

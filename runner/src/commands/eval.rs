@@ -52,7 +52,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
         match worker.call(&call, &memory, false)? {
             Outcome::Done(done) => {
                 let omitted = done.after.omitted.clone();
-                done.after.settle(&call, &mut memory)?;
+                done.after.apply_to(&call, &mut memory)?;
                 call.outputs.retain(|name, _| !omitted.contains(name));
             }
             Outcome::Stopped(status, reason) => {

@@ -7,9 +7,9 @@ use kernproof_cases::{Case, Catalog, Space};
 use kernproof_reference::Operation;
 
 use super::{BackendArgs, Changes, Sources, seconds, shrink};
+use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::report::{Record, Status, say};
-use crate::trial::Trial;
 use crate::worker::interrupted;
 
 /// After so many draws without one legal call, the arguments are at fault.
@@ -50,15 +50,15 @@ struct Tally {
 
 pub fn execute(args: &Args) -> Result<Exit> {
     let (catalog, spaces) = (Catalog::load(&[])?, spaces_of(&args.operations)?);
-    let mut trial = Trial::new(args.backend.start()?, args.seed);
+    let mut runner = CaseRunner::new(args.backend.start()?, args.seed);
     let (start, progress, mut tally) =
         (Instant::now(), ProgressBar::new_spinner(), Tally::default());
     let mut failure = None;
     for draw in (0..args.draws.unwrap_or(u64::MAX)).take_while(|_| start.elapsed() < args.minutes) {
-        trial.seed = args.seed.wrapping_add(draw);
-        let id = spaces[(trial.seed % spaces.len() as u64) as usize].draw(trial.seed);
+        runner.seed = args.seed.wrapping_add(draw);
+        let id = spaces[(runner.seed % spaces.len() as u64) as usize].draw(runner.seed);
         progress.set_message(format!("{} pass; {id}", tally.passed));
-        let outcome = attempt(args, &catalog, &mut trial, &id)?;
+        let outcome = attempt(args, &catalog, &mut runner, &id)?;
         if interrupted() {
             break;
         }
@@ -81,10 +81,10 @@ pub fn execute(args: &Args) -> Result<Exit> {
 
     let (Tally { passed, unsupported, left_out }, failed) = (tally, usize::from(failure.is_some()));
     if let Some((case, mut record)) = failure {
-        record.rerun = Some(Sources::default().rerun(&case, &trial));
+        record.rerun = Some(Sources::default().rerun(&case, &runner));
         say(&record.describe());
         // The failure stands even if it cannot be saved.
-        if let Err(cause) = keep(args, &mut trial, &case, &record) {
+        if let Err(cause) = keep(args, &mut runner, &case, &record) {
             say(&format!("not saved in full: {cause:#}"));
         }
     }
@@ -115,14 +115,14 @@ fn spaces_of(names: &[String]) -> Result<Vec<Space>> {
 fn attempt(
     args: &Args,
     catalog: &Catalog,
-    trial: &mut Trial,
+    runner: &mut CaseRunner,
     id: &str,
 ) -> Result<Result<(Case, Record)>> {
     let legal = || {
         let mut derived = args.changes.apply(catalog, vec![catalog.unlisted(id)?])?;
         let case = derived.pop().context("it has a tag that is skipped")?;
-        if trial.worker.declarations.refusal(&case)?.is_none() {
-            case.build(trial.seed)?;
+        if runner.worker.declarations.refusal(&case)?.is_none() {
+            case.build(runner.seed)?;
         }
         Ok(case)
     };
@@ -130,17 +130,17 @@ fn attempt(
         Ok(case) => case,
         Err(cause) => return Ok(Err(cause)),
     };
-    match trial.run(&case) {
+    match runner.run(&case) {
         // Some values are refused only when the reference meets them.
         Err(cause) if cause.root_cause().is::<kernproof_reference::Error>() => Ok(Err(cause)),
         record => Ok(Ok((case, record?))),
     }
 }
 
-fn keep(args: &Args, trial: &mut Trial, case: &Case, record: &Record) -> Result<()> {
-    let smallest = shrink::search(trial, case, record, args.shrink_time)?;
+fn keep(args: &Args, runner: &mut CaseRunner, case: &Case, record: &Record) -> Result<()> {
+    let smallest = shrink::search(runner, case, record, args.shrink_time)?;
     smallest.map_or(Ok(()), |smallest| {
-        shrink::save(trial, &smallest, &Sources::default(), &args.output)
+        shrink::save(runner, &smallest, &Sources::default(), &args.output)
     })
 }
 

@@ -1,17 +1,17 @@
 //! One module per subcommand, and the arguments that they share.
 
 pub mod bench;
-mod campaign;
 pub mod devices;
 pub mod eval;
+mod execution;
 pub mod explain;
 pub mod export;
-pub mod feed;
 pub mod fuzz;
 pub mod init;
 pub mod list;
 mod moe_config;
 pub mod pages;
+pub mod pytest;
 pub mod qualify;
 mod queue;
 pub mod report;
@@ -27,8 +27,8 @@ use anyhow::{Result, bail, ensure};
 use kernproof_cases::{Case, Catalog, Model, Override, Tag, Tier};
 use kernproof_gpu::cuda::Capability;
 
+use crate::case_runner::CaseRunner;
 use crate::report::{printable, say};
-use crate::trial::Trial;
 use crate::worker::{BackendName, Builtin, Worker};
 
 #[derive(clap::Args)]
@@ -120,16 +120,16 @@ impl Sources {
     }
 
     /// A command that runs just this case again.
-    fn rerun(&self, case: &Case, trial: &Trial) -> String {
+    fn rerun(&self, case: &Case, runner: &CaseRunner) -> String {
         let mut words =
-            vec!["run".into(), case.id.clone(), "--backend".into(), trial.worker.name.to_string()];
+            vec!["run".into(), case.id.clone(), "--backend".into(), runner.worker.name.to_string()];
         let mut flag = |name: &str, value: String| words.extend([name.to_owned(), value]);
-        trial.worker.number.iter().for_each(|number| flag("--device", number.to_string()));
-        if trial.repeat != 1 {
-            flag("--repeat", trial.repeat.to_string());
+        runner.worker.number.iter().for_each(|number| flag("--device", number.to_string()));
+        if runner.repeat != 1 {
+            flag("--repeat", runner.repeat.to_string());
         }
-        if trial.seed != 0 {
-            flag("--seed", trial.seed.to_string());
+        if runner.seed != 0 {
+            flag("--seed", runner.seed.to_string());
         }
         if !case.is_built_in() {
             self.suites.iter().for_each(|suite| flag("--cases", suite.display().to_string()));

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kernproof_cases::{Case, Tier};
 use kernproof_reference::Operation;
 
-use super::campaign::{Options, Work};
+use super::execution::{Options, RunSetup};
 use super::{Selection, announce, count, seconds};
 use crate::cli::Exit;
 use crate::files;
@@ -56,12 +56,12 @@ pub fn execute(args: &Args) -> Result<Exit> {
         );
     }
 
-    let work = Work::new(&args.options, sources, &catalog, &cases, args.repeat)?;
+    let setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
     let (workers, notes) = start(args)?;
     notes.iter().for_each(|note| say(note));
     let folder = Folder::create(&args.output)?;
-    let mut campaign = work.begin(&workers, JsonLines::create(Some(&folder.results()))?)?;
-    let mut summary = Summary::of_qualification(campaign.plan.clone(), tier, &required, &workers);
+    let mut run = setup.begin(&workers, JsonLines::create(Some(&folder.results()))?)?;
+    let mut summary = Summary::of_qualification(run.plan.clone(), tier, &required, &workers);
     summary.notes = notes;
 
     // If this run is killed, the folder must not go on showing an earlier one's verdicts.
@@ -69,17 +69,17 @@ pub fn execute(args: &Args) -> Result<Exit> {
         let results = folder.results();
         std::fs::remove_file(&results).with_context(|| files::cannot_write(&results))?;
     }
-    summary.tally(&campaign.records);
-    folder.write(&summary, &campaign.records)?;
+    summary.tally(&run.records);
+    folder.write(&summary, &run.records)?;
 
     let outcome = workers.into_iter().try_for_each(|worker| {
-        if campaign.is_over() {
+        if run.is_over() {
             return Ok(());
         }
         announce(&worker)?;
-        campaign.run(worker, &[]).inspect(|()| say(""))
+        run.run(worker, &[]).inspect(|()| say(""))
     });
-    campaign.finish(outcome, |records| conclude(&folder, &mut summary, records))
+    run.finish(outcome, |records| conclude(&folder, &mut summary, records))
 }
 
 /// Writes the verdicts and says what they are.

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::campaign::{Options, Work};
+use super::execution::{Options, RunSetup};
 use super::moe_config::Entries;
 use super::{BackendArgs, Selection, count};
 use crate::cli::Exit;
@@ -38,16 +38,16 @@ pub fn execute(args: &Args) -> Result<Exit> {
         Some(entries) => entries.cases.clone(),
         None => args.selection.cases_of(&catalog)?,
     };
-    let work = Work::new(&args.options, sources, &catalog, &cases, args.repeat)?;
+    let setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
     args.documents.check()?;
     let jsonl = JsonLines::create(args.jsonl.as_deref())?;
 
     let worker = args.backend.start()?;
     let illegal =
         entries.map(|entries| entries.illegalities(worker.capability)).unwrap_or_default();
-    let mut campaign = work.begin(std::slice::from_ref(&worker), jsonl)?;
-    let (outcome, plan) = (campaign.run(worker, &illegal), campaign.plan.clone());
-    campaign.finish(outcome, |records| {
+    let mut run = setup.begin(std::slice::from_ref(&worker), jsonl)?;
+    let (outcome, plan) = (run.run(worker, &illegal), run.plan.clone());
+    run.finish(outcome, |records| {
         args.documents.write(&Summary::of_run(Some(plan), records), records)
     })
 }

@@ -10,10 +10,10 @@ use kernproof_reference::Params;
 use kernproof_reference::ops::moe::tiles::{FileType, Operands, Tiles};
 use kernproof_reference::ops::moe::tuned::FileName;
 
+use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::files::AtomicFile;
 use crate::report::{Status, progress_bar, say};
-use crate::trial::Trial;
 use crate::worker::{BackendName, Builtin, Worker, interrupted};
 
 #[derive(clap::Subcommand)]
@@ -73,7 +73,7 @@ pub fn execute(Subject::Moe(args): &Subject) -> Result<Exit> {
         ExpertLayer { file, hidden: args.hidden_size, top_k: args.top_k },
     );
     let mut output = AtomicFile::create(&path)?;
-    let mut trial = Trial::new(
+    let mut runner = CaseRunner::new(
         Worker::start_on(
             Some(&BackendName::Builtin(Builtin::Cuda)),
             args.device,
@@ -112,7 +112,7 @@ pub fn execute(Subject::Moe(args): &Subject) -> Result<Exit> {
 
         // Judged in a worker like any kernel, and timed afresh: the least of many times is too low.
         let mut judged = |tiles: Tiles| -> Result<Option<f64>> {
-            let (record, _) = trial.attempt(&case.with_params(&with(tiles)), true)?;
+            let (record, _) = runner.attempt(&case.with_params(&with(tiles)), true)?;
             ensure!(!interrupted(), "interrupted");
             if record.status != Status::Pass {
                 bar.suspend(|| say(&format!("discarded {tiles:?}: {}", record.status)));

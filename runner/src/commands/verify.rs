@@ -1,14 +1,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
-use kernproof_reference::{Buffer, Memory, View, typed};
+use anyhow::{Context, Result, ensure};
 
 use super::own_command;
 use crate::cli::{Exit, report_error};
 use crate::report::{self, JsonLines, Record, Terminal};
 use crate::tensor_file::TensorFile;
-use crate::verdict::{Aftermath, Evidence, misfit};
+use kernproof_judge::Evidence;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,48 +69,15 @@ fn find(path: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
 
 fn judge(path: &Path, id: &str) -> Result<Record> {
     let start = Instant::now();
-    let TensorFile { memory, mut call, outputs, scope } = TensorFile::read(path)?;
-    let described = call.describe_outputs(&memory)?;
-    let mut after = Aftermath::default();
-    let in_place = std::mem::take(&mut call.outputs);
-    for (name, view) in outputs {
-        let Some(output) = described.iter().find(|output| output.name == name) else {
-            bail!(typed::unknown(
-                "output tensor",
-                &name,
-                described.iter().map(|output| output.name)
-            ));
-        };
-        let view = match in_place.get(&name).filter(|_| misfit(output, &view).is_none()) {
-            Some(input) => {
-                after.buffers.insert(input.buffer, overwritten(&memory, input, &view)?);
-                input.clone()
-            }
-            None => view,
-        };
-        call.outputs.insert(name, view);
-    }
+    let TensorFile { memory, call, outputs, scope } = TensorFile::read(path)?;
+    let returned = outputs.iter().map(|(name, view)| Ok((name.as_str(), memory.tensor(view)?)));
+    let returned = returned.collect::<Result<_>>()?;
+    let evidence = Evidence::new(call.operation()?, &call.params, call.inputs(&memory)?, returned)?;
 
-    let expected = call.expect(&memory, &scope)?;
     let mut record = Record::new(id, &call.op);
     record.judged_tokens = scope.max_tokens;
-    record.judge(&Evidence { call: &call, before: &memory, after: &after }, expected, &scope)?;
+    let verdict = evidence.judge_and_diagnose(evidence.expect(&scope)?, &scope)?;
+    record.add_step(verdict, &scope.precision);
     record.rerun = record.status.is_failure().then(|| own_command(["verify".into(), id.into()]));
     Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
-}
-
-/// The buffer of `input` as the kernel left it. A NaN may change its bits on the way to a file.
-fn overwritten(memory: &Memory, input: &View, output: &View) -> Result<Buffer> {
-    let before = &memory.buffers()[input.buffer];
-    let mut after = Buffer::new(before.bytes().len(), before.extents().to_vec())?;
-    after.bytes_mut().copy_from_slice(before.bytes());
-    let (old, new) = (memory.tensor(input)?, memory.tensor(output)?);
-    let size = input.dtype.size();
-    let elements = after.bytes_mut()[input.offset..].chunks_exact_mut(size);
-    for (at, (element, fresh)) in elements.zip(new.to_bytes().chunks_exact(size)).enumerate() {
-        if element != fresh && !(old.get(at).is_nan() && new.get(at).is_nan()) {
-            element.copy_from_slice(fresh);
-        }
-    }
-    Ok(after)
 }

@@ -1,7 +1,7 @@
 //! Gathers failures by cause, so that a hundred with one cause are shown as one.
 
 use super::{Record, Status};
-use crate::diagnosis::Cause;
+use kernproof_judge::Cause;
 
 #[derive(Default)]
 pub struct Groups(Vec<Group>);
@@ -63,7 +63,7 @@ fn symptom(record: &Record) -> String {
     if let Some(known) = &record.known {
         return format!("{op}: {}: {known}", record.status);
     }
-    if let Some(output) = record.verdict.outputs.iter().find(|output| output.fails()) {
+    if let Some(output) = record.outputs.iter().find(|output| output.fails()) {
         let how = if output.broken.is_some() {
             "breaks its rule"
         } else if output.not_finite > 0 {

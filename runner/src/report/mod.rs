@@ -18,7 +18,7 @@ use crate::cli::Exit;
 pub use formats::{Documents, Folder};
 pub use journal::JsonLines;
 pub use known::KnownFailures;
-pub use plan::{Plan, Shard};
+pub use plan::{RunPlan, Shard};
 pub use record::{Key, Record, Status};
 pub use stored::Stored;
 pub use summary::{BackEnd, Summary};

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Plan {
+pub struct RunPlan {
     /// Its version.
     pub kernproof: String,
     /// A hash of the chosen cases, in all shards together, and of the goldens.
@@ -38,7 +38,7 @@ pub struct Shard {
     pub count: u16,
 }
 
-impl Plan {
+impl RunPlan {
     /// Fails unless the two are the same run, or shards of one.
     pub fn check_same_run(&self, other: &Self) -> Result<()> {
         let whole =

@@ -1,17 +1,16 @@
 //! The result of one case: a line of a report.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
-use anyhow::Result;
 use kernproof_cases::Tag;
 use kernproof_gpu::Hardware;
-use kernproof_reference::{Expected, Params, Precision, Scope};
+use kernproof_judge::{Diagnosis, Measure, Verdict};
+use kernproof_reference::{Params, Precision};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT_VERSION, Plan, terminal};
-use crate::diagnosis::{Diagnosis, diagnose};
-use crate::verdict::{Evidence, Measure, Verdict};
+use super::{FORMAT_VERSION, RunPlan, terminal};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -45,8 +44,9 @@ pub struct Record {
     pub failed_step: Option<String>,
     #[serde(default, skip_serializing_if = "is_zero")]
     pub steps_run: usize,
-    #[serde(flatten)]
-    pub verdict: Verdict,
+    /// How much of its budget each output used.
+    #[serde(default)]
+    pub outputs: Vec<Measure>,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
     /// A call that was repeated did not give the same bits each time.
@@ -59,6 +59,9 @@ pub struct Record {
     pub fixed: Params,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<Tag>,
+    /// What the adapter did in the kernel's place, such as `paging`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub not_tested: BTreeSet<String>,
     /// The end of what the kernel printed.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub log: String,
@@ -85,7 +88,7 @@ pub struct Record {
     pub ms: Option<f64>,
     /// The run that the line is part of.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub run: Option<Plan>,
+    pub run: Option<RunPlan>,
 }
 
 /// The id, the back end and the seed. A run has one line for each.
@@ -132,21 +135,20 @@ impl Record {
         Self { version: FORMAT_VERSION, id: id.to_owned(), op: op.to_owned(), ..Self::default() }
     }
 
-    /// Judges one step, and diagnoses it if it is wrong. `expected` is the reference's for `scope`.
-    pub fn judge(
-        &mut self,
-        evidence: &Evidence,
-        expected: Vec<Expected>,
-        scope: &Scope,
-    ) -> Result<()> {
-        let verdict = evidence.judge(&expected)?;
-        if !verdict.findings.is_empty() {
-            (self.status, self.reason) = (Status::Wrong, Some(verdict.findings.join("\n")));
-            self.diagnosis = diagnose(evidence, &verdict, expected, scope)?;
+    /// Adds the verdict of one step, which was judged under `precision`.
+    pub fn add_step(&mut self, verdict: Verdict, precision: &Precision) {
+        if !verdict.is_ok() {
+            self.stop(Status::Wrong, verdict.findings.join("\n"));
+            self.diagnosis = verdict.diagnosis;
         }
-        self.precision = scope.precision.clone();
-        self.verdict.outputs.extend(verdict.outputs);
-        Ok(())
+        self.precision = precision.clone();
+        self.outputs.extend(verdict.outputs);
+    }
+
+    /// Gives the case a status other than `pass`.
+    pub fn stop(&mut self, status: Status, reason: String) {
+        self.status = status;
+        self.reason = Some(reason);
     }
 
     /// The record as the terminal shows it.
@@ -173,6 +175,6 @@ impl Record {
 
     /// The largest share of a bound or an RMS limit that an output used.
     pub fn budget_used(&self) -> Option<f64> {
-        self.verdict.outputs.iter().map(Measure::used).reduce(f64::max)
+        self.outputs.iter().map(Measure::used).reduce(f64::max)
     }
 }

@@ -9,10 +9,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::journal::partial_of;
-use super::{FORMAT_VERSION, Folder, Plan, Record, Summary};
-use crate::diagnosis::Diagnosis;
+use super::{FORMAT_VERSION, Folder, Record, RunPlan, Summary};
 use crate::files;
-use crate::verdict::Verdict;
+use kernproof_judge::Diagnosis;
 
 const MAX_FILE_MIB: u64 = 1024;
 
@@ -60,7 +59,7 @@ impl Stored {
     }
 
     /// The run that every line is part of.
-    pub fn plan(&self) -> Result<&Plan> {
+    pub fn plan(&self) -> Result<&RunPlan> {
         let plan = self.records.first().and_then(|record| record.run.as_ref());
         let plan =
             plan.context("its lines have no key `run`, so they do not say which suite ran")?;
@@ -76,7 +75,7 @@ impl Stored {
             bail!("{path}:{number}: the report is cut off in this line, after {lines} results");
         }
         match self.plan() {
-            Ok(Plan { lines: planned, .. }) if lines < *planned => bail!(
+            Ok(RunPlan { lines: planned, .. }) if lines < *planned => bail!(
                 "{path}: the report has only {lines} of its run's {planned} results; --resume finishes the run"
             ),
             _ => Ok(()),
@@ -98,10 +97,9 @@ fn read_summary(path: &Path) -> Result<Summary> {
     json().and_then(|json| versioned(&json)).with_context(|| path.display().to_string())
 }
 
-/// An error in a flattened part would not name its key, so the parts are then decoded alone.
+/// An error in a flattened part would not name its key, so that part is then decoded alone.
 fn record(json: &Value) -> Result<Record> {
     versioned(json).or_else(|cause| {
-        versioned::<Verdict>(json)?;
         versioned::<Diagnosis>(json)?;
         Err(cause)
     })

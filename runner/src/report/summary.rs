@@ -11,7 +11,7 @@ use kernproof_gpu::Hardware;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT_VERSION, Plan, Record, Status};
+use super::{FORMAT_VERSION, Record, RunPlan, Status};
 use crate::worker::Worker;
 
 /// What ran on which hardware, and what can be trusted there.
@@ -22,7 +22,7 @@ pub struct Summary {
     pub date: String,
     /// The tier whose cases must all pass. Without one, nothing is qualified.
     pub tier: Option<Tier>,
-    pub run: Option<Plan>,
+    pub run: Option<RunPlan>,
     /// Every planned case has a result.
     pub finished: bool,
     /// Which back ends were left out, and why.
@@ -64,7 +64,7 @@ pub enum Standing {
 
 impl Summary {
     /// Of a plain run, which is held only to the cases that it has results for.
-    pub fn of_run(run: Option<Plan>, records: &[Record]) -> Self {
+    pub fn of_run(run: Option<RunPlan>, records: &[Record]) -> Self {
         let mut backends: Vec<BackEnd> = Vec::new();
         for record in records {
             let at = backends.iter().position(|known| known.name == record.backend_name());
@@ -81,7 +81,12 @@ impl Summary {
     }
 
     /// Of a qualification that has no results yet. Each back end must pass all of `required`.
-    pub fn of_qualification(run: Plan, tier: Tier, required: &[Case], workers: &[Worker]) -> Self {
+    pub fn of_qualification(
+        run: RunPlan,
+        tier: Tier,
+        required: &[Case],
+        workers: &[Worker],
+    ) -> Self {
         let mut backends = Vec::from_iter(workers.iter().map(BackEnd::of_worker));
         for backend in &mut backends {
             for case in required {

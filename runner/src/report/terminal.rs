@@ -7,7 +7,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::groups::Groups;
 use super::{Record, Status};
-use crate::diagnosis::Diagnosis;
 
 const NOT_IN_XML: [char; 2] = ['\u{fffe}', '\u{ffff}'];
 
@@ -49,8 +48,8 @@ pub fn printable(text: &str) -> String {
 }
 
 fn escaped(text: &str, escape: fn(char) -> String) -> String {
-    let is_plain = |c: char| !(c.is_control() || NOT_IN_XML.contains(&c)) || c == '\n' || c == '\t';
-    text.chars().map(|c| if is_plain(c) { c.to_string() } else { escape(c) }).collect()
+    let is_safe = |c: char| !(c.is_control() || NOT_IN_XML.contains(&c)) || c == '\n' || c == '\t';
+    text.chars().map(|c| if is_safe(c) { c.to_string() } else { escape(c) }).collect()
 }
 
 pub fn describe(record: &Record) -> String {
@@ -62,12 +61,7 @@ pub fn describe(record: &Record) -> String {
     }));
     lines.extend(record.reason.clone());
     lines.extend(record.judged_tokens.map(|tokens| format!("judged on {tokens} chosen tokens")));
-
-    let Diagnosis { pattern, causes, .. } = &record.diagnosis;
-    lines.extend((!pattern.is_empty()).then(|| format!("where: {}", pattern.join("; "))));
-    for (label, cause) in std::iter::once("why:").chain(std::iter::repeat(" or:")).zip(causes) {
-        lines.push(format!("{label} {}: {}", cause.name, cause.explanation));
-    }
+    lines.extend(record.diagnosis.lines());
     lines.extend((!record.log.is_empty()).then(|| format!("it printed:\n{}", record.log)));
     lines.extend(record.rerun.iter().map(|command| format!("rerun: {command}")));
     let details = lines.iter().flat_map(|text| text.lines()).map(|line| format!("\n    {line}"));
@@ -124,7 +118,7 @@ impl Terminal {
         totals.statuses.push(record.status);
         if record.status == Status::Pass {
             totals.budget_used = totals.budget_used.max(record.budget_used().unwrap_or_default());
-            for output in record.verdict.outputs.iter().filter(|output| output.widened > 0) {
+            for output in record.outputs.iter().filter(|output| output.widened > 0) {
                 totals.widened =
                     (totals.widened.0 + output.widened, totals.widened.1 + output.elements);
             }

@@ -11,11 +11,11 @@ use kernproof_reference::{Memory, Operation, Params, Precision};
 
 use super::declared::Declarations;
 use super::process::{Lost, Pipes, Process};
-use super::protocol::{self, BufferShape, Hello, Reply, Request};
+use super::protocol::{self, Adapter, BufferShape, CallRequest, Hello, Reply};
 use super::{BackendName, choice};
 use crate::python::Package;
 use crate::report::Status;
-use crate::verdict::Aftermath;
+use kernproof_judge::KernelResult;
 
 /// Starting may mean importing a framework, however short the calls are meant to be.
 const LEAST_START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -33,6 +33,9 @@ pub struct Worker {
     /// Why this back end was taken.
     pub reason: String,
     pub declarations: Declarations,
+    /// It changes when the kernels do.
+    pub fingerprint: Option<String>,
+    pub adapter: Option<Adapter>,
     timeout: Duration,
     /// The operations that the live process has run.
     compiled: HashSet<String>,
@@ -50,8 +53,9 @@ pub enum Outcome {
 
 #[derive(Default)]
 pub struct Done {
-    pub after: Aftermath,
+    pub after: KernelResult,
     pub precision: Precision,
+    pub not_tested: Vec<String>,
     pub ms: Option<f64>,
     pub result: Option<Params>,
 }
@@ -88,6 +92,8 @@ impl Worker {
             capability: None,
             reason: "as asked".into(),
             declarations: Declarations::default(),
+            fingerprint: None,
+            adapter: None,
             timeout,
             compiled: HashSet::new(),
             hanging: HashSet::new(),
@@ -103,6 +109,7 @@ impl Worker {
             hardware: self.hardware.clone(),
             capability: self.capability,
             declarations: self.declarations.clone(),
+            fingerprint: self.fingerprint.clone(),
             ..Self::unstarted(&self.name, self.number, self.timeout)
         }
     }
@@ -139,15 +146,26 @@ impl Worker {
         });
         match greeting {
             Ok(Hello { unavailable: Some(cause), .. }) => bail!(cause),
-            Ok(Hello { mut device, hardware, capability, operations, .. }) => {
+            Ok(Hello {
+                mut device,
+                hardware,
+                capability,
+                operations,
+                fingerprint,
+                adapter,
+                ..
+            }) => {
                 operations.validate()?;
                 if hardware.as_ref().is_some_and(|own| own.software) && !device.contains("software")
                 {
                     device += ", a software adapter";
                 }
                 self.hardware = hardware;
-                (self.device, self.capability, self.declarations) =
-                    (device, capability, operations);
+                self.device = device;
+                self.capability = capability;
+                self.declarations = operations;
+                self.fingerprint = fingerprint;
+                self.adapter = adapter;
                 self.compiled.clear();
                 Ok(process)
             }
@@ -231,8 +249,11 @@ fn talk(
     time: bool,
     declared: Precision,
 ) -> Result<(Outcome, bool)> {
+    let outputs = call.describe_outputs(memory)?.into_iter();
+    let optional = outputs.filter(|one| one.optional).map(|one| one.name.to_owned()).collect();
     // Only the buffers that this call uses travel, numbered from 0.
-    let (mut call, mut sent) = (call.clone(), Vec::new());
+    let mut call = call.clone();
+    let mut sent = Vec::new();
     for view in call.inputs.values_mut().chain(call.outputs.values_mut()) {
         view.buffer = sent.iter().position(|index| *index == view.buffer).unwrap_or_else(|| {
             sent.push(view.buffer);
@@ -240,7 +261,8 @@ fn talk(
         });
     }
     let buffers = || sent.iter().map(|index| &memory.buffers()[*index]);
-    let request = Request { call, buffers: buffers().map(BufferShape::of).collect(), time };
+    let request =
+        CallRequest { call, buffers: buffers().map(BufferShape::of).collect(), optional, time };
     protocol::send(&mut pipes.input, &request, buffers())
         .context("it stopped reading the request")?;
 
@@ -248,10 +270,10 @@ fn talk(
         Reply::Unsupported { reason } => (Outcome::Stopped(Status::Unsupported, reason), true),
         Reply::Wrong { reason } => (Outcome::Stopped(Status::Wrong, reason), true),
         Reply::Failed { reason, healthy } => (Outcome::Stopped(Status::Crash, reason), healthy),
-        Reply::Done { buffers, retyped, omitted, precision, ms, result } => {
+        Reply::Done { buffers, retyped, omitted, not_tested, precision, ms, result } => {
             let precision = precision.unwrap_or(declared);
             precision.validate()?;
-            let mut after = Aftermath { omitted, ..Aftermath::default() };
+            let mut after = KernelResult { omitted, ..KernelResult::default() };
             for at in buffers {
                 let Some(shape) = request.buffers.get(at) else {
                     bail!("the request has no buffer {at}")
@@ -266,7 +288,7 @@ fn talk(
                 pipes.output.read_exact(&mut bytes[..view.count() * dtype.size()])?;
                 after.retyped.insert(name, view);
             }
-            (Outcome::Done(Box::new(Done { after, precision, ms, result })), true)
+            (Outcome::Done(Box::new(Done { after, precision, not_tested, ms, result })), true)
         }
     })
 }

@@ -13,4 +13,5 @@ pub use backend::{BackendName, Builtin};
 pub use choice::all_of_device;
 pub use client::{Done, Outcome, Worker};
 pub use process::{end_with_parent, interrupted};
+pub use protocol::Adapter;
 pub use server::serve;

@@ -1,6 +1,7 @@
 //! The messages between the runner and a worker. `docs/protocol.md` is their specification.
 
 use std::io::{BufRead, Read, Write};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_gpu::Hardware;
@@ -32,14 +33,34 @@ pub struct Hello {
     pub unavailable: Option<String>,
     #[serde(default, skip_serializing_if = "Declarations::is_absent")]
     pub operations: Declarations,
+    /// Any text that changes when the kernels do, such as a hash of their source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<Adapter>,
+}
+
+/// Where a Python worker found its kernels.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Adapter {
+    /// Either the file or the module is set.
+    pub file: Option<PathBuf>,
+    pub module: Option<String>,
+    /// The function that was picked, or an empty text for all.
+    pub function: String,
+    /// The files of kernproof's package that the adapter needs.
+    pub package: Vec<String>,
 }
 
 /// Followed by the bytes of every extent of every buffer.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Request {
+pub struct CallRequest {
     #[serde(flatten)]
     pub call: Call,
     pub buffers: Vec<BufferShape>,
+    /// The outputs that a kernel need not produce.
+    #[serde(default)]
+    pub optional: Vec<String>,
     /// Also time the call.
     pub time: bool,
 }
@@ -66,6 +87,9 @@ pub enum Reply {
         retyped: Vec<(String, DType)>,
         #[serde(default)]
         omitted: Vec<String>,
+        /// What the worker did in the kernel's place, such as `paging`.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        not_tested: Vec<String>,
         #[serde(default)]
         precision: Option<Precision>,
         #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -6,7 +6,7 @@ use anyhow::Result;
 use kernproof_gpu::{Backend, Unsupported};
 use kernproof_reference::Memory;
 
-use super::protocol::{self, Hello, Reply, Request};
+use super::protocol::{self, CallRequest, Hello, Reply};
 
 /// Serves calls from stdin until it closes.
 pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
@@ -22,7 +22,7 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
     protocol::send(&mut output, &hello, [])?;
     let Ok(mut backend) = backend else { return Ok(()) };
 
-    while let Some(Request { call, buffers, time }) = protocol::receive(&mut input)? {
+    while let Some(CallRequest { call, buffers, time, .. }) = protocol::receive(&mut input)? {
         let mut memory = Memory::default();
         for shape in &buffers {
             let mut buffer = shape.receive(&mut input)?;
@@ -44,6 +44,7 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
                     buffers: written.clone(),
                     retyped: Vec::new(),
                     omitted: Vec::new(),
+                    not_tested: Vec::new(),
                     precision,
                     ms,
                     result: None,

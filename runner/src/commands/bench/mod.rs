@@ -12,12 +12,12 @@ use kernproof_cases::{Catalog, Instance, Work, Workload};
 use kernproof_reference::Scope;
 
 use self::line::Line;
-use self::peers::Request;
+use self::peers::PeerRequest;
 use super::BackendArgs;
+use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::files::AtomicFile;
 use crate::report::{JsonLines, Status, say};
-use crate::trial::Trial;
 use crate::worker::{BackendName, Builtin, Worker, interrupted};
 
 /// As for its peer. The run that judges it warms it up.
@@ -107,16 +107,16 @@ fn measure(args: &Args) -> Result<(Vec<Line>, Exit)> {
 struct Timings {
     lines: Vec<Line>,
     /// What the peer of each line is to do.
-    requests: Vec<Request>,
+    requests: Vec<PeerRequest>,
     has_failure: bool,
 }
 
 impl Timings {
     fn add(&mut self, worker: Worker, workloads: &[&Workload]) -> Result<()> {
-        let mut trial = Trial::new(worker, 0);
+        let mut runner = CaseRunner::new(worker, 0);
         for workload in workloads {
             let start = Instant::now();
-            let (record, instance) = trial.attempt(&workload.case, !workload.times_reference)?;
+            let (record, instance) = runner.attempt(&workload.case, !workload.times_reference)?;
             if interrupted() {
                 break;
             }
@@ -131,10 +131,10 @@ impl Timings {
                 let ms = median_ms(|| Ok(call.expect(memory, &Scope::default())?))?;
                 (ms, format!("CPU, {} threads", rayon::current_num_threads()))
             } else {
-                (record.ms.context("the back end reported no time")?, trial.worker.device.clone())
+                (record.ms.context("the back end reported no time")?, runner.worker.device.clone())
             };
             let work = Work::of(&workload.case, call, memory)?;
-            self.requests.push(Request::new(workload, call, memory, &work)?);
+            self.requests.push(PeerRequest::new(workload, call, memory, &work)?);
             self.lines.push(Line::new(workload, device, ms, &work));
             let seconds = start.elapsed().as_secs_f64();
             say(&format!("{} passes, and takes {ms:.4} ms ({seconds:.1} s in all)", workload.id));

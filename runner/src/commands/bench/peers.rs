@@ -17,7 +17,7 @@ const MAX_LISTED_VALUES: usize = 256;
 
 /// A call without its data.
 #[derive(Serialize)]
-pub struct Request {
+pub struct PeerRequest {
     id: String,
     peer: String,
     params: Params,
@@ -56,7 +56,7 @@ pub struct Limits {
     pub bytes: f64,
 }
 
-impl Request {
+impl PeerRequest {
     pub fn new(workload: &Workload, call: &Call, memory: &Memory, work: &Work) -> Result<Self> {
         let mut inputs = BTreeMap::new();
         for (name, view) in &call.inputs {
@@ -78,7 +78,7 @@ impl Request {
 }
 
 /// A reply for each request, unless interrupted. A peer that ends the process loses only its own row.
-pub fn time(requests: &[Request], gpu: Option<usize>) -> Result<Vec<Reply>> {
+pub fn time(requests: &[PeerRequest], gpu: Option<usize>) -> Result<Vec<Reply>> {
     let (package, python, mut replies) = (Package::unpack()?, python::interpreter(), Vec::new());
     while replies.len() < requests.len() && !interrupted() {
         let (mut command, answered) = (package.command("_peers")?, replies.len());

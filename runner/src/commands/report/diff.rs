@@ -145,7 +145,7 @@ fn compare(pair: Pair, threshold: f64) -> (Change, f64, String) {
 fn largest_rise(a: &Record, b: &Record) -> Option<(String, f64, f64)> {
     let shares = |record: &Record| {
         let mut shares: BTreeMap<String, f64> = BTreeMap::new();
-        for output in &record.verdict.outputs {
+        for output in &record.outputs {
             for (kind, used) in [("bound", output.bound_used), ("RMS limit", output.rms_used)] {
                 let most = shares.entry(format!("{kind} of `{}` in {}", output.name, output.op));
                 most.and_modify(|most| *most = most.max(used)).or_insert(used);

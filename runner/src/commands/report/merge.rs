@@ -5,7 +5,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::cli::Exit;
 use crate::commands::qualify::conclude;
-use crate::report::{self, Documents, Folder, Plan, Record, Shard, Stored, Summary, Terminal, say};
+use crate::report::{
+    self, Documents, Folder, Record, RunPlan, Shard, Stored, Summary, Terminal, say,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -62,7 +64,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
 }
 
 /// The plan of the whole run, if the parts are exactly its shards. One report alone needs none.
-fn joint_plan(parts: &[Stored]) -> Result<Option<Plan>> {
+fn joint_plan(parts: &[Stored]) -> Result<Option<RunPlan>> {
     let first = &parts[0];
     if parts.len() == 1 && first.records.iter().all(|record| record.run.is_none()) {
         ensure!(
@@ -93,7 +95,7 @@ fn joint_plan(parts: &[Stored]) -> Result<Option<Plan>> {
     let missing = Vec::from_iter(missing.map(|number| Shard { number, count }.to_string()));
     ensure!(missing.is_empty(), "a shard is missing: {}", missing.join(", "));
     let lines = parts.iter().map(|part| part.records.len()).sum();
-    Ok(Some(Plan { shard: None, lines, ..plan.clone() }))
+    Ok(Some(RunPlan { shard: None, lines, ..plan.clone() }))
 }
 
 /// Fails unless `part` is of the same run as `first`, on the same kind of device.

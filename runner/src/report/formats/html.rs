@@ -248,7 +248,7 @@ fn cases(records: &[Record], failures: &[&Record]) -> Markup {
 }
 
 fn case(record: &Record, failure: Option<usize>) -> Markup {
-    let (outputs, backend) = (&record.verdict.outputs, printable(record.backend_name()));
+    let (outputs, backend) = (&record.outputs, printable(record.backend_name()));
     html! {
         tr.item.(class_of(record.status)) data-backend=(backend) data-cell=(cell_of(record)) {
             td {

@@ -2,8 +2,8 @@
 
 use maud::{Markup, html};
 
-use crate::diagnosis::HeatMap;
 use crate::report::printable;
+use kernproof_judge::HeatMap;
 
 const LEFT: f64 = 56.0;
 const WIDTH: f64 = 384.0;

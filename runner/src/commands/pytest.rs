@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::{BackendArgs, Selection};
+use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::report::say_json;
-use crate::trial::Trial;
 use crate::worker::interrupted;
 
 #[derive(clap::Args)]
@@ -31,14 +31,15 @@ pub fn execute(args: &Args) -> Result<Exit> {
     for id in std::io::stdin().lines() {
         let id = id?;
         let case = cases.get(id.as_str()).with_context(|| format!("no case {id}"))?;
-        let start = || args.backend.start_quietly().map(|worker| Trial::new(worker, args.seed));
-        let trial = started.take().map_or_else(start, Ok)?;
-        let trial = started.insert(trial);
-        let mut record = trial.run(case)?;
+        let start =
+            || args.backend.start_quietly().map(|worker| CaseRunner::new(worker, args.seed));
+        let runner = started.take().map_or_else(start, Ok)?;
+        let runner = started.insert(runner);
+        let mut record = runner.run(case)?;
         if interrupted() {
             return Ok(Exit::Interrupted);
         }
-        record.rerun = Some(args.selection.sources.rerun(case, trial));
+        record.rerun = Some(args.selection.sources.rerun(case, runner));
         say_json(
             &json!({"status": record.status, "reason": record.reason, "text": record.describe()}),
         )?;

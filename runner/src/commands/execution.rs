@@ -9,12 +9,12 @@ use kernproof_cases::{Case, Catalog};
 
 use super::Sources;
 use super::queue::Queue;
+use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::report::{
-    self, BackEnd, JsonLines, KnownFailures, Plan, Record, Shard, Status, Stored, Terminal,
+    self, BackEnd, JsonLines, KnownFailures, Record, RunPlan, Shard, Status, Stored, Terminal,
     printable, say,
 };
-use crate::trial::Trial;
 use crate::worker::{Worker, interrupted};
 
 const MAX_JOBS: i64 = 256;
@@ -51,7 +51,7 @@ pub struct Options {
 }
 
 /// What is to be run, checked before any back end starts.
-pub struct Work<'a> {
+pub struct RunSetup<'a> {
     options: &'a Options,
     sources: &'a Sources,
     cases: &'a [Case],
@@ -61,10 +61,10 @@ pub struct Work<'a> {
     repeat: u16,
 }
 
-pub struct Campaign<'a> {
-    work: Work<'a>,
+pub struct Run<'a> {
+    setup: RunSetup<'a>,
     jsonl: JsonLines,
-    pub plan: Plan,
+    pub plan: RunPlan,
     /// Those of an earlier run included.
     pub records: Vec<Record>,
 }
@@ -79,7 +79,7 @@ struct Progress<'a> {
     outcome: Result<()>,
 }
 
-impl<'a> Work<'a> {
+impl<'a> RunSetup<'a> {
     pub fn new(
         options: &'a Options,
         sources: &'a Sources,
@@ -100,9 +100,9 @@ impl<'a> Work<'a> {
     }
 
     /// With `--resume`, takes over what `jsonl` holds of the same work on the same devices.
-    pub fn begin(self, workers: &[Worker], mut jsonl: JsonLines) -> Result<Campaign<'a>> {
+    pub fn begin(self, workers: &[Worker], mut jsonl: JsonLines) -> Result<Run<'a>> {
         let Options { seed, seeds, shard, resume, .. } = *self.options;
-        let plan = Plan {
+        let plan = RunPlan {
             kernproof: env!("CARGO_PKG_VERSION").to_owned(),
             suite: kernproof_golden::suite_hash(self.cases)?,
             backends: workers.iter().map(|worker| worker.name.to_string()).collect(),
@@ -118,11 +118,11 @@ impl<'a> Work<'a> {
             records = jsonl.resume(|earlier| check_resumable(earlier, &plan, workers))?;
             say(&format!("resuming: {} of {} results are kept", records.len(), plan.lines));
         }
-        Ok(Campaign { work: self, jsonl, plan, records })
+        Ok(Run { setup: self, jsonl, plan, records })
     }
 }
 
-fn check_resumable(earlier: &Stored, plan: &Plan, workers: &[Worker]) -> Result<()> {
+fn check_resumable(earlier: &Stored, plan: &RunPlan, workers: &[Worker]) -> Result<()> {
     if earlier.records.is_empty() {
         return Ok(());
     }
@@ -133,26 +133,26 @@ fn check_resumable(earlier: &Stored, plan: &Plan, workers: &[Worker]) -> Result<
     workers.iter().try_for_each(|one| BackEnd::of_worker(one).check_same_device(&earlier.records))
 }
 
-impl Campaign<'_> {
+impl Run<'_> {
     /// Runs what is left for one back end, and sums it up. A case with a reason in `illegal` fails
     /// without being run.
     pub fn run(&mut self, worker: Worker, illegal: &[Option<String>]) -> Result<()> {
         let pending = if self.is_over() { Vec::new() } else { self.pending(&worker) };
-        let Self { work, jsonl, plan, records } = self;
-        let options = work.options;
+        let Self { setup, jsonl, plan, records } = self;
+        let options = setup.options;
         let mut terminal =
-            Terminal::new(work.own.len() * usize::from(options.seeds), options.verbose);
+            Terminal::new(setup.own.len() * usize::from(options.seeds), options.verbose);
         BackEnd::of_worker(&worker).own(records).for_each(|record| terminal.add(record));
 
         let jobs = usize::from(options.jobs).min(pending.len()).max(1);
-        let trial = |worker| Trial::new(worker, options.seed);
-        let others = Vec::from_iter((1..jobs).map(|_| trial(worker.another())));
-        let (first, queue) = (trial(worker), Queue::new(&pending, jobs));
+        let runner = |worker| CaseRunner::new(worker, options.seed);
+        let others = Vec::from_iter((1..jobs).map(|_| runner(worker.another())));
+        let (first, queue) = (runner(worker), Queue::new(&pending, jobs));
         let progress = Mutex::new(Progress { queue, jsonl, records, terminal, outcome: Ok(()) });
-        let job = |number, trial| work.job(number, trial, illegal, plan, &progress);
+        let job = |number, runner| setup.job(number, runner, illegal, plan, &progress);
         std::thread::scope(|scope| {
-            for (number, trial) in (1..).zip(others) {
-                scope.spawn(move || job(number, trial));
+            for (number, runner) in (1..).zip(others) {
+                scope.spawn(move || job(number, runner));
             }
             job(0, first);
         });
@@ -163,7 +163,7 @@ impl Campaign<'_> {
     }
 
     fn pending(&self, worker: &Worker) -> Vec<(u64, usize)> {
-        let Work { options, cases, own, .. } = &self.work;
+        let RunSetup { options, cases, own, .. } = &self.setup;
         let done = HashSet::<_>::from_iter(self.records.iter().map(Record::key));
         let seeds = (0..options.seeds).map(|later| options.seed.wrapping_add(later.into()));
         let all = seeds.flat_map(|seed| own.iter().map(move |at| (seed, *at)));
@@ -174,7 +174,7 @@ impl Campaign<'_> {
 
     /// No further case is to be run.
     pub fn is_over(&self) -> bool {
-        let options = self.work.options;
+        let options = self.setup.options;
         interrupted() || (options.fail_fast && self.records.iter().any(|one| options.fails(one)))
     }
 
@@ -202,28 +202,28 @@ impl Campaign<'_> {
             (Err(cause), Some(kept)) => bail!("{cause:#}\n{kept}"),
             (ended, _) => ended?,
         }
-        Ok(report::exit(&self.records, self.work.options.deny_unsupported))
+        Ok(report::exit(&self.records, self.setup.options.deny_unsupported))
     }
 }
 
-impl Work<'_> {
+impl RunSetup<'_> {
     /// Runs cases until none is left. An error ends every job, once its case is finished.
     fn job(
         &self,
         number: usize,
-        mut trial: Trial,
+        mut runner: CaseRunner,
         illegal: &[Option<String>],
-        plan: &Plan,
+        plan: &RunPlan,
         progress: &Mutex<Progress>,
     ) {
         let lock = || progress.lock().unwrap_or_else(PoisonError::into_inner);
         let next = || lock().queue.next(number);
-        trial.repeat = self.repeat;
+        runner.repeat = self.repeat;
         while let Some((seed, at)) = next() {
-            trial.seed = seed;
+            runner.seed = seed;
             lock().terminal.begin(&self.cases[at].id);
             let record =
-                self.judge(&mut trial, &self.cases[at], illegal.get(at).cloned().flatten());
+                self.judge(&mut runner, &self.cases[at], illegal.get(at).cloned().flatten());
             // The interrupt killed the worker, so this case's status would be a false accusation.
             if interrupted() {
                 break;
@@ -242,15 +242,20 @@ impl Work<'_> {
         }
     }
 
-    fn judge(&self, trial: &mut Trial, case: &Case, illegal: Option<String>) -> Result<Record> {
+    fn judge(
+        &self,
+        runner: &mut CaseRunner,
+        case: &Case,
+        illegal: Option<String>,
+    ) -> Result<Record> {
         let is_run = illegal.is_none();
         let mut record = match illegal {
-            Some(_) => Record { status: Status::Wrong, reason: illegal, ..trial.blank(case) },
-            None => trial.run(case)?,
+            Some(_) => Record { status: Status::Wrong, reason: illegal, ..runner.blank(case) },
+            None => runner.run(case)?,
         };
         self.known.apply(&mut record);
         if is_run && (self.options.fails(&record) || record.status == Status::KnownFailure) {
-            let mut rerun = self.sources.rerun(case, trial);
+            let mut rerun = self.sources.rerun(case, runner);
             if let (Status::UnexpectedPass, Some(path)) =
                 (record.status, &self.options.known_failures)
             {

@@ -4,9 +4,9 @@ use std::cell::{Cell, OnceCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Context, Result, ensure};
-use kernproof::{Aftermath, Evidence};
 use kernproof_cases::{Case, Instance};
 use kernproof_gpu::Backend;
+use kernproof_judge::{Evidence, KernelResult};
 use kernproof_reference::call::Call;
 use kernproof_reference::{DType, Expected, Memory, Params, Scope};
 
@@ -17,11 +17,11 @@ use crate::switch;
 /// The mutants of this class declare f32 partials and intermediates, as `cpu` does.
 const DECLARED: &str = "declared";
 
-pub struct Stage<'a> {
+pub struct Step<'a> {
     pub call: &'a Call,
     pub before: &'a Memory,
     /// What the kernel without any edit leaves.
-    pub baseline: Aftermath,
+    pub baseline: KernelResult,
     /// A copy of `before` for kernels to write to.
     work: &'a mut Memory,
     reached: Vec<bool>,
@@ -36,7 +36,7 @@ pub enum Attempt {
     /// Bit for bit the baseline's result.
     Same,
     Crashed,
-    Left(Aftermath),
+    Left(KernelResult),
     Answered(Params),
 }
 
@@ -44,9 +44,10 @@ pub enum Attempt {
 pub fn walk(
     case: &Case,
     instance: Instance,
-    mut visit: impl FnMut(&mut Stage) -> Result<()>,
+    mut visit: impl FnMut(&mut Step) -> Result<()>,
 ) -> Result<()> {
-    let (Instance { mut memory, calls }, mut work) = (instance, Memory::default());
+    let Instance { mut memory, calls } = instance;
+    let mut work = Memory::default();
     for buffer in memory.buffers() {
         work.push(buffer.try_clone()?);
     }
@@ -55,10 +56,11 @@ pub fn walk(
             if call.outputs.is_empty() { Ok(()) } else { Cpu.run(call, &mut work) }
         });
         ran.with_context(|| case.id.clone())?;
-        let (baseline, mut scope) = (changes(&memory, &mut work)?, Scope::default());
+        let baseline = changes(&memory, &mut work)?;
+        let mut scope = Scope::default();
         scope.max_tokens = case.judged_tokens();
         let (expected, baseline_passes) = Default::default();
-        let mut stage = Stage {
+        let mut step = Step {
             call,
             before: &memory,
             baseline,
@@ -68,8 +70,8 @@ pub fn walk(
             expected,
             baseline_passes,
         };
-        visit(&mut stage).with_context(|| case.id.clone())?;
-        for (at, buffer) in stage.baseline.buffers {
+        visit(&mut step).with_context(|| case.id.clone())?;
+        for (at, buffer) in step.baseline.buffers {
             work.buffers_mut()[at] = buffer.try_clone()?;
             memory.buffers_mut()[at] = buffer;
         }
@@ -78,8 +80,8 @@ pub fn walk(
 }
 
 /// Takes the written buffers out of `work`, and makes it a copy of `before` again.
-fn changes(before: &Memory, work: &mut Memory) -> Result<Aftermath> {
-    let mut after = Aftermath::default();
+fn changes(before: &Memory, work: &mut Memory) -> Result<KernelResult> {
+    let mut after = KernelResult::default();
     for (at, (old, new)) in before.buffers().iter().zip(work.buffers_mut()).enumerate() {
         if new.take_written() {
             after.buffers.insert(at, std::mem::replace(new, old.try_clone()?));
@@ -88,7 +90,7 @@ fn changes(before: &Memory, work: &mut Memory) -> Result<Aftermath> {
     Ok(after)
 }
 
-impl Stage<'_> {
+impl Step<'_> {
     pub fn expected(&self) -> Result<&[Expected]> {
         if self.expected.get().is_none() {
             let _ = self.expected.set(self.call.expect(self.before, &self.scope)?);
@@ -97,7 +99,7 @@ impl Stage<'_> {
     }
 
     pub fn attempt(&mut self, mutant: &Mutant) -> Result<Attempt> {
-        let (call, is_plain) = (self.call, self.call.outputs.is_empty());
+        let call = self.call;
         if mutant.op != call.op
             || matches!(mutant.how, How::Switch(switch) if !self.reached[switch])
         {
@@ -110,7 +112,7 @@ impl Stage<'_> {
                 How::Misread(misread) => misread(&mut call, work)?,
                 How::Answer(answer) => return Some(Ok(answer(&call))),
             }
-            Some(match is_plain {
+            Some(match call.outputs.is_empty() {
                 true => call
                     .operation()
                     .map(|op| Some(op.answer_or_refusal(&call.params)))
@@ -123,19 +125,19 @@ impl Stage<'_> {
         Ok(match outcome {
             Ok(None) => Attempt::Unreached,
             Ok(Some(Ok(Some(answer)))) => Attempt::Answered(answer),
-            Ok(Some(Ok(None))) if self.is_baseline(&after) => Attempt::Same,
+            Ok(Some(Ok(None))) if after.has_same_bits(&self.baseline) => Attempt::Same,
             Ok(Some(Ok(None))) => Attempt::Left(after),
             _ => Attempt::Crashed,
         })
     }
 
     /// What `write` leaves in a copy of the memory.
-    pub fn leave<T>(&mut self, write: impl FnOnce(&mut Memory) -> T) -> Result<(T, Aftermath)> {
+    pub fn leave<T>(&mut self, write: impl FnOnce(&mut Memory) -> T) -> Result<(T, KernelResult)> {
         Ok((write(self.work), changes(self.before, self.work)?))
     }
 
-    pub fn evidence<'a>(&'a self, after: &'a Aftermath) -> Evidence<'a> {
-        Evidence { call: self.call, before: self.before, after }
+    pub fn evidence<'a>(&'a self, after: &'a KernelResult) -> Result<Evidence<'a>> {
+        Ok(Evidence::in_memory(self.call, self.before, after)?)
     }
 
     /// What the suite says is wrong. A failure of the baseline is an error, since it would pass for a catch.
@@ -161,23 +163,13 @@ impl Stage<'_> {
     fn judge(
         &self,
         expected: &[Expected],
-        after: &Aftermath,
+        after: &KernelResult,
         checks_baseline: bool,
     ) -> Result<Vec<String>> {
         if checks_baseline {
-            let findings = self.evidence(&self.baseline).judge(expected)?.findings;
+            let findings = self.evidence(&self.baseline)?.judge(expected).findings;
             ensure!(findings.is_empty(), "the kernel without edits fails: {}", findings.join("; "));
         }
-        Ok(self.evidence(after).judge(expected)?.findings)
-    }
-
-    fn is_baseline(&self, after: &Aftermath) -> bool {
-        let mut pairs = after.buffers.values().zip(self.baseline.buffers.values());
-        after.buffers.keys().eq(self.baseline.buffers.keys())
-            && pairs.all(|(a, b)| {
-                a.extents()
-                    .iter()
-                    .all(|extent| a.bytes()[extent.clone()] == b.bytes()[extent.clone()])
-            })
+        Ok(self.evidence(after)?.judge(expected).findings)
     }
 }

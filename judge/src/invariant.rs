@@ -3,19 +3,20 @@
 use kernproof_reference::{Expected, Fault, Returned, Tensor};
 use rayon::prelude::*;
 
-use super::values::{Broken, Measure, Worst};
+use crate::measure::{Broken, Measure, Worst};
 
 /// Its `elements` and `outside` count rows.
 pub fn measure(expected: &Expected, got: Tensor, returned: &Returned) -> Measure {
-    let read = |run: usize| {
+    let read = |span: usize| {
         let mut row = vec![0.0; expected.elements.ncols()];
-        got.read(expected.starts[run], &mut row);
+        got.read(expected.starts[span], &mut row);
         row
     };
-    let (name, rows) = (expected.name, expected.starts.len());
+    let name = expected.name;
+    let rows = expected.starts.len();
     let faults = (0..rows)
         .into_par_iter()
-        .filter_map(|run| Some((run, expected.fault(run, &read(run), returned)?)));
+        .filter_map(|span| Some((span, expected.fault(span, &read(span), returned)?)));
     let faults: Vec<(usize, Fault)> = faults.collect();
     let measure = Measure {
         name: name.to_owned(),
@@ -24,16 +25,17 @@ pub fn measure(expected: &Expected, got: Tensor, returned: &Returned) -> Measure
         widened: expected.widened,
         ..Measure::default()
     };
-    let Some((run, Fault { column, what })) = faults.first() else { return measure };
+    let Some((span, Fault { column, what })) = faults.first() else { return measure };
 
-    let (start, row, element) =
-        (expected.starts[*run], read(*run), expected.elements[[*run, *column]]);
+    let start = expected.starts[*span];
+    let row = read(*span);
+    let element = expected.elements[[*span, *column]];
     let index = got.view.index_of(start + column);
     let finding = format!(
         "`{name}`: {} of {rows} rows are wrong\nfirst: at {name}{index:?}, the row {what}",
         faults.len()
     );
-    let faults = faults.iter().map(|(run, fault)| expected.starts[*run] + fault.column).collect();
+    let faults = faults.iter().map(|(span, fault)| expected.starts[*span] + fault.column).collect();
     Measure {
         bound_used: f64::INFINITY,
         worst: Some(Worst {

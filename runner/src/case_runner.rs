@@ -7,16 +7,15 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use kernproof_cases::{Case, Instance};
 use kernproof_golden::Golden;
+use kernproof_judge::{Cause, Evidence, KernelResult};
 use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, Params, Scope};
 
-use crate::diagnosis::Cause;
 use crate::repeat::{Repeated, repeat};
 use crate::report::{Record, Status};
-use crate::verdict::Evidence;
 use crate::worker::{Done, Outcome, Worker};
 
-pub struct Trial {
+pub struct CaseRunner {
     pub worker: Worker,
     pub seed: u64,
     /// How often each call with tensors is made.
@@ -25,11 +24,21 @@ pub struct Trial {
     goldens: HashMap<&'static str, HashMap<String, Golden>>,
 }
 
-impl Trial {
+/// One call of a case.
+struct Step<'a> {
+    case: &'a Case,
+    call: &'a Call,
+    memory: &'a Memory,
+    /// What the reference gave for this call when the goldens were made.
+    golden: Option<&'a Golden>,
+}
+
+impl CaseRunner {
     pub fn new(worker: Worker, seed: u64) -> Self {
         Self { worker, seed, repeat: 1, goldens: HashMap::new() }
     }
 
+    /// Runs a case. A failure without a known cause is run again in other ways, to find one.
     pub fn run(&mut self, case: &Case) -> Result<Record> {
         let start = Instant::now();
         let (mut record, _) = self.attempt(case, false)?;
@@ -41,11 +50,10 @@ impl Trial {
         if record.status.is_failure()
             && !record.varies
             && record.steps_run > 1
-            && self.passes_run_by_run(case)?
+            && self.each_variant_passes_alone(case)?
         {
-            let explanation = "each call is right in a fresh process, so the kernel keeps something from an earlier one".to_owned();
-            record.diagnosis.causes =
-                vec![Cause { name: "state-between-calls".into(), explanation, passes_with: None }];
+            let explanation = "each call is right in a fresh process, so the kernel keeps something from an earlier one";
+            record.diagnosis.causes = vec![Cause::new("state-between-calls", explanation)];
         }
         Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
     }
@@ -63,10 +71,11 @@ impl Trial {
         }
     }
 
-    /// Also returns the memory before the last step that ran, unless the case was refused unbuilt.
-    pub fn attempt(&mut self, case: &Case, time: bool) -> Result<(Record, Option<Instance>)> {
-        let fixed = self.worker.declarations.fixed(case);
-        let (free, case) = (case, &case.with_params(&fixed));
+    /// Runs a case once. It also returns the memory before the last step that ran, unless the case
+    /// was refused.
+    pub fn attempt(&mut self, listed: &Case, time: bool) -> Result<(Record, Option<Instance>)> {
+        let fixed = self.worker.declarations.fixed(listed);
+        let case = &listed.with_params(&fixed);
         let mut record = Record { fixed, ..self.blank(case) };
         let refused = |record, reason| {
             Ok((Record { status: Status::Unsupported, reason: Some(reason), ..record }, None))
@@ -75,11 +84,9 @@ impl Trial {
             return refused(record, reason);
         }
         let mut instance = match case.build(self.seed) {
-            Err(cause) if !record.fixed.is_empty() && free.build(self.seed).is_ok() => {
-                return refused(
-                    record,
-                    format!("with the `fixed` parameters, {}", cause.root_cause()),
-                );
+            Err(cause) if !record.fixed.is_empty() && listed.build(self.seed).is_ok() => {
+                let reason = format!("with the `fixed` parameters, {}", cause.root_cause());
+                return refused(record, reason);
             }
             built => built?,
         };
@@ -88,69 +95,33 @@ impl Trial {
         {
             return refused(record, reason);
         }
-        self.judge(case, &mut instance, time, &mut record)?;
+        self.run_steps(case, &mut instance, time, &mut record)?;
         Ok((record, Some(instance)))
     }
 
     /// A later step is judged on what the kernel itself left, so errors do not pile up.
-    fn judge(
+    fn run_steps(
         &mut self,
         case: &Case,
         instance: &mut Instance,
         time: bool,
         record: &mut Record,
     ) -> Result<()> {
-        // A reference that is off on this machine must not accuse the kernel.
         let golden = self.golden(case)?;
-        let golden = golden.as_ref();
-        let distrust =
-            || format!("{}: no verdict can be trusted with this build on this machine", case.id);
-        golden.map(|golden| golden.check_inputs(instance)).transpose().with_context(distrust)?;
-
+        if let Some(golden) = &golden {
+            golden.check_inputs(instance).with_context(|| distrust(case))?;
+        }
         let Instance { memory, calls } = instance;
-        for (step, call) in calls.iter().enumerate() {
+        for (number, call) in calls.iter().enumerate() {
+            let golden = golden.as_ref().filter(|_| number == 0);
+            let step = Step { case, call, memory, golden };
+            let mut left = None;
             match self.worker.call(call, memory, time)? {
-                Outcome::Stopped(status, reason) => {
-                    (record.status, record.reason) = (status, Some(reason))
-                }
+                Outcome::Stopped(status, reason) => record.stop(status, reason),
                 Outcome::Done(done) if call.operation()?.is_plain() => {
-                    golden
-                        .map(|golden| golden.check_answer(call))
-                        .transpose()
-                        .with_context(distrust)?;
-                    record.own_planner = self.worker.leaves_to_planner(call);
-                    let findings = faults_of_answer(&mut self.worker, call, done.result)?;
-                    if !findings.is_empty() {
-                        (record.status, record.reason) = (Status::Wrong, Some(findings.join("\n")));
-                    }
+                    self.judge_answer(&step, done.result, record)?;
                 }
-                Outcome::Done(done) => {
-                    let Done { after, precision, ms, .. } = *done;
-                    let mut scope = Scope::default();
-                    (scope.precision, scope.max_tokens) = (precision, case.judged_tokens());
-                    let expected =
-                        call.expect(memory, &scope).with_context(|| format!("case {}", case.id))?;
-                    if let Some(golden) = golden.filter(|_| step == 0) {
-                        golden.check_values(&expected).with_context(distrust)?;
-                    }
-                    let Repeated { outcome, varies, race } =
-                        repeat(&mut self.worker, (call, memory), &expected, after, self.repeat)?;
-                    record.varies |= varies;
-                    record.ms = ms.map(|ms| ms + record.ms.unwrap_or(0.0));
-                    match outcome {
-                        Ok(after) => {
-                            let evidence = Evidence { call, before: memory, after: &after };
-                            record.judge(&evidence, expected, &scope)?;
-                            if record.status == Status::Pass && step + 1 < calls.len() {
-                                after.settle(call, memory)?;
-                            }
-                        }
-                        Err((status, reason)) => {
-                            (record.status, record.reason) = (status, Some(reason))
-                        }
-                    }
-                    record.diagnosis.causes.splice(..0, race);
-                }
+                Outcome::Done(done) => left = self.judge_tensors(&step, *done, record)?,
             }
             record.steps_run += 1;
             record.log += &self.worker.take_log();
@@ -158,6 +129,58 @@ impl Trial {
                 record.failed_step = (calls.len() > 1).then(|| call.op.clone());
                 break;
             }
+            if let Some(left) = left.filter(|_| number + 1 < calls.len()) {
+                left.apply_to(call, memory)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns what the kernel left, unless a repeat of the call stopped it.
+    fn judge_tensors(
+        &mut self,
+        step: &Step,
+        done: Done,
+        record: &mut Record,
+    ) -> Result<Option<KernelResult>> {
+        let Step { case, call, memory, golden } = *step;
+        let mut scope = Scope::default();
+        scope.precision = done.precision;
+        scope.max_tokens = case.judged_tokens();
+        let expected = call.expect(memory, &scope).with_context(|| format!("case {}", case.id))?;
+        if let Some(golden) = golden {
+            golden.check_values(&expected).with_context(|| distrust(case))?;
+        }
+        let Repeated { outcome, varies, race } =
+            repeat(&mut self.worker, (call, memory), &expected, done.after, self.repeat)?;
+        record.varies |= varies;
+        record.not_tested.extend(done.not_tested);
+        record.ms = done.ms.map(|ms| ms + record.ms.unwrap_or(0.0));
+        match &outcome {
+            Ok(after) => {
+                let evidence = Evidence::in_memory(call, memory, after)?;
+                record.add_step(evidence.judge_and_diagnose(expected, &scope)?, &scope.precision);
+            }
+            Err((status, reason)) => record.stop(*status, reason.clone()),
+        }
+        record.diagnosis.causes.splice(..0, race);
+        Ok(outcome.ok())
+    }
+
+    /// Judges the result of a call without tensors.
+    fn judge_answer(
+        &mut self,
+        step: &Step,
+        answer: Option<Params>,
+        record: &mut Record,
+    ) -> Result<()> {
+        if let Some(golden) = step.golden {
+            golden.check_answer(step.call).with_context(|| distrust(step.case))?;
+        }
+        record.own_planner = self.worker.leaves_to_planner(step.call);
+        let findings = faults_of_answer(&mut self.worker, step.call, answer)?;
+        if !findings.is_empty() {
+            record.stop(Status::Wrong, findings.join("\n"));
         }
         Ok(())
     }
@@ -173,14 +196,15 @@ impl Trial {
         Ok(of_op.get(&case.id).cloned())
     }
 
-    fn passes_run_by_run(&mut self, case: &Case) -> Result<bool> {
-        let runs = case.variants();
-        if runs.len() == 1 {
+    /// Whether a case with `then` has several variants that each pass in a fresh process.
+    fn each_variant_passes_alone(&mut self, case: &Case) -> Result<bool> {
+        let variants = case.variants();
+        if variants.len() == 1 {
             return Ok(false);
         }
-        for run in &runs {
+        for variant in &variants {
             self.worker.restart();
-            if self.attempt(run, false)?.0.status != Status::Pass {
+            if self.attempt(variant, false)?.0.status != Status::Pass {
                 return Ok(false);
             }
         }
@@ -195,21 +219,26 @@ impl Trial {
                     "right, but {}; --skip-tag {tag} leaves such cases out",
                     tag.shortcoming()
                 );
-                return Ok(Some(Cause { name: tag.to_string(), explanation, passes_with: None }));
+                return Ok(Some(Cause::new(tag.to_string(), explanation)));
             }
         }
         Ok(None)
     }
 }
 
-/// Judges the result of a call without tensors, and asks the questions that follow from it.
+/// A reference that is off on this machine must stop the run, not accuse the kernel.
+fn distrust(case: &Case) -> String {
+    format!("{}: no verdict can be trusted with this build on this machine", case.id)
+}
+
+/// What is wrong with an answer, and with the answers to the calls that follow from it.
 fn faults_of_answer(
     worker: &mut Worker,
     call: &Call,
     answer: Option<Params>,
 ) -> Result<Vec<String>> {
     let Some(answer) = answer else { return Ok(vec!["the reply has no `result`".to_owned()]) };
-    let (op, memory) = (call.operation()?, Memory::default());
+    let op = call.operation()?;
     let mut findings = op.faults_of_answer(&call.params, &answer);
     if !findings.is_empty() {
         return Ok(findings);
@@ -219,7 +248,7 @@ fn faults_of_answer(
         if worker.declarations.conflict(&call).is_some() {
             continue;
         }
-        match worker.call(&call, &memory, false)? {
+        match worker.call(&call, &Memory::default(), false)? {
             Outcome::Done(done) => {
                 findings.extend(follow_up.faults(&done.result.unwrap_or_default()))
             }

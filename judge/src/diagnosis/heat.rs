@@ -4,7 +4,8 @@ use kernproof_reference::{Expected, Output, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::verdict::{Measure, bound_used};
+use crate::Measure;
+use crate::rule::bound_used;
 
 const MAX_ROWS: usize = 24;
 const MAX_COLUMNS: usize = 64;
@@ -40,9 +41,9 @@ impl HeatMap {
     pub fn new(output: &Output, expected: &Expected, got: Tensor, measure: &Measure) -> Self {
         let first_across = usize::from(output.shape.len() > 1);
         let width = output.shape[first_across..].iter().product::<usize>().max(1);
-        let run = expected.elements.ncols();
+        let span = expected.elements.ncols();
         let mut judged = Vec::from_iter(
-            expected.starts.iter().flat_map(|start| start / width..(start + run).div_ceil(width)),
+            expected.starts.iter().flat_map(|start| start / width..(start + span).div_ceil(width)),
         );
         judged.sort_unstable();
         judged.dedup();
@@ -57,7 +58,7 @@ impl HeatMap {
             let cell = &mut cells[row][at % width / per_column];
             *cell = (b'0' + level as u8).max(*cell);
         };
-        let mut values = vec![0.0; run];
+        let mut values = vec![0.0; span];
         for (&start, elements) in expected.starts.iter().zip(expected.elements.rows()) {
             got.read(start, &mut values);
             for (at, (value, element)) in (start..).zip(values.iter().zip(elements)) {

@@ -1,17 +1,18 @@
-//! A case earns its place if it rejects zeros, and the result without any one feature that its id names.
+//! Checks that a case tests what its id says: it must reject zeros, and the result without any one
+//! feature that the id names.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use kernproof::{Aftermath, Evidence};
 use kernproof_cases::{Case, Catalog, Instance};
 use kernproof_gpu::Backend;
 use kernproof_gpu::cpu::Cpu;
+use kernproof_judge::{Evidence, KernelResult};
 use kernproof_reference::call::Call;
 use kernproof_reference::{Element, Expected, Memory, Params, Scope};
 use rayon::prelude::*;
 
-/// Most features show on so few tokens. All are tried only if these do not.
+/// Most features show on this number of tokens. All are tried only if these do not.
 const FIRST_TOKENS: usize = 4;
 
 /// The settings that bring optional inputs.
@@ -33,19 +34,19 @@ const NO_LIMIT: &str = "widest-window";
 struct Feature {
     name: String,
     /// The case without it.
-    plain: Case,
+    without: Case,
     /// Whether the result without it is rejected. `None` while no call has been legal without it.
     is_needed: Option<bool>,
 }
 
-/// A line for each case that does not earn its place.
+/// A line for each case that fails that check.
 pub fn idle_cases(catalog: &Catalog, cases: &[Case]) -> Vec<String> {
     let line = |case: &Case| match shortcomings(catalog, case) {
         Ok(accepted) if accepted.is_empty() => None,
         Ok(accepted) => Some(format!("{} accepts {}", case.id, accepted.join(", and "))),
         Err(error) => Some(format!("{} does not run: {error:#}", case.id)),
     };
-    let progress = crate::progress("earned", cases.len());
+    let progress = crate::progress("sensitivity", cases.len());
     cases.par_iter().with_max_len(1).inspect(|_| progress.inc(1)).filter_map(line).collect()
 }
 
@@ -60,7 +61,7 @@ pub fn shortcomings(catalog: &Catalog, case: &Case) -> Result<Vec<String>> {
     let features =
         catalog.without_each_variant(case).into_iter().filter(|(name, _)| name != NO_LIMIT);
     let mut features =
-        Vec::from_iter(features.map(|(name, plain)| Feature { name, plain, is_needed: None }));
+        Vec::from_iter(features.map(|(name, without)| Feature { name, without, is_needed: None }));
     let mut rejects_zeros = false;
     for (step, call) in (1..).zip(&calls) {
         let op = call.operation()?;
@@ -68,7 +69,7 @@ pub fn shortcomings(catalog: &Catalog, case: &Case) -> Result<Vec<String>> {
         for max_tokens in [Some(FIRST_TOKENS), case.judged_tokens()] {
             let mut open = Vec::new();
             for feature in features.iter_mut().filter(|feature| feature.is_needed != Some(true)) {
-                let runs = facts(case).into_iter().zip(facts(&feature.plain));
+                let runs = facts(case).into_iter().zip(facts(&feature.without));
                 let off =
                     runs.into_iter().find_map(|(with, without)| turned_off(call, &with, &without));
                 open.extend(off.map(|off| (off, feature)));
@@ -129,7 +130,8 @@ fn rejects(
     result: &[Expected],
 ) -> Result<bool> {
     // Only the outputs' buffers are copied.
-    let (mut own, mut moved, mut after) = (Memory::default(), call.clone(), Aftermath::default());
+    let (mut own, mut moved, mut after) =
+        (Memory::default(), call.clone(), KernelResult::default());
     let buffers =
         Vec::from_iter(BTreeSet::from_iter(call.outputs.values().map(|view| view.buffer)));
     for buffer in &buffers {
@@ -141,5 +143,5 @@ fn rejects(
         .for_each(|view| view.buffer = buffers.partition_point(|buffer| *buffer < view.buffer));
     moved.store(result, &mut own)?;
     after.buffers.extend(buffers.into_iter().zip(own.into_buffers()));
-    Ok(!Evidence { call, before, after: &after }.compare(expected)?.findings.is_empty())
+    Ok(!Evidence::in_memory(call, before, &after)?.compare(expected).is_ok())
 }

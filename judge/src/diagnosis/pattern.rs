@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use kernproof_reference::{Expected, Output, Rule, Tensor};
 
-use crate::verdict::is_outside;
+use crate::rule::bound_used;
 
 const TILES: [usize; 4] = [128, 64, 32, 16];
 const MOST_LISTED: usize = 6;
@@ -27,19 +27,19 @@ pub fn describe(output: &Output, expected: &Expected, got: Tensor) -> Vec<String
     let mut values = vec![0.0; expected.elements.ncols()];
     for (&start, elements) in expected.starts.iter().zip(expected.elements.rows()) {
         got.read(start, &mut values);
-        let (index, mut of_run) = (got.view.index_of(start), Mark::Right);
+        let (index, mut of_span) = (got.view.index_of(start), Mark::Right);
         for ((mark, value), element) in
             marks[last][index[last]..].iter_mut().zip(&values).zip(elements)
         {
-            let own = if is_outside(expected.rule, output.dtype, *value, element) {
+            let own = if bound_used(expected.rule, output.dtype, *value, element) > 1.0 {
                 Mark::Off
             } else {
                 Mark::Right
             };
             raise(mark, own);
-            raise(&mut of_run, own);
+            raise(&mut of_span, own);
         }
-        (0..last).for_each(|axis| raise(&mut marks[axis][index[axis]], of_run));
+        (0..last).for_each(|axis| raise(&mut marks[axis][index[axis]], of_span));
     }
     if !marks[0].contains(&Mark::Off) {
         return Vec::new();

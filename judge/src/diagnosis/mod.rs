@@ -4,15 +4,14 @@ mod heat;
 mod pattern;
 mod weaker;
 
-use anyhow::Result;
-use kernproof_reference::{Expected, Precision, Scope};
+use kernproof_reference::{Expected, Precision, Result, Scope};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::verdict::{Evidence, Verdict};
+use crate::{Evidence, Verdict};
 pub use heat::HeatMap;
 
-/// Candidates are tried on so many tokens first; only those that pass are confirmed on all.
+/// Candidates are tried on this number of tokens first; only those that pass are confirmed on all.
 const TRIAL_TOKENS: usize = 12;
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -37,18 +36,39 @@ pub struct Cause {
     pub passes_with: Option<Precision>,
 }
 
+impl Cause {
+    /// A cause that offers no precision.
+    pub fn new(name: impl Into<String>, explanation: impl Into<String>) -> Self {
+        Self { name: name.into(), explanation: explanation.into(), passes_with: None }
+    }
+}
+
+impl Diagnosis {
+    /// The pattern and the causes, as they are printed.
+    pub fn lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        if !self.pattern.is_empty() {
+            lines.push(format!("where: {}", self.pattern.join("; ")));
+        }
+        for (at, Cause { name, explanation, .. }) in self.causes.iter().enumerate() {
+            lines.push(format!("{} {name}: {explanation}", if at == 0 { "why:" } else { " or:" }));
+        }
+        lines
+    }
+}
+
 pub fn diagnose(
     evidence: &Evidence,
     verdict: &Verdict,
     expected: Vec<Expected>,
     scope: &Scope,
 ) -> Result<Diagnosis> {
-    let outputs = evidence.call.describe_outputs(evidence.before)?;
+    let outputs = &evidence.outputs;
     let Some(failed) = verdict.outputs.iter().find(|measure| measure.fails()) else {
         return Ok(Diagnosis::default());
     };
     let at = outputs.iter().position(|output| output.name == failed.name).unwrap_or_default();
-    let got = evidence.result(&failed.name)?;
+    let got = evidence.returned[failed.name.as_str()];
     let pattern = pattern::describe(&outputs[at], &expected[at], got);
     let heat_map = Some(HeatMap::new(&outputs[at], &expected[at], got, failed));
     drop(expected);
@@ -57,7 +77,7 @@ pub fn diagnose(
     let mut trial = scope.clone();
     trial.focus = failed.worst.as_ref().and_then(|worst| worst.index.first().copied());
     trial.max_tokens = Some(if failed.outside > 0 { 0 } else { TRIAL_TOKENS });
-    let mut causes = confusions(evidence, &trial, scope)?;
+    let mut causes = confusions(evidence, &trial, scope);
     if causes.is_empty()
         && verdict.outputs.iter().all(|measure| !measure.fails() || measure.is_imprecise())
     {
@@ -68,23 +88,13 @@ pub fn diagnose(
 }
 
 /// The known confusions under which the reference gives what the kernel did.
-fn confusions(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Result<Vec<Cause>> {
-    let (op, inputs) = (evidence.call.operation()?, evidence.call.inputs(evidence.before)?);
-    let mut causes = Vec::new();
-    for confusion in op.confusions() {
-        let matches = |scope: &Scope| -> Result<bool> {
-            let Some(expected) =
-                op.expect_confused(confusion, &evidence.call.params, &inputs, scope)
-            else {
-                return Ok(false);
-            };
-            Ok(evidence.compare(&expected)?.findings.is_empty())
-        };
-        if matches(trial)? && matches(scope)? {
-            let explanation =
-                format!("the output is that of a kernel that {}", confusion.explanation);
-            causes.push(Cause { name: confusion.name.into(), explanation, passes_with: None });
-        }
-    }
-    Ok(causes)
+fn confusions(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Vec<Cause> {
+    let Evidence { op, params, inputs, .. } = evidence;
+    let matches = |confusion, scope| {
+        let expected = op.expect_confused(confusion, params, inputs, scope);
+        expected.is_some_and(|expected| evidence.compare(&expected).is_ok())
+    };
+    let found = op.confusions().iter().filter(|one| matches(one, trial) && matches(one, scope));
+    let explain = |what: &str| format!("the output is that of a kernel that {what}");
+    found.map(|confusion| Cause::new(confusion.name, explain(confusion.explanation))).collect()
 }

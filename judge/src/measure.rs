@@ -1,16 +1,11 @@
-//! The pass rule for the values of one output.
+//! Applies the pass rule to one output, and says how much of its budget it used.
 
-use kernproof_reference::{DType, Element, Expected, Output, Returned, Rule, Tensor};
+use kernproof_reference::{Element, Expected, Output, Returned, Rule, Tensor};
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::invariant;
-
-/// The limit on the RMS of error / sigma, where many errors are independent.
-const RMS_LIMIT: f64 = 1.25;
-/// The RMS of n independent normal errors passes 1 + this / sqrt(n) about once in 10^9 times.
-const RMS_SCATTER: f64 = 4.3;
+use crate::{invariant, rule};
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Measure {
@@ -33,11 +28,8 @@ pub struct Measure {
     pub worst: Option<Worst>,
     #[serde(skip)]
     pub not_finite: usize,
-    /// The RMS of error / sigma at which `rms_used` would be 1.
     #[serde(skip)]
-    pub rms_limit: f64,
-    #[serde(skip)]
-    pub(super) budgeted: bool,
+    pub(crate) budgeted: bool,
     #[serde(skip)]
     pub broken: Option<Broken>,
 }
@@ -84,14 +76,14 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
         return Measure { op: op.to_owned(), ..invariant::measure(expected, got, returned) };
     }
     let width = expected.elements.ncols();
-    let runs = expected.starts.par_iter().enumerate().with_min_len(64);
-    let tallies = runs.map_init(
+    let spans = expected.starts.par_iter().enumerate().with_min_len(64);
+    let tallies = spans.map_init(
         || vec![0.0; width],
-        |values, (run, &start)| {
+        |values, (span, &start)| {
             got.read(start, values);
             let mut tally = Tally::default();
             for (at, (&got, element)) in
-                (start..).zip(values.iter().zip(expected.elements.row(run)))
+                (start..).zip(values.iter().zip(expected.elements.row(span)))
             {
                 tally.add(at, got, element, expected.rule.error(output.dtype, got, element));
             }
@@ -101,17 +93,6 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
     let tally = tallies.reduce(Tally::default, Tally::merge);
 
     let rms = (tally.squares / tally.terms.max(1) as f64).sqrt();
-    let limit = |independent: f64| RMS_LIMIT.max(1.0 + RMS_SCATTER / independent.max(1.0).sqrt());
-    let rms_used = match expected.rule {
-        // Allowing for errors that are alike takes two passes, so it is done only when it matters.
-        Rule::Budget { independent, .. } if rms > RMS_LIMIT => {
-            let unlucky = unlucky_rounding(expected, output.dtype) / tally.terms as f64;
-            (rms * rms - unlucky.max(0.0)).max(0.0).sqrt()
-                / limit(independent.min(distinct(expected)))
-        }
-        Rule::Budget { independent, .. } => rms / limit(independent),
-        _ => 0.0,
-    };
     Measure {
         op: op.to_owned(),
         name: output.name.to_owned(),
@@ -119,7 +100,7 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
         outside: tally.outside,
         widened: expected.widened,
         bound_used: tally.ratio,
-        rms_used,
+        rms_used: rule::rms_used(expected, output.dtype, rms),
         worst: tally.worst.map(|(at, value, element)| Worst {
             index: got.view.index_of(at),
             got: value,
@@ -127,24 +108,9 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
             bound: element.bound,
         }),
         not_finite: tally.not_finite,
-        rms_limit: rms / rms_used,
         budgeted: matches!(expected.rule, Rule::Budget { .. }),
         broken: None,
     }
-}
-
-pub fn is_outside(rule: Rule, dtype: DType, got: f64, expected: &Element) -> bool {
-    rule.error(dtype, got, expected) > f64::from(expected.bound)
-}
-
-/// The error as a share of the bound.
-pub fn bound_used(rule: Rule, dtype: DType, got: f64, expected: &Element) -> f64 {
-    share(rule.error(dtype, got, expected), expected)
-}
-
-#[inline]
-fn share(error: f64, expected: &Element) -> f64 {
-    if error == 0.0 { 0.0 } else { error / f64::from(expected.bound) }
 }
 
 fn or_infinite<'de, D: Deserializer<'de>, T: Deserialize<'de> + From<f32>>(
@@ -153,29 +119,9 @@ fn or_infinite<'de, D: Deserializer<'de>, T: Deserialize<'de> + From<f32>>(
     Ok(Option::deserialize(source)?.unwrap_or(f32::INFINITY.into()))
 }
 
-/// How many different values the output effectively holds: equal values have equal errors.
-fn distinct(expected: &Expected) -> f64 {
-    let mut counts = vec![0_u32; 1 << 16];
-    for element in expected.elements.iter().filter(|element| element.sigma > 0.0) {
-        counts[((element.value as f32).to_bits().wrapping_mul(0x9E37_79B1) >> 16) as usize] += 1;
-    }
-    let sum = |power: i32| counts.iter().map(|count| f64::from(*count).powi(power)).sum::<f64>();
-    sum(1).powi(2) / sum(2)
-}
-
-/// How far Σ (error / sigma)² of the correctly rounded result exceeds its share of sigma. Values
-/// that crowd near one midpoint all round by nearly half an ulp, instead of by a uniform amount.
-fn unlucky_rounding(expected: &Expected, dtype: DType) -> f64 {
-    let excess = |&Element { value, sigma, .. }: &Element| {
-        let (error, half_ulp) = ((dtype.round(value) - value).abs(), dtype.half_ulp(value));
-        (error.min(half_ulp).powi(2) - half_ulp.powi(2) / 3.0) / f64::from(sigma).powi(2)
-    };
-    expected.elements.iter().filter(|element| element.sigma > 0.0).map(excess).sum()
-}
-
-/// The tokens that the reference did not compute must at least have been written, without NaN.
+/// The first NaN in an output that the reference computed only in part.
 pub fn nan_outside_scope(output: &Output, expected: &Expected, got: Tensor) -> Option<String> {
-    if output.in_place || output.partly_free || expected.elements.len() == got.view.count() {
+    if !rule::forbids_nan(output, expected) {
         return None;
     }
     let width = got.view.width();
@@ -197,7 +143,7 @@ impl Tally {
             self.squares += (error / f64::from(element.sigma)).powi(2);
             self.terms += 1;
         }
-        let ratio = share(error, element);
+        let ratio = rule::share_of_bound(error, element);
         self.outside += usize::from(ratio > 1.0);
         self.not_finite += usize::from(ratio > 1.0 && !got.is_finite());
         if ratio > self.ratio {

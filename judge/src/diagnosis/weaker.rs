@@ -1,10 +1,9 @@
 //! Finds weaker declared precisions under which a failed result would pass.
 
-use anyhow::Result;
-use kernproof_reference::{DType, Precision, Scope};
+use kernproof_reference::{DType, Precision, Result, Scope};
 
 use super::Cause;
-use crate::verdict::Evidence;
+use crate::Evidence;
 
 const MOST_CAUSES: usize = 3;
 
@@ -38,7 +37,7 @@ fn at_least_default(precision: &Precision, error: fn(&Precision) -> f64) -> Opti
 
 /// The single weakenings that are enough, best fit first; else one set from which none can be dropped.
 pub fn causes(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Result<Vec<Cause>> {
-    let is_f16 = evidence.call.describe_outputs(evidence.before)?[0].dtype == DType::F16;
+    let is_f16 = evidence.outputs[0].dtype == DType::F16;
     let weakened = |weakenings: &[Weakening]| {
         let (mut precision, narrow) =
             (scope.precision.clone(), if is_f16 { DType::F16 } else { DType::BF16 });
@@ -52,7 +51,7 @@ pub fn causes(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Result<Vec<C
         if weaker.precision == scope.precision {
             return Ok(None);
         }
-        let verdict = evidence.compare(&evidence.call.expect(evidence.before, &weaker)?)?;
+        let verdict = evidence.compare(&evidence.expect(&weaker)?);
         // A declaration that leaves most codes open would pass nearly anything.
         let is_telling =
             verdict.outputs.iter().all(|measure| 2 * measure.widened <= measure.elements);
@@ -64,7 +63,7 @@ pub fn causes(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Result<Vec<C
         let precision = weakened(weakenings);
         let explanation = format!(
             "it would pass if the kernel declared the precision {}",
-            serde_json::to_string(&precision)?
+            serde_json::json!(precision)
         );
         Ok(fit(weakenings, scope)?.map(|_| Cause {
             name: names.join("+"),
