@@ -51,7 +51,7 @@ mod tests {
     use rstest::rstest;
 
     use super::*;
-    use crate::Catalog;
+    use crate::{Catalog, Tier};
 
     #[rstest]
     // 1 + 2 + 3 + 3 + 3 pairs, and 5 keys in a pool of 48 slots.
@@ -74,5 +74,20 @@ mod tests {
         let instance = case.build(0).unwrap();
         let work = Work::of(&case, &instance.calls[0], &instance.memory).unwrap();
         assert_eq!((work.flop, work.bytes[tensor]), (flop.into(), bytes.into()));
+    }
+
+    #[test]
+    fn every_operation_names_only_its_own_tensors_in_its_work() {
+        let mut cases = Catalog::load(&[]).unwrap().select(&[], Tier::Smoke).unwrap();
+        let mut seen = std::collections::HashSet::new();
+        cases.retain(|case| seen.insert(case.op));
+        for case in cases {
+            let instance = case.build(0).unwrap();
+            let call = &instance.calls[0];
+            let op = call.operation().unwrap();
+            let work = op.work(&call.params, &call.inputs(&instance.memory).unwrap()).unwrap();
+            let is_own = |(name, _): &(&str, f64)| op.input_names().contains(name);
+            assert!(work.flop >= 0.0 && work.partly_used.iter().all(is_own), "{}", case.id);
+        }
     }
 }

@@ -25,6 +25,7 @@ const PRELOADED_ROWS: usize = 64;
 pub struct Inputs<'a>(BTreeMap<&'a str, Tensor<'a>>);
 
 impl<'a> Inputs<'a> {
+    /// Names tensors of `memory`. It refuses a view that does not lie inside its buffer.
     pub fn new(
         memory: &'a Memory,
         views: impl IntoIterator<Item = (&'a str, &'a View)>,
@@ -85,7 +86,8 @@ impl<'a, 'b> Binder<'a, 'b> {
         axes: &[&'static str],
     ) -> Result<Tensor<'a>> {
         let tensor = self.any_shape(name, types)?;
-        let (shape, wanted) = (tensor.shape(), axes.join(", "));
+        let shape = tensor.shape();
+        let wanted = axes.join(", ");
         require!(shape.len() == axes.len(), "`{name}` has shape {shape:?}; expected [{wanted}]");
         for (&axis, &size) in axes.iter().zip(shape) {
             let (agreed, source) = self.sizes.entry(axis).or_insert((size, format!("`{name}`")));
@@ -201,7 +203,8 @@ pub(crate) fn finite_row(name: &str, from: Tensor, row: usize) -> Result<Vec<f64
 
 /// A whole tensor that the result depends on.
 pub(crate) fn finite_values(name: &str, from: Tensor) -> Result<Vec<f64>> {
-    let (mut values, width) = (vec![0.0; from.view.count()], from.view.width().max(1));
+    let mut values = vec![0.0; from.view.count()];
+    let width = from.view.width().max(1);
     for (row, into) in values.chunks_mut(width).enumerate() {
         read_finite(name, from, row * width, into)?;
     }

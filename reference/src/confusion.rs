@@ -7,8 +7,10 @@ use serde_json::Value;
 
 use crate::{DType, Expected, Inputs, Op, Operation, Params, Scope, Tensor, View};
 
+/// One known misreading of an operation.
 #[derive(Debug)]
 pub struct Confusion {
+    /// The name of the cause in reports.
     pub name: &'static str,
     /// Completes "the kernel ...".
     pub explanation: &'static str,

@@ -1,9 +1,10 @@
 //! Element types of tensors.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::LazyLock;
 
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use crate::Format;
@@ -11,20 +12,30 @@ use crate::format::power_of_two;
 use crate::simd::vectorized;
 
 /// How a tensor's elements are stored. All are little-endian.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DType {
+    /// IEEE binary64.
     F64,
+    /// IEEE binary32.
     F32,
+    /// IEEE binary16.
     F16,
+    /// bfloat16: the upper half of an f32.
     BF16,
+    /// FP8 with 3 fraction bits and no infinity: [`Format::E4M3Fn`].
     #[serde(alias = "e4m3fn")]
     E4M3,
+    /// FP8 with 2 fraction bits: [`Format::E5M2`].
     E5M2,
+    /// Signed integers of 64 bits.
     I64,
+    /// Signed integers of 32 bits.
     I32,
+    /// Unsigned integers of 16 bits, such as the codes of a format.
     U16,
+    /// Bytes, such as codes or a packed cache.
     U8,
     /// The E4M3 of AMD MI300, for caches.
     E4M3Fnuz,
@@ -68,6 +79,11 @@ impl DType {
 
 #[doc(hidden)]
 impl DType {
+    pub const ALL: [Self; 11] = {
+        use DType::*;
+        [F64, F32, F16, BF16, E4M3, E5M2, I64, I32, U16, U8, E4M3Fnuz]
+    };
+
     pub const fn format(self) -> Option<Format> {
         match self {
             Self::F16 => Some(Format::F16),
@@ -170,9 +186,9 @@ impl DType {
 
     /// Rounds `values` and packs them into `bytes`.
     pub fn encode<T: Copy + Into<f64>>(self, values: &[T], bytes: &mut [u8]) {
-        const RUN: usize = 128;
-        let mut wide = [0.0; RUN];
-        for (values, bytes) in values.chunks(RUN).zip(bytes.chunks_mut(RUN * self.size())) {
+        const BATCH: usize = 128;
+        let mut wide = [0.0; BATCH];
+        for (values, bytes) in values.chunks(BATCH).zip(bytes.chunks_mut(BATCH * self.size())) {
             wide.iter_mut().zip(values).for_each(|(wide, x)| *wide = (*x).into());
             self.encode_wide(&wide[..values.len()], bytes);
         }
@@ -204,6 +220,18 @@ impl DType {
             Self::U16 => each(values, bytes, |x| (x as u16).to_le_bytes()),
             Self::U8 => each(values, bytes, |x| [x as u8]),
         }
+    }
+}
+
+// By hand, because a derived schema would list each documented variant as a schema of its own.
+impl JsonSchema for DType {
+    fn schema_name() -> Cow<'static, str> {
+        "DType".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let description = "How a tensor's elements are stored. All are little-endian.";
+        json_schema!({"description": description, "type": "string", "enum": Self::ALL})
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(String);
 
+/// The result of anything that may refuse its input.
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {

@@ -15,14 +15,42 @@ use crate::{DType, Format, Output, Result, Tensor};
 pub const MAX_EXPECTED: usize = 1 << 28;
 
 /// What the reference expects of one output.
+///
+/// ```
+/// use kernproof_reference::{DType, Inputs, Memory, Operation, Params, Scope};
+///
+/// let mut memory = Memory::default();
+/// let outs = memory.add_values(DType::BF16, &[2, 1, 1, 2], &[1.0, 0.0, 3.0, 1.0])?;
+/// let lses = memory.add_values(DType::F32, &[2, 1, 1], &[0.0, 0.0])?;
+/// let inputs = Inputs::new(&memory, [("outs", &outs), ("lses", &lses)])?;
+/// let merge = Operation::named("merge_attention_states")?;
+/// let out = merge.expect(&Params::new(), &inputs, &Scope::default())?.remove(0);
+///
+/// // Find the elements of a kernel's flat output that lie outside their bounds.
+/// let got = [2.0, 0.52];
+/// let mut wrong = Vec::new();
+/// for (start, elements) in out.starts.iter().zip(out.elements.rows()) {
+///     for (at, element) in (*start..).zip(elements) {
+///         if (got[at] - element.value).abs() > element.bound.into() {
+///             wrong.push(at);
+///         }
+///     }
+/// }
+/// assert_eq!(wrong, [1]);
+/// # Ok::<(), kernproof_reference::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Expected {
+    /// The name of the output.
     pub name: &'static str,
+    /// How a kernel's output is compared with `elements`.
     pub rule: Rule,
     /// Where each row of `elements` starts in the output, counting in row-major order. What is not
     /// listed keeps its value if the output is written in place, and was out of scope otherwise.
     pub starts: Vec<usize>,
+    /// The expected elements, as spans of equal length. `starts` says where each row of this matrix
+    /// lies.
     pub elements: Array2<Element>,
     /// How many budgets were widened because a rounding or a selection could go either way.
     pub widened: usize,
@@ -33,15 +61,16 @@ pub struct Expected {
 /// The outputs that a kernel returned in the right shape, by name.
 pub type Returned<'a> = BTreeMap<&'a str, Tensor<'a>>;
 
-/// What is wrong with one run of an output.
+/// What is wrong with one span of an output.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
+    /// Where in the span the fault shows.
     pub column: usize,
     /// Completes "the row ...".
     pub what: String,
 }
 
-/// Takes the number of a run, what the kernel left in it, and all that the kernel returned.
+/// Takes the number of a span, what the kernel left in it, and all that the kernel returned.
 type Check = dyn Fn(usize, &[f64], &Returned) -> Option<Fault> + Send + Sync;
 
 #[derive(Clone)]
@@ -86,7 +115,7 @@ pub struct Element {
 }
 
 impl Expected {
-    /// Room for `rows` runs of `width` elements, where `start` gives each run's place.
+    /// Zeroed elements for `rows` spans of `width` elements, where `start` gives each span's place.
     pub(crate) fn new(
         name: &'static str,
         rule: Rule,
@@ -149,17 +178,17 @@ impl Expected {
         let width = output.shape.last().copied().unwrap_or(1);
         let mut expected =
             Self::new(output.name, rule, (rows.len(), width), |at| rows[at] * width)?;
-        expected.fill_runs(&fill)?;
+        expected.fill_spans(&fill)?;
         Ok(expected)
     }
 
-    fn fill_runs(
+    fn fill_spans(
         &mut self,
         fill: &(dyn Fn(usize, &mut [Element]) -> Result<()> + Sync),
     ) -> Result<()> {
         let width = self.elements.ncols().max(1);
-        let runs = self.flat_mut().par_chunks_mut(width).enumerate();
-        first_error(runs.map(|(run, elements)| fill(run, elements))).map(drop)
+        let spans = self.flat_mut().par_chunks_mut(width).enumerate();
+        first_error(spans.map(|(span, elements)| fill(span, elements))).map(drop)
     }
 
     /// Every row of a tensor, filled in parallel.
@@ -174,7 +203,7 @@ impl Expected {
         Self::by_rows(output, rule, &Vec::from_iter(0..rows), fill)
     }
 
-    /// Judges each run by `check`, not by its elements.
+    /// Judges each span by `check`, not by its elements.
     pub(crate) fn judged_by(
         self,
         check: impl Fn(usize, &[f64], &Returned) -> Option<Fault> + Send + Sync + 'static,
@@ -182,10 +211,10 @@ impl Expected {
         Self { rule: Rule::Invariant, invariant: Some(Invariant(Arc::new(check))), ..self }
     }
 
-    /// What breaks the invariant in one run, if the rule is one.
+    /// What breaks the invariant in one span, if the rule is one.
     #[doc(hidden)]
-    pub fn fault(&self, run: usize, got: &[f64], returned: &Returned) -> Option<Fault> {
-        self.invariant.as_ref()?.0(run, got, returned)
+    pub fn fault(&self, span: usize, got: &[f64], returned: &Returned) -> Option<Fault> {
+        self.invariant.as_ref()?.0(span, got, returned)
     }
 
     pub(crate) fn flat_mut(&mut self) -> &mut [Element] {
@@ -220,7 +249,7 @@ impl Rule {
         if agrees { 0.0 } else { f64::INFINITY }
     }
 
-    /// A budget for so many errors that are independent of one another.
+    /// A budget whose `count` errors are independent of one another.
     pub(crate) fn independent(count: usize) -> Self {
         Self::Budget { independent: count as f64 }
     }

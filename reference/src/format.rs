@@ -1,22 +1,39 @@
 //! The small floating-point formats, driven by one table.
 
+use std::borrow::Cow;
 use std::fmt;
 
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 /// A floating-point format of at most 16 bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+///
+/// ```
+/// use kernproof_reference::Format;
+///
+/// // 17 lies halfway between 16 and 18, and goes to the even code.
+/// let code = Format::E4M3Fn.encode(17.0).unwrap();
+/// assert_eq!((code, Format::E4M3Fn.decode(code)), (0x58, 16.0));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Format {
+    /// The usual FP8: 4 exponent and 3 fraction bits. It reaches 448, and has no infinity.
     E4M3Fn,
+    /// The E4M3 of AMD MI300. It reaches 240, and has neither infinity nor -0.
     E4M3Fnuz,
+    /// FP8 with 5 exponent and 2 fraction bits. It reaches 57,344, and has infinities.
     E5M2,
+    /// The E5M2 of AMD MI300. It has neither infinity nor -0.
     E5M2Fnuz,
+    /// FP4, with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
     E2M1,
+    /// bfloat16: the upper half of an f32.
     BF16,
+    /// IEEE binary16.
     F16,
+    /// Unsigned powers of two, for scales. It has no zero.
     E8M0,
 }
 
@@ -144,6 +161,18 @@ impl Format {
     }
 }
 
+// By hand, because a derived schema would list each documented variant as a schema of its own.
+impl JsonSchema for Format {
+    fn schema_name() -> Cow<'static, str> {
+        "Format".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let description = "A floating-point format of at most 16 bits.";
+        json_schema!({"description": description, "type": "string", "enum": Self::ALL})
+    }
+}
+
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
@@ -169,7 +198,8 @@ fn round_magnitude(magnitude: f64, layout: &Layout) -> u64 {
         let steps = magnitude * power_of_two(layout.fraction_bits as i32 - least_exponent);
         return (steps + power_of_two(52)).to_bits() - power_of_two(52).to_bits();
     }
-    let (bits, dropped) = (magnitude.to_bits(), 52 - layout.fraction_bits);
+    let bits = magnitude.to_bits();
+    let dropped = 52 - layout.fraction_bits;
     let rounded = (bits + (1 << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped;
     rounded - (((1023 - layout.bias) as u64) << layout.fraction_bits)
 }

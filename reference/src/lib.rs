@@ -19,6 +19,8 @@
 //!
 //! Items hidden from this documentation serve kernproof's other crates and may change.
 
+#![warn(missing_docs)]
+
 mod bind;
 mod confusion;
 mod dtype;

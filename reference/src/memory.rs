@@ -137,7 +137,7 @@ impl Memory {
         Tensor::new(view, buffer.bytes())
     }
 
-    /// Writes `count` rows (runs along the last axis) in parallel. `fill` gets a number below
+    /// Writes `count` rows, which lie along the last axis, in parallel. `fill` gets a number below
     /// `count`, computes the values, and returns which row of the tensor they are.
     pub fn write_rows<T: Copy + Default + Into<f64>>(
         &mut self,
@@ -162,7 +162,8 @@ impl Memory {
         }
         let batch =
             (BATCH_BYTES.div_ceil(row_bytes) * rayon::current_num_threads()).min(count).max(1);
-        let (mut encoded, mut rows) = (vec![0; batch * row_bytes], vec![0; batch]);
+        let mut encoded = vec![0; batch * row_bytes];
+        let mut rows = vec![0; batch];
         for first in (0..count).step_by(batch) {
             let rows = &mut rows[..batch.min(count - first)];
             let work = encoded.par_chunks_mut(row_bytes).zip(&mut *rows).enumerate();
@@ -199,6 +200,7 @@ impl Buffer {
         Ok(Self { bytes, len, extents, written: false, is_fenced: false })
     }
 
+    /// A copy in memory of its own.
     pub fn try_clone(&self) -> Result<Self> {
         let mut copy = Self::new(self.len, self.extents.clone())?;
         copy.extents_mut()
@@ -214,15 +216,18 @@ impl Buffer {
         self.is_fenced = true;
     }
 
+    /// The whole span, including what lies between the extents.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
 
+    /// The whole span. It marks the buffer as written.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         self.written = true;
         &mut self.bytes[..self.len]
     }
 
+    /// The ranges that hold data.
     pub fn extents(&self) -> &[Range<usize>] {
         &self.extents
     }
@@ -230,7 +235,8 @@ impl Buffer {
     /// Each extent's offset and bytes.
     pub fn extents_mut(&mut self) -> impl Iterator<Item = (usize, &mut [u8])> {
         self.written = true;
-        let (mut rest, mut passed) = (&mut self.bytes[..], 0);
+        let mut rest = &mut self.bytes[..];
+        let mut passed = 0;
         self.extents.iter().map(move |range| {
             let from_start = &mut std::mem::take(&mut rest)[range.start - passed..];
             let (bytes, after) = from_start.split_at_mut(range.len());

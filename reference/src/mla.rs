@@ -51,7 +51,7 @@ pub struct RowLayout {
 #[derive(Clone, Copy, Debug)]
 pub struct Page {
     pub format: CacheFormat,
-    /// In rows.
+    /// The rows in a page.
     pub size: usize,
 }
 
@@ -102,12 +102,12 @@ impl RowLayout {
         if self.code == Format::E2M1 { self.coded / 2 } else { self.coded }
     }
 
-    /// Of one scale.
+    /// The bytes of one scale.
     pub fn scale_bytes(&self) -> usize {
         if self.scale.is_some() { 1 } else { 4 }
     }
 
-    /// Of all scales, with the unused byte of `v4_fp8`.
+    /// The bytes of all of a row's scales, with the unused byte of `v4_fp8`.
     fn scales_bytes(&self) -> usize {
         (self.coded / self.group * self.scale_bytes()).next_multiple_of(4)
     }
@@ -128,10 +128,12 @@ impl Page {
         (self.size * self.format.layout().row_bytes()).next_multiple_of(unit)
     }
 
-    /// Of the codes, the scales and the bf16 channels.
+    /// Where the codes, the scales and the bf16 channels lie.
     pub fn planes(&self) -> [Plane; 3] {
         let layout = self.format.layout();
-        let (codes, scales, row) = (layout.code_bytes(), layout.scales_bytes(), layout.row_bytes());
+        let codes = layout.code_bytes();
+        let scales = layout.scales_bytes();
+        let row = layout.row_bytes();
         let plane = |start, pitch| Plane { start, pitch };
         match self.format {
             CacheFormat::V4Fp8 | CacheFormat::IndexFp8 => {
@@ -144,8 +146,10 @@ impl Page {
 
     /// Binds a [pages, bytes] tensor that holds such pages.
     pub(crate) fn bind<'a>(&self, binder: &Binder<'a, '_>, name: &str) -> Result<Tensor<'a>> {
-        let (cache, Self { format, size }) = (binder.any_shape(name, &[DType::U8])?, self);
-        let (shape, least) = (cache.shape(), self.bytes(false));
+        let cache = binder.any_shape(name, &[DType::U8])?;
+        let Self { format, size } = self;
+        let shape = cache.shape();
+        let least = self.bytes(false);
         require!(
             matches!(shape, [_, bytes] if *bytes >= least),
             "`{name}` has shape {shape:?}; expected [pages, at least {least}] for {size} rows of {format}"

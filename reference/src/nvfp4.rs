@@ -76,7 +76,8 @@ impl Quantizer {
 
     /// What `x` becomes in a block with this scale.
     pub fn round(self, x: f32, scale: f32) -> f32 {
-        let (global, inverse) = (self.amax / UNIT_AMAX, UNIT_AMAX / self.amax);
+        let global = self.amax / UNIT_AMAX;
+        let inverse = UNIT_AMAX / self.amax;
         match self.recipe {
             _ if scale == 0.0 => 0.0,
             Recipe::Modelopt | Recipe::ModeloptExport => {
@@ -94,7 +95,7 @@ impl Quantizer {
         scale
     }
 
-    /// The same for each run of [`BLOCK`] along an axis of a matrix.
+    /// Quantizes and dequantizes each block of [`BLOCK`] values along an axis of a matrix.
     pub fn apply_along(self, axis: usize, matrix: &mut ndarray::Array2<f64>, dtype: DType) {
         for mut blocks in matrix.axis_chunks_iter_mut(ndarray::Axis(axis), BLOCK) {
             for block in blocks.lanes_mut(ndarray::Axis(axis)) {

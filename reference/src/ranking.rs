@@ -42,7 +42,8 @@ impl Ranking {
                 return fault(place, format!("holds {noun} {entry} twice"));
             }
         }
-        let (held, due) = (places.len(), self.candidates().count().min(row.len()));
+        let held = places.len();
+        let due = self.candidates().count().min(row.len());
         if held != due {
             let place = row.iter().position(|entry| *entry == -1.0).unwrap_or(0);
             return fault(place, format!("holds {held} entries; it should hold {due}"));

@@ -33,7 +33,8 @@ impl Scope {
         let count =
             self.max_tokens.map_or(total, |most| if most == 1 { 2 } else { most }).min(total);
         let pick = |stretch: usize| {
-            let (start, end) = (stretch * total / count, (stretch + 1) * total / count);
+            let start = stretch * total / count;
+            let end = (stretch + 1) * total / count;
             match stretch {
                 _ if stretch + 1 == count => total - 1,
                 // An odd step walks through every position within a tile.

@@ -19,10 +19,12 @@ impl Selection {
         self.0.iter().filter(|(_, unmet)| unmet.is_none()).map(|(name, _)| name.as_str())
     }
 
+    /// Why each of the others does not accept.
     pub fn refusals(&self) -> impl Iterator<Item = String> {
         self.0.iter().filter_map(|(name, unmet)| Some(format!("{name} needs {}", unmet.as_ref()?)))
     }
 
+    /// The best kernel that accepts, or an error with every refusal.
     pub fn selected(&self) -> Result<&str> {
         let reasons = || Vec::from_iter(self.refusals()).join("; ");
         self.candidates()

@@ -14,15 +14,19 @@ const MAX_ELEMENTS: usize = 1 << 36;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct View {
+    /// The number of the buffer that holds the tensor.
     pub buffer: usize,
-    /// In bytes.
+    /// The byte of the buffer at which the first element lies.
     pub offset: usize,
+    /// How the elements are stored.
     pub dtype: DType,
+    /// The size of each axis.
     pub shape: Vec<usize>,
-    /// In elements.
+    /// The step along each axis, in elements.
     pub strides: Vec<usize>,
 }
 
+/// The elements of a shape. It refuses a shape past the limit.
 pub fn element_count(shape: &[usize]) -> Result<usize> {
     match shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size.max(1))) {
         Some(..=MAX_ELEMENTS) => Ok(shape.iter().product()),
@@ -42,7 +46,7 @@ impl View {
         self.shape.iter().product()
     }
 
-    /// The length of a row: a run along the last axis.
+    /// The length of a row, which lies along the last axis.
     pub fn width(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)
     }
@@ -75,12 +79,14 @@ impl View {
     /// The byte ranges that hold `count` elements of one row, from element `start` on.
     #[inline]
     pub fn byte_ranges(&self, start: usize, count: usize) -> impl Iterator<Item = Range<usize>> {
-        let (mut rest, mut position) = (start, 0);
+        let mut rest = start;
+        let mut position = 0;
         for (size, stride) in self.shape.iter().zip(&self.strides).rev() {
             position += rest % size * stride;
             rest /= size;
         }
-        let (size, stride) = (self.dtype.size(), self.strides.last().copied().unwrap_or(1));
+        let size = self.dtype.size();
+        let stride = self.strides.last().copied().unwrap_or(1);
         let (pieces, piece_bytes) = if stride == 1 { (1, count * size) } else { (count, size) };
         let first = self.offset + position * size;
         (0..pieces).map(move |at| first + at * stride * size).map(move |at| at..at + piece_bytes)
@@ -99,11 +105,13 @@ impl View {
 /// A view that is known to lie inside its buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Tensor<'a> {
+    /// Where the elements lie in the bytes.
     pub view: &'a View,
     bytes: &'a [u8],
 }
 
 impl<'a> Tensor<'a> {
+    /// Refuses a view that reaches past `bytes`.
     pub fn new(view: &'a View, bytes: &'a [u8]) -> Result<Self> {
         require!(view.shape.len() == view.strides.len(), "shape and strides differ in length");
         if element_count(&view.shape)? > 0 {
@@ -115,10 +123,13 @@ impl<'a> Tensor<'a> {
         Ok(Self { view, bytes })
     }
 
+    /// How the elements are stored.
     pub fn dtype(&self) -> DType {
         self.view.dtype
     }
 
+    /// The size of each axis.
+    /// The size of each axis.
     pub fn shape(&self) -> &'a [usize] {
         &self.view.shape
     }
@@ -137,21 +148,24 @@ impl<'a> Tensor<'a> {
         }
     }
 
+    /// Reads part of one row, from element `start` on.
     pub fn read(&self, start: usize, into: &mut [f64]) {
         self.read_with(start, into, |x| x);
     }
 
+    /// Like [`Self::read`], rounding to f32.
     pub fn read_f32(&self, start: usize, into: &mut [f32]) {
         self.read_with(start, into, |x| x as f32);
     }
 
+    /// One element, counted in row-major order.
     pub fn get(&self, element: usize) -> f64 {
         let mut value = [0.0];
         self.read(element, &mut value);
         value[0]
     }
 
-    /// One run along the last axis.
+    /// The values of one row.
     pub fn row(&self, row: usize) -> Vec<f64> {
         let mut values = vec![0.0; self.view.width()];
         self.read(row * values.len(), &mut values);
@@ -163,15 +177,18 @@ impl<'a> Tensor<'a> {
         self.view.byte_ranges(start, count).next().map_or(&[], |range| &self.bytes[range])
     }
 
+    /// All elements in row-major order.
     pub fn to_vec(&self) -> Vec<f64> {
-        let (mut values, width) = (vec![0.0; self.view.count()], self.view.width().max(1));
+        let mut values = vec![0.0; self.view.count()];
+        let width = self.view.width().max(1);
         values.chunks_mut(width).enumerate().for_each(|(row, into)| self.read(row * width, into));
         values
     }
 
     /// The elements' bytes in row-major order.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let (count, width) = (self.view.count(), self.view.width().max(1));
+        let count = self.view.count();
+        let width = self.view.width().max(1);
         let mut packed = Vec::with_capacity(count * self.dtype().size());
         for range in (0..count).step_by(width).flat_map(|at| self.view.byte_ranges(at, width)) {
             packed.extend_from_slice(&self.bytes[range]);

@@ -44,7 +44,7 @@ pub struct Slot {
 /// Where the fields of a slot start, in bytes. The key codes start at 0.
 #[derive(Clone, Copy, Debug)]
 pub struct Offsets {
-    /// Of a codebook key.
+    /// Only a codebook key has a norm.
     pub norm: usize,
     pub values: usize,
     pub scale: usize,
@@ -66,7 +66,7 @@ pub(crate) struct Fields {
 impl Preset {
     pub const ALL: [Self; 4] = [Self::K8v4, Self::Bits4, Self::K3v4, Self::Bits3];
 
-    /// Of a key's code and of a value's.
+    /// The bits of a key's code and of a value's code.
     pub fn bits(self) -> (usize, usize) {
         match self {
             Self::K8v4 => (8, 4),
@@ -118,8 +118,8 @@ impl KeyFormat {
 
 impl Slot {
     pub fn new(preset: Option<Preset>, key_format: KeyFormat, width: usize) -> Result<Self> {
-        let (preset, width) =
-            (required("preset", preset)?, within("head_size", width, 2..=MAX_WIDTH)?);
+        let preset = required("preset", preset)?;
+        let width = within("head_size", width, 2..=MAX_WIDTH)?;
         if preset == Preset::K8v4 {
             require!(
                 width.is_multiple_of(2),
@@ -160,7 +160,8 @@ impl Slot {
     }
 
     pub(crate) fn unpack(&self, bytes: &[u8]) -> Fields {
-        let (at, (key_bits, value_bits)) = (self.offsets(), self.preset.bits());
+        let at = self.offsets();
+        let (key_bits, value_bits) = self.preset.bits();
         let half = |at: usize| Format::F16.decode(u16::from_le_bytes([bytes[at], bytes[at + 1]]));
         let codes = |start: usize, bits: usize| {
             // At least four bytes follow the last code.
@@ -181,16 +182,15 @@ impl Slot {
 
     /// Leaves the spare byte alone.
     pub(crate) fn pack(&self, fields: &Fields, bytes: &mut [u8]) {
-        let (at, (key_bits, value_bits)) = (self.offsets(), self.preset.bits());
+        let at = self.offsets();
+        let (key_bits, value_bits) = self.preset.bits();
         bytes[..at.end].fill(0);
         for (start, bits, codes) in
             [(0, key_bits, &fields.keys), (at.values, value_bits, &fields.values)]
         {
             for (number, code) in codes.iter().enumerate() {
-                let (byte, pair) = (
-                    start + number * bits / 8,
-                    (u16::from(*code) << (number * bits % 8)).to_le_bytes(),
-                );
+                let byte = start + number * bits / 8;
+                let pair = (u16::from(*code) << (number * bits % 8)).to_le_bytes();
                 (bytes[byte], bytes[byte + 1]) = (bytes[byte] | pair[0], bytes[byte + 1] | pair[1]);
             }
         }
@@ -204,7 +204,8 @@ impl Slot {
 /// the format: exact ones would move the points by up to 0.06%.
 pub(crate) fn codebook(width: usize, bits: usize) -> Vec<f32> {
     const INTERVALS: usize = 200;
-    let (sigma, count) = (1.0 / (width as f64).sqrt(), 1_usize << bits);
+    let sigma = 1.0 / (width as f64).sqrt();
+    let count = 1_usize << bits;
     let mean_between = |low: f64, high: f64| {
         let (mut moment, mut mass) = (0.0, 0.0);
         for step in 0..=INTERVALS {

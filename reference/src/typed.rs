@@ -1,17 +1,27 @@
 //! Turns what users typed into typed values, with errors that name the key and suggest the nearest.
 
+mod suggesting;
+
 use serde::de::{DeserializeOwned, Deserializer};
+use suggesting::Suggesting;
 
 use crate::{Error, Result};
 
 /// Deserializes `T`, naming the path to a bad value.
 pub fn decode<'de, T: DeserializeOwned>(source: impl Deserializer<'de>) -> Result<T> {
-    serde_path_to_error::deserialize(source).map_err(|error| {
+    serde_path_to_error::deserialize(Suggesting(source)).map_err(|error| {
         let path = error.path().to_string();
-        let cause = with_suggestion(error.inner().to_string().trim_end());
+        let cause = error.inner().to_string().trim_end().to_owned();
         let cause_names_path = path == "." || cause.starts_with(&format!("unknown key `{path}`"));
         Error::new(if cause_names_path { cause } else { format!("`{path}`: {cause}") })
     })
+}
+
+/// Like [`decode`], but returns the format's own error, which may know its line and column.
+pub fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(
+    source: D,
+) -> std::result::Result<T, D::Error> {
+    T::deserialize(Suggesting(source)).map_err(|error| error.0)
 }
 
 /// The message for a name that is not among `known`.
@@ -37,6 +47,7 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     scored.filter(|(score, _)| *score >= 0.5).min_by(|a, b| b.0.total_cmp(&a.0)).map(|best| best.1)
 }
 
+// TEMPORARY: remove once `cases` reads its suites through `deserialize`.
 /// Rewrites serde's "unknown field `a`, expected one of `b`, `c`"; other messages pass through.
 pub fn with_suggestion(message: &str) -> String {
     let what = [("unknown field `", "key"), ("unknown variant `", "value")]
@@ -46,5 +57,42 @@ pub fn with_suggestion(message: &str) -> String {
     match (what, names.next()) {
         (Some(what), Some(name)) => unknown(what, name, names).to_string(),
         _ => message.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+    use serde::Deserialize;
+
+    use super::*;
+    use crate::Precision;
+
+    /// serde buffers the content of a tagged enum, and replays it.
+    #[derive(Debug, Deserialize)]
+    #[serde(tag = "kind", rename_all = "lowercase")]
+    enum Message {
+        Declare(Precision),
+    }
+
+    #[rstest]
+    #[case(r#"[{"scors": "f32"}]"#, "`[0].scors`: unknown key `scors`; did you mean `scores`?")]
+    #[case(r#"[{"p": "bf61"}]"#, "`[0].p`: unknown value `bf61`; did you mean `bf16`?")]
+    #[case(r#"[{"p": "a`b"}]"#, "`[0].p`: unknown value `a`b`; expected one of: f64, f32,")]
+    #[case(r#"[{"prescaled_q": null}]"#, "`[0].prescaled_q`: invalid type: null, expected a")]
+    fn an_error_names_the_place_and_the_nearest_name(#[case] json: &str, #[case] start: &str) {
+        let value: serde_json::Value = serde_json::from_str(json).unwrap();
+        let message = decode::<Vec<Precision>>(value).unwrap_err().to_string();
+        assert!(message.starts_with(start), "{message}");
+    }
+
+    #[test]
+    fn the_format_keeps_its_own_error() {
+        let read = |text| deserialize::<Message, _>(&mut serde_json::Deserializer::from_str(text));
+        let Message::Declare(precision) = read(r#"{"kind": "declare", "exp_error": 0}"#).unwrap();
+        assert_eq!(precision.exp_error, Some(0.0));
+        let error = read(r#"{"kind": "declare", "scors": "f32"}"#).unwrap_err();
+        assert!(error.to_string().contains("did you mean `scores`?"), "{error}");
+        assert_eq!(read("{\n\"kind\": \"declar\"}").unwrap_err().line(), 2);
     }
 }

@@ -90,7 +90,7 @@ enum Values {
     Indices(Vec<i32>),
     Bytes(Vec<u8>),
     /// Bytes that start at these elements.
-    Runs(Vec<(usize, Vec<u8>)>),
+    Spans(Vec<(usize, Vec<u8>)>),
 }
 
 impl Written {
@@ -106,8 +106,8 @@ impl Written {
         Self { name, rows: None, values: Values::Indices(indices) }
     }
 
-    fn runs(name: &'static str, runs: Vec<(usize, Vec<u8>)>) -> Self {
-        Self { name, rows: None, values: Values::Runs(runs) }
+    fn spans(name: &'static str, spans: Vec<(usize, Vec<u8>)>) -> Self {
+        Self { name, rows: None, values: Values::Spans(spans) }
     }
 
     fn bytes(name: &'static str, bytes: Vec<u8>) -> Self {
@@ -132,9 +132,9 @@ impl Backend for Cpu {
                 Values::Floats(values) => store(memory, view, rows, &values),
                 Values::Indices(values) => store(memory, view, rows, &values),
                 Values::Bytes(values) => store(memory, view, rows, &values),
-                Values::Runs(runs) => {
+                Values::Spans(spans) => {
                     let buffer = memory.buffers_mut()[view.buffer].bytes_mut();
-                    runs.iter().for_each(|(start, bytes)| view.put(buffer, *start, bytes));
+                    spans.iter().for_each(|(start, bytes)| view.put(buffer, *start, bytes));
                 }
             }
         }

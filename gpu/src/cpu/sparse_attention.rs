@@ -15,7 +15,7 @@ use super::{Implementation, Written, flat, matrix, merge, mla_cache, require_aff
 use crate::strict_precision;
 
 const TILE: usize = 64;
-/// Batches up to this size are split, into so many entries.
+/// In a batch up to this size, each list is split into parts of `SPLIT_ENTRIES`.
 const DECODE_ROWS: usize = 8;
 const SPLIT_ENTRIES: usize = 256;
 

@@ -88,7 +88,7 @@ fn encode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
                 slots[(token * cache.heads + head) * slot.bytes()..][..at.end].to_vec(),
             )
         };
-        written.push(Written::runs("cache", places.map(run).collect()));
+        written.push(Written::spans("cache", places.map(run).collect()));
     }
     written.push(Written::bytes("slots", slots));
     Ok(written)

@@ -68,8 +68,8 @@ impl Allocation {
     pub fn upload(&self, buffer: &Buffer) -> Result<()> {
         ensure!(buffer.bytes().len() == self.bytes, "a buffer has changed its size");
         for extent in buffer.extents() {
-            let (address, bytes) =
-                (self.address + extent.start as u64, &buffer.bytes()[extent.clone()]);
+            let address = self.address + extent.start as u64;
+            let bytes = &buffer.bytes()[extent.clone()];
             // SAFETY: extents lie inside the buffer, and the allocation is as long.
             unsafe { result::memcpy_htod_sync(address, bytes) }.map_err(describe)?;
         }
@@ -110,7 +110,9 @@ impl Drop for Allocation {
 
 impl Fence {
     fn new(bytes: usize, device: sys::CUdevice) -> Result<Self, DriverError> {
-        let (mut unit, mut start, mut handle) = (0, 0, 0);
+        let mut unit = 0;
+        let mut start = 0;
+        let mut handle = 0;
         // SAFETY: zero is a valid value of every field of the properties, each pointer is valid for
         // its call, and only addresses that were just reserved are mapped.
         unsafe {

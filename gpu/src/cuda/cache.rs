@@ -69,7 +69,8 @@ mod tests {
     #[test]
     fn an_entry_is_made_once_until_it_is_damaged() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, made) = (Cache(Some(folder.path().join("new"))), AtomicUsize::new(0));
+        let cache = Cache(Some(folder.path().join("new")));
+        let made = AtomicUsize::new(0);
         let get = || {
             let code = cache.read_or_make("a", || {
                 assert!(!cache.is_wanting("a"));

@@ -87,10 +87,8 @@ impl Cuda {
         let target = capability.map_or(Ok(real), |capability| real.emulating(capability))?;
         ops::require_baseline(&target)?;
         ops::check_own_configs()?;
-        let (stream, compiler) = (
-            context.default_stream(),
-            Compiler::new()?.portable(target.capability != real.capability),
-        );
+        let stream = context.default_stream();
+        let compiler = Compiler::new()?.portable(target.capability != real.capability);
         Ok(Self {
             context,
             stream,
@@ -135,7 +133,8 @@ impl Cuda {
         // This fills the cache on all cores.
         kernels.par_iter().try_for_each(|kernel| compiler.cubin(kernel, capability).map(drop))?;
 
-        let (mut resident, flush) = (self.prepare(call, memory)?, Allocation::new(FLUSH_BYTES)?);
+        let mut resident = self.prepare(call, memory)?;
+        let flush = Allocation::new(FLUSH_BYTES)?;
         self.execute(&resident, memory, || Ok(()))?;
         let mut time = |call: &Call| {
             self.replan(&mut resident, call, memory)?;
@@ -264,7 +263,8 @@ impl Cuda {
 
 impl Backend for Cuda {
     fn device(&self) -> String {
-        let (real, target) = (self.real.name(), self.target.name());
+        let real = self.real.name();
+        let target = self.target.name();
         let emulated = if real == target { String::new() } else { format!(" emulating {target}") };
         format!("{}, {real}{emulated}, NVRTC {}", self.real.device, self.compiler.version())
     }

@@ -145,6 +145,6 @@ impl Compiler {
 struct Build {
     source: String,
     options: Vec<String>,
-    /// In the cache.
+    /// The name under which the cache keeps it.
     name: String,
 }

@@ -41,7 +41,8 @@ impl Launch {
         // SAFETY: the arguments were built from the struct that the kernel was compiled with, and
         // the driver copies them. A wrong kernel can only spoil this worker's own context.
         let outcome = unsafe {
-            let (function, extra) = (function.cu_function(), std::ptr::null_mut());
+            let function = function.cu_function();
+            let extra = std::ptr::null_mut();
             sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), extra)
         };
         outcome.result().map_err(describe).with_context(|| format!("launching {}", self.kernel))

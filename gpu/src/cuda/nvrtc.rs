@@ -19,7 +19,8 @@ impl Nvrtc {
         // SAFETY: this only tries to open the library.
         let present = unsafe { sys::is_culib_present() };
         ensure!(present, "NVRTC (libnvrtc) is not on the library path; see docs/backends.md");
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: both pointers are valid for writing.
         unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
         ensure!(major >= 12, "NVRTC is {major}.{minor}; the kernels need 12 or later");

@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 
 use super::{Compiler, Kernel, Target, kernels};
 
-/// So many cores are left to the runner and its reference.
+/// The number of cores that are left to the runner and its reference.
 const BUSY_CORES: usize = 4;
 const MAX_THREADS: usize = 12;
 
@@ -19,8 +19,9 @@ impl Precompiler {
     pub fn start(compiler: &Compiler, target: &Target) -> Self {
         let queue = Arc::new(Mutex::new(Vec::from_iter(kernels(target).into_iter().rev())));
         let spawn = |_| {
-            let (queue, compiler, capability) =
-                (queue.clone(), compiler.clone(), target.capability);
+            let queue = queue.clone();
+            let compiler = compiler.clone();
+            let capability = target.capability;
             let next = move || queue.lock().ok()?.pop();
             let work = move || {
                 while let Some(kernel) = next() {

@@ -56,7 +56,7 @@ impl TensorMap {
         is_readable.then_some(map)
     }
 
-    /// The box's rows have so many elements, and land one after the other.
+    /// The box's rows have `width` elements, and land one after the other.
     pub fn with_unswizzled_rows(mut self, width: usize) -> Self {
         self.box_sizes[0] = width as u32;
         Self { swizzle: sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE, ..self }

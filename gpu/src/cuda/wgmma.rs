@@ -2,7 +2,7 @@
 
 use kernproof_reference::DType;
 
-/// Overloads of `wgmma` for products of 64 rows and so many columns. With 16-bit operands there is
+/// Overloads of `wgmma` for products of 64 rows and each of the `widths`. With 16-bit operands there is
 /// also one that takes A from registers, and whose B is transposed.
 pub fn declarations(dtype: DType, widths: &[usize]) -> String {
     let distinct = std::collections::BTreeSet::from_iter(widths.iter().copied());
@@ -10,7 +10,8 @@ pub fn declarations(dtype: DType, widths: &[usize]) -> String {
 }
 
 fn overloads(dtype: DType, width: usize) -> String {
-    let (depth, registers) = (32 / dtype.size(), width / 2);
+    let depth = 32 / dtype.size();
+    let registers = width / 2;
     let list = |item: fn(usize) -> String| Vec::from_iter((0..registers).map(item)).join(", ");
     let results = list(|at| format!("%{at}"));
     let bindings = list(|at| format!(r#""+f"(c[{}][{}])"#, at / 4, at % 4));

@@ -41,7 +41,8 @@ impl Banks {
     pub fn holding(total: usize, limits: &wgpu::Limits) -> Result<Self> {
         let largest = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
         let bytes = 1 << largest.clamp(4, MAX_BANK_BYTES).ilog2();
-        let (needed, most) = (total.div_ceil(bytes), limits.max_storage_buffers_per_shader_stage);
+        let needed = total.div_ceil(bytes);
+        let most = limits.max_storage_buffers_per_shader_stage;
         let mebibytes = total.div_ceil(1 << 20);
         if total > MAX_BYTES {
             unsupported!("the call spans {mebibytes} MiB, past the 4 GiB of 32-bit addresses");
@@ -96,7 +97,8 @@ impl<'a> Arena<'a> {
             let staged = self.read(&Vec::from_iter(batch.iter().map(range)))?;
             let mut rest = &staged[..];
             for Piece { buffer, bytes } in batch {
-                let (buffer, fresh) = (&mut memory.buffers_mut()[buffer], &rest[..bytes.len()]);
+                let buffer = &mut memory.buffers_mut()[buffer];
+                let fresh = &rest[..bytes.len()];
                 rest = &rest[bytes.len().next_multiple_of(4)..];
                 if buffer.bytes()[bytes.clone()] != *fresh {
                     buffer.bytes_mut()[bytes].copy_from_slice(fresh);
@@ -113,7 +115,8 @@ impl<'a> Arena<'a> {
 
     /// The extents of all buffers, each from the start of a word on.
     fn batches(&self, memory: &Memory) -> Vec<Vec<Piece>> {
-        let (mut batches, mut room) = (Vec::<Vec<Piece>>::new(), 0);
+        let mut batches = Vec::<Vec<Piece>>::new();
+        let mut room = 0;
         for (buffer, host) in memory.buffers().iter().enumerate() {
             for extent in host.extents() {
                 let end = extent.end.next_multiple_of(4).min(host.bytes().len());
@@ -136,7 +139,8 @@ impl<'a> Arena<'a> {
 
     fn write(&self, mut address: usize, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            let (bank, offset) = (address / self.bank_bytes, address % self.bank_bytes);
+            let bank = address / self.bank_bytes;
+            let offset = address % self.bank_bytes;
             let (here, rest) = bytes.split_at(bytes.len().min(self.bank_bytes - offset));
             self.gpu.queue.write_buffer(&self.banks[bank], offset as u64, here);
             (address, bytes) = (address + here.len(), rest);
@@ -150,8 +154,10 @@ impl<'a> Arena<'a> {
         self.gpu.submit(|encoder| {
             let mut filled = 0;
             for range in ranges {
-                let (bank, offset) = (range.start / self.bank_bytes, range.start % self.bank_bytes);
-                let (bank, length) = (&self.banks[bank], range.len() as u64);
+                let bank = range.start / self.bank_bytes;
+                let offset = range.start % self.bank_bytes;
+                let bank = &self.banks[bank];
+                let length = range.len() as u64;
                 encoder.copy_buffer_to_buffer(bank, offset as u64, &staging, filled, length);
                 filled += length;
             }

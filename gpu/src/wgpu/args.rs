@@ -40,7 +40,7 @@ pub struct Tensor {
     /// What the elements are codes of. `None` for f32 and for integers.
     pub format: Option<Format>,
     pub shape: Vec<usize>,
-    /// In bytes.
+    /// The step along each axis, in bytes.
     pub strides: Vec<usize>,
 }
 
@@ -140,7 +140,8 @@ impl Tensor {
 
     /// For a kernel that numbers the elements in row-major order.
     pub fn flat(&self) -> Value {
-        let (mut shape, mut strides) = (Vec::<usize>::new(), Vec::<usize>::new());
+        let mut shape = Vec::<usize>::new();
+        let mut strides = Vec::<usize>::new();
         for (&size, &stride) in self.shape.iter().zip(&self.strides).rev() {
             match (shape.last_mut(), strides.last()) {
                 _ if size == 1 => {}

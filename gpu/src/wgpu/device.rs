@@ -55,7 +55,8 @@ impl Wgpu {
         device: Option<usize>,
         lower: impl FnOnce(&mut wgpu::Limits),
     ) -> Result<Self> {
-        let (found, number) = (adapter::find(), device.unwrap_or(0));
+        let found = adapter::find();
+        let number = device.unwrap_or(0);
         let count = found.len();
         ensure!(count > 0, "no Vulkan, Metal or DX12 adapter was found");
         ensure!(number < count, "there is no adapter {number}: wgpu sees {count}, from 0 on");
@@ -126,7 +127,8 @@ impl Gpu {
         let core = device.as_core().context("the adapter is not a native one")?;
         let limits = device.limits();
         let gpu = Self { device, core, limits, queue, fault: Arc::default(), loss: Arc::default() };
-        let (fault, loss) = (gpu.fault.clone(), gpu.loss.clone());
+        let fault = gpu.fault.clone();
+        let loss = gpu.loss.clone();
         gpu.device.on_uncaptured_error(Arc::new(move |error| {
             let error = match error {
                 wgpu::Error::OutOfMemory { .. } => {
@@ -174,8 +176,8 @@ impl Gpu {
 
     fn compile(&self, name: &str, banks: Banks) -> Result<Kernel> {
         let shader = Shader::new(name, banks)?;
-        let (needed, room) =
-            (shader.workgroup_bytes(), self.limits.max_compute_workgroup_storage_size);
+        let needed = shader.workgroup_bytes();
+        let room = self.limits.max_compute_workgroup_storage_size;
         if needed > room {
             unsupported!(
                 "`{name}` shares {needed} bytes, and the adapter's \

@@ -72,7 +72,8 @@ fn include(path: String, included: &mut Vec<String>, source: &mut String) -> Res
 fn memory_functions(Banks { bytes, count }: Banks) -> String {
     let words = bytes / 4;
     let declare = |bank: usize| {
-        let (binding, words) = (bank + 1, "array<atomic<u32>>");
+        let binding = bank + 1;
+        let words = "array<atomic<u32>>";
         format!("@group(0) @binding({binding}) var<storage, read_write> bank_{bank}: {words};\n")
     };
     let body = |statement: &str| {

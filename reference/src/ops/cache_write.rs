@@ -114,7 +114,7 @@ pub struct Params {
     pub kv_layout: KvLayout,
     /// An FP8 cache stores K divided by this.
     pub k_scale: f64,
-    /// The same for V.
+    /// An FP8 cache stores V divided by this.
     pub v_scale: f64,
     /// Quantizes and dequantizes the new K in the cache.
     pub k_qdq: Qdq,
@@ -122,7 +122,7 @@ pub struct Params {
     pub v_qdq: Qdq,
     /// The magnitude that sets the global scale of K.
     pub k_amax: f64,
-    /// The same for V.
+    /// The magnitude that sets the global scale of V.
     pub v_amax: f64,
 }
 
@@ -176,7 +176,9 @@ impl Side<'_> {
 impl<'a> Problem<'a> {
     /// The slots of one cache that the call changes.
     fn written(&self, side: &Side) -> Result<Expected> {
-        let (heads, width, dtype) = (self.pages.heads, side.new.view.width(), side.cache.dtype());
+        let heads = self.pages.heads;
+        let width = side.new.view.width();
+        let dtype = side.cache.dtype();
         let mut slots: BTreeMap<usize, Array2<f64>> = BTreeMap::new();
         for &(token, slot) in &self.writes {
             let mut written = Array2::zeros((heads, width));
@@ -223,7 +225,8 @@ impl<'a> Problem<'a> {
         quantizer: Quantizer,
         slots: &mut BTreeMap<usize, Array2<f64>>,
     ) -> Result<()> {
-        let (heads, width) = (self.pages.heads, side.new.view.width());
+        let heads = self.pages.heads;
+        let width = side.new.view.width();
         for block in &self.finished_blocks {
             let mut values = Array2::zeros((BLOCK, heads * width));
             for (slot, row) in
@@ -262,7 +265,8 @@ fn finished_blocks(binder: &mut Binder, pool: Pages) -> Result<Vec<Vec<usize>>> 
     let new = binder.sequences("cu_seqlens_q", live)?;
     let mut blocks = Vec::new();
     for (b, (new, table)) in new.iter().zip(pool.tables(binder, new.len())?).enumerate() {
-        let (keys, added) = (table.keys, new.len());
+        let keys = table.keys;
+        let added = new.len();
         require!(
             added <= keys,
             "`seq_lens_k`[{b}] is {keys}, but the sequence gets {added} new tokens"
@@ -277,7 +281,8 @@ fn finished_blocks(binder: &mut Binder, pool: Pages) -> Result<Vec<Vec<usize>>> 
 
 fn writes(slot_mapping: Tensor, pages: Pages) -> Result<Vec<(usize, usize)>> {
     let slots = pages.count * pages.size;
-    let (mut writes, mut writers) = (Vec::new(), HashMap::new());
+    let mut writes = Vec::new();
+    let mut writers = HashMap::new();
     for (token, slot) in slot_mapping.to_vec().into_iter().enumerate().filter(|(_, s)| *s >= 0.0) {
         let inside = slot < slots as f64;
         require!(inside, "`slot_mapping`[{token}] is {slot}, but the cache has {slots} slots");

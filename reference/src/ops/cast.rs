@@ -72,7 +72,7 @@ impl Op for Cast {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// Required.
+    /// Required. The format of the codes.
     pub format: Option<Format>,
     /// From `x` to `codes`, or from `codes` to `y`.
     pub direction: Direction,

@@ -58,7 +58,9 @@ impl Op for Nvfp4Qdq {
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
         let x = binder.any_shape("x", FLOAT)?;
-        let (shape, axis, block_size) = (x.shape(), settings.axis, settings.block_size);
+        let shape = x.shape();
+        let axis = settings.axis;
+        let block_size = settings.block_size;
         let rank = shape.len() as i64;
         require!((-rank..rank).contains(&axis), "`axis` is {axis}, but `x` has shape {shape:?}");
         require!(
@@ -92,7 +94,7 @@ impl Op for Nvfp4Qdq {
 pub struct Params {
     /// Whose order of operations is followed.
     pub recipe: Recipe,
-    /// A. Null is the largest magnitude in `x`.
+    /// The magnitude that sets the global scale. Null is the largest in `x`.
     pub global_amax: Option<f64>,
     /// The axis along which blocks run.
     pub axis: i64,

@@ -45,7 +45,9 @@ impl Pages {
         };
         let k = binder.required("k_cache", FLOAT_OR_FP8, &axes("Dk"))?;
         let v = binder.required("v_cache", FLOAT_OR_FP8, &axes("Dv"))?;
-        let (count, size, heads) = (binder.size("P"), binder.size("S"), binder.width("Hkv")?);
+        let count = binder.size("P");
+        let size = binder.size("S");
+        let heads = binder.width("Hkv")?;
         require!(size > 0, "`k_cache` has pages of 0 tokens");
         Ok((Self { layout, count, size, heads }, k, v))
     }
@@ -55,7 +57,8 @@ impl Pages {
         binder.define("B", sequences, "`cu_seqlens_q`");
         let table = binder.required("block_table", INT, &["B", "M"])?;
         let lengths = binder.required("seq_lens_k", INT, &["B"])?.to_vec();
-        let (columns, Self { size, count, .. }) = (binder.size("M"), *self);
+        let columns = binder.size("M");
+        let Self { size, count, .. } = *self;
         let sequence = |(b, keys): (usize, f64)| {
             let allowed = (0.0..=MAX_KEYS as f64).contains(&keys);
             require!(allowed, "`seq_lens_k`[{b}] is {keys}; the limits are 0 and {MAX_KEYS}");

@@ -14,7 +14,7 @@ const WEIGHT_ONLY: [&str; 2] = ["marlin", "humming"];
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct SelectKernel {
-    /// Required.
+    /// Required. The kind of layer that needs a kernel.
     kind: Option<Kind>,
     /// `pr` is 0.20.0 as pull requests 40127 and 38822 describe it.
     profile: Profile,
@@ -34,7 +34,7 @@ pub(crate) struct SelectKernel {
     batch_invariant: bool,
     /// Linear: no weight-only kernel may stand in. Only `vllm-0.35.0` heeds it.
     strict: bool,
-    /// Attention: required.
+    /// Attention: the channels of a head. Required.
     head_size: Option<u64>,
     /// Attention: the type of the cache.
     kv_cache_dtype: Cache,
@@ -96,7 +96,7 @@ pub(crate) struct ChosenKernel {
     selected: String,
     /// All that accept, best first.
     candidates: Vec<String>,
-    /// Of a linear kernel: `w8a8` or `w8a16`.
+    /// For a linear kernel: `w8a8` or `w8a16`.
     #[serde(skip_serializing_if = "Option::is_none")]
     mode: Option<&'static str>,
 }
@@ -127,8 +127,8 @@ impl Planner for SelectKernel {
     type Answer = ChosenKernel;
 
     fn answer(&self) -> Result<ChosenKernel> {
-        let (kind, sm) =
-            (required("kind", self.kind)?, within("sm", required("sm", self.sm)?, 10..=999)?);
+        let kind = required("kind", self.kind)?;
+        let sm = within("sm", required("sm", self.sm)?, 10..=999)?;
         let selection = match kind {
             Kind::Fp8BlockLinear => self.linear(sm)?,
             Kind::Attention => self.attention(sm)?,
@@ -145,7 +145,8 @@ impl Planner for SelectKernel {
 
 impl SelectKernel {
     fn linear(&self, sm: u32) -> Result<Selection> {
-        let (n, k) = (within("n", self.n, 1..=1 << 32)?, within("k", self.k, 1..=1 << 32)?);
+        let n = within("n", self.n, 1..=1 << 32)?;
+        let k = within("k", self.k, 1..=1 << 32)?;
         if self.dtype == Activations::F32 {
             return Err(typed::unknown("`dtype` of a linear layer", "f32", ["bf16", "f16"]));
         }
@@ -154,7 +155,8 @@ impl SelectKernel {
         {
             return Err(typed::unknown("kernel in `disabled`", name, LINEAR_KERNELS));
         }
-        let (is_new, major) = (self.profile == Profile::New, sm / 10);
+        let is_new = self.profile == Profile::New;
+        let major = sm / 10;
         let is_excluded = match self.model_type.as_deref() {
             Some("qwen3_5_text" | "qwen3_5_moe_text") => matches!(major, 10 | 12),
             Some("kolibri1") => major == 12,
@@ -165,7 +167,8 @@ impl SelectKernel {
             (n % 64 == 0 && k % 128 == 0, "n in multiples of 64 and k of 128"),
             (!is_excluded, "another model on this GPU"),
         ];
-        let (new, hopper) = ((is_new, "vLLM 0.35.0"), (sm == 90, "SM 9.0"));
+        let new = (is_new, "vLLM 0.35.0");
+        let hopper = (sm == 90, "SM 9.0");
         let stand_in = [(sm >= 75, "SM 7.5"), (!(is_new && self.strict), "`strict` off")];
 
         let mut order = LINEAR_KERNELS;
@@ -205,7 +208,9 @@ impl SelectKernel {
     fn attention(&self, sm: u32) -> Result<Selection> {
         use Backend::*;
         let size = within("head_size", required("head_size", self.head_size)?, 1..=1 << 32)?;
-        let (profile, cache, major) = (self.profile, self.kv_cache_dtype, sm / 10);
+        let profile = self.profile;
+        let cache = self.kv_cache_dtype;
+        let major = sm / 10;
         let is_fp8 = matches!(cache, Cache::Fp8E4m3 | Cache::Fp8E5m2);
         let narrow = (self.dtype != Activations::F32, "16-bit activations");
         let auto_or_fp8 = (cache == Cache::Auto || is_fp8, "a plain or FP8 cache");

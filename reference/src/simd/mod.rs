@@ -53,8 +53,8 @@ pub(crate) fn preload<'a, T: Pod>(rows: impl Iterator<Item = &'a [T]>) {
 #[inline(always)]
 pub(crate) fn sum<A: Copy, B: Copy>(a: &[A], b: &[B], term: impl Fn(A, B) -> f64) -> f64 {
     let length = a.len().min(b.len());
-    let ((a, a_rest), (b, b_rest)) =
-        (a[..length].as_chunks::<LANES>(), b[..length].as_chunks::<LANES>());
+    let (a, a_rest) = a[..length].as_chunks::<LANES>();
+    let (b, b_rest) = b[..length].as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
     for (a, b) in a.iter().zip(b) {
         lanes = std::array::from_fn(|lane| lanes[lane] + term(a[lane], b[lane]));
@@ -107,7 +107,8 @@ pub(crate) fn exp<const FUSED: bool>(x: f64) -> f64 {
     const LN_2_HIGH: f64 = f64::from_bits(std::f64::consts::LN_2.to_bits() & !0xFFFF_FFFF);
     const LN_2_LOW: f64 = 4.749_325_039_031_672_6e-7;
     const TAYLOR: [f64; 14] = {
-        let (mut terms, mut n) = ([1.0; 14], 2);
+        let mut terms = [1.0; 14];
+        let mut n = 2;
         while n < terms.len() {
             terms[n] = terms[n - 1] / n as f64;
             n += 1;
@@ -119,7 +120,8 @@ pub(crate) fn exp<const FUSED: bool>(x: f64) -> f64 {
     let octaves = shifted - ROUNDER;
     let r = mul_add(octaves, -LN_2_LOW, mul_add(octaves, -LN_2_HIGH, x));
     // A tree of terms has shorter waits than Horner's chain.
-    let (r2, r4) = (r * r, (r * r) * (r * r));
+    let r2 = r * r;
+    let r4 = (r * r) * (r * r);
     let two = |n: usize| mul_add(r, TAYLOR[n + 1], TAYLOR[n]);
     let four = |n: usize| mul_add(r2, two(n + 2), two(n));
     let near_one = 1.0 + mul_add(r2, mul_add(r4, mul_add(r4, four(10), four(6)), four(2)), r);

@@ -79,7 +79,8 @@ impl<T: Real> Panels<T> {
     #[inline]
     pub fn set(&mut self, matrix: ArrayView2<f64>, convert: impl Fn(f64) -> T) {
         (self.depth, self.columns) = matrix.dim();
-        let (depth, width) = (self.depth, Self::WIDTH);
+        let depth = self.depth;
+        let width = Self::WIDTH;
         self.lines.resize(depth * self.columns.div_ceil(width), Line::zeroed());
         let lines = &mut self.lines[..];
         vectorized!(for (mut at, row) in rows(matrix).enumerate() {
@@ -136,7 +137,8 @@ impl<'a, T: Real> Product<'a, T> {
     /// Fills tiles of `ROWS` rows from row `first` on, and returns the first row that is left.
     #[inline(always)]
     fn tiles<S: Simd, const ROWS: usize>(&mut self, simd: S, column: usize, first: usize) -> usize {
-        let (depth, width) = (self.right.depth, Panels::<T>::WIDTH);
+        let depth = self.right.depth;
+        let width = Panels::<T>::WIDTH;
         let panel = &self.right.lines[column / width * depth..][..depth];
         let first_vector = column % width * size_of::<T>() / size_of::<T::Vector<S>>();
         let tile_width = tile_width::<S, T>();
@@ -214,7 +216,8 @@ fn store_part<T: Real>(sums: &[T], into: &mut [&mut [T]], column: usize, adds: b
 
 pub(crate) fn transpose(matrix: ArrayView2<f64>, into: ArrayViewMut2<f64>) {
     const BAND: usize = 8;
-    let (from, mut into) = (Vec::from_iter(rows(matrix)), Vec::from_iter(rows_mut(into)));
+    let from = Vec::from_iter(rows(matrix));
+    let mut into = Vec::from_iter(rows_mut(into));
     let (bands, rest) = from.as_chunks::<BAND>();
     for (band, first) in bands.iter().zip((0..).step_by(BAND)) {
         let band = band.map(|row| &row[..into.len()]);
@@ -239,11 +242,13 @@ mod tests {
             |size| Array2::from_shape_fn(size, |(i, j)| ((i * 7 + j * j) % 11) as f64 - 5.0);
         let mut panels = Panels::default();
         for (rows, depth, columns) in [(29, 19, 70), (8, 128, 32), (1, 1, 1), (13, 3, 15)] {
-            let (left, right) = (matrix((rows, depth)), matrix((columns, depth)));
+            let left = matrix((rows, depth));
+            let right = matrix((columns, depth));
             let mut transposed = Array2::zeros((depth, columns));
             transpose(right.view(), transposed.view_mut());
             panels.set(transposed.view(), convert);
-            let (factors, mut into) = (left.mapv(convert), matrix((rows, columns)).mapv(convert));
+            let factors = left.mapv(convert);
+            let mut into = matrix((rows, columns)).mapv(convert);
             for (adds, times) in [(false, 1.0), (true, 2.0)] {
                 arch.dispatch(Product::new(factors.view(), &panels, into.view_mut(), adds));
                 assert_eq!(into.mapv(Into::into), left.dot(&right.t()) * times, "{arch:?}");

@@ -12,7 +12,8 @@ pub fn kernel() -> Kernel {
 
 /// The launch, and where it leaves the largest magnitude of `x`.
 pub fn launch(planner: &mut Planner, x: Tensor, shape: [usize; 3]) -> Result<(Launch, u64)> {
-    let (result, count) = ((planner.scratch)(4)?, shape.iter().product::<usize>());
+    let result = (planner.scratch)(4)?;
+    let count = shape.iter().product::<usize>();
     let args =
         Args { x, result, count: count as i64, middle: int(shape[1])?, inner: int(shape[2])? };
     Ok((

@@ -28,7 +28,8 @@ pub fn kernel() -> Kernel {
 /// Follows the write of one side, if that is quantized.
 pub fn launch(planner: &Planner, problem: &Problem, side: &Side) -> Result<Option<Launch>> {
     let Some(amax) = side.amax else { return Ok(None) };
-    let (mut blocks, mut max_blocks) = (side.new.shape()[0], 0);
+    let mut blocks = side.new.shape()[0];
+    let mut max_blocks = 0;
     if let Some(offsets) =
         planner.inputs.get("cu_seqlens_q").filter(|_| side.cache_name == "v_cache")
     {

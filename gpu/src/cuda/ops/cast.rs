@@ -30,10 +30,10 @@ pub const CAST: Implementation = Implementation {
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = planner.problem::<Cast>()?;
     let flat = |view: &View| planner.reshaped(view, &[view.count()]);
-    let (input, output) =
-        (flat(problem.input.view)?, flat(planner.call.output(problem.output().name)?)?);
-    let (count, decodes) =
-        (problem.input.view.count(), problem.settings.direction == Direction::Decode);
+    let input = flat(problem.input.view)?;
+    let output = flat(planner.call.output(problem.output().name)?)?;
+    let count = problem.input.view.count();
+    let decodes = problem.settings.direction == Direction::Decode;
     let args = Args {
         values: if decodes { output } else { input },
         codes: if decodes { input } else { output },

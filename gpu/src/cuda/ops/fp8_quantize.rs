@@ -40,7 +40,8 @@ pub const FP8_QUANTIZE: Implementation = Implementation {
 
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let Problem { settings, x, .. } = planner.problem::<Fp8Quantize>()?;
-    let (q, scale) = (planner.output("q")?, planner.output("scale")?);
+    let q = planner.output("q")?;
+    let scale = planner.output("scale")?;
     let tensors = Args {
         x: planner.input("x"),
         given_scale: planner.input("scale"),

@@ -17,8 +17,9 @@ use crate::{strict_precision, unsupported};
 const MAX_HEADS: usize = 64;
 const MAX_WIDTH: usize = 128;
 const BLOCK_COLUMNS: usize = 1024;
-/// Of the Hopper kernel: 64 keys for each of three groups of warps, and the most that one task has.
+/// A tile of the Hopper kernel has 64 keys for each of three groups of warps.
 const TILE_KEYS: usize = 192;
+/// The most columns in one task of the Hopper kernel.
 const TASK_COLUMNS: usize = 48 * TILE_KEYS;
 
 c_struct!(Args {
@@ -114,7 +115,8 @@ fn paged(planner: &mut Planner) -> Result<Vec<Launch>> {
 }
 
 fn into_output(planner: &Planner, indexer: &Indexer) -> Result<Vec<Launch>> {
-    let (rows, logits) = (0..indexer.queries.rows, planner.output("logits")?);
+    let rows = 0..indexer.queries.rows;
+    let logits = planner.output("logits")?;
     Ok(vec![Logits::of(planner, indexer)?.launch(rows, logits, planner.target)?])
 }
 
@@ -193,10 +195,11 @@ impl Logits {
     /// Writes these rows to the first ones of `logits`. Only contiguous keys may skip rows.
     pub fn launch(&self, rows: Range<usize>, logits: Tensor, target: &Target) -> Result<Launch> {
         let Args { q, weights, window, .. } = self.args;
-        let (q, weights, window) =
-            (q.skip(rows.start), weights.skip(rows.start), window.skip(rows.start));
-        let (args, columns) =
-            (Args { q, weights, window, logits, ..self.args }, window.columns as usize);
+        let q = q.skip(rows.start);
+        let weights = weights.skip(rows.start);
+        let window = window.skip(rows.start);
+        let args = Args { q, weights, window, logits, ..self.args };
+        let columns = window.columns as usize;
         let maps = queries_map(&args, rows.len()).zip(self.keys_map);
         if let Some(maps) = maps.filter(|_| logits.byte_strides[1] == 4) {
             let tasks = rows.len().div_ceil(2) * columns.div_ceil(TASK_COLUMNS);

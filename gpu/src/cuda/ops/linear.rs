@@ -15,7 +15,7 @@ use crate::{strict_precision, unsupported};
 const WIDE: &str = "wide W8A8";
 const WIDE_TILE: usize = 128;
 const WIDE_SHARED_BYTES: usize = 97 << 10;
-/// Of a cluster of two blocks.
+/// The tiles of a cluster of two blocks.
 const HOPPER_TILES: Tiles = Tiles { m: 256, n: 256, ..DENSE_TILES };
 const DENSE_TILES: Tiles = Tiles { m: 64, n: 64, k: 64, group: 8, warps: 4, stages: 4 };
 const MAX_STAGES: usize = 8;
@@ -79,7 +79,7 @@ fn hopper_kernel(out: DType) -> Kernel {
     }
 }
 
-/// Of the tiled kernel, each kind of operands with the tiles of dense layers.
+/// The tiled kernel is listed for each kind of operands, with the tiles of dense layers.
 pub fn kernels(target: &Target) -> Vec<Kernel> {
     let kinds =
         [DType::BF16, DType::F16].into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]);
@@ -177,8 +177,8 @@ fn hopper_launch(
     let map = |tensor, index, size| {
         TensorMap::new(tensor, 1, weights.depth(), &[Axis { index, size, in_box: WIDE_TILE }])
     };
-    let (maps, y) =
-        (map(args.a, 0, tokens).zip(map(args.w, 1, weights.rows())), planner.call.output("y")?);
+    let maps = map(args.a, 0, tokens).zip(map(args.w, 1, weights.rows()));
+    let y = planner.call.output("y")?;
     let has_whole_pieces = weights.rows().is_multiple_of(8) && require_aligned("y", y, 8).is_ok();
     let needs = [
         (tokens > WIDE_TILE && maps.is_some(), "more than 128 tokens"),
@@ -196,9 +196,10 @@ fn hopper_launch(
     )))
 }
 
-/// The number of blocks for so many places of tokens, and the arguments with all sizes.
+/// The number of blocks for this number of `places` of tokens, and the arguments with all sizes.
 fn gridded(weights: &Weights, places: usize, tiles: Tiles, args: Args) -> Result<(usize, Args)> {
-    let (tiles_m, tiles_n) = (places.div_ceil(tiles.m), weights.rows().div_ceil(tiles.n));
+    let tiles_m = places.div_ceil(tiles.m);
+    let tiles_n = weights.rows().div_ceil(tiles.n);
     let args = Args {
         rows: int(weights.rows())?,
         depth: int(weights.depth())?,

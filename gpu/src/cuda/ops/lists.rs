@@ -115,7 +115,8 @@ fn select_precision(call: &Call) -> Precision {
 fn select(planner: &mut Planner) -> Result<Vec<Launch>> {
     let kpool_select::Problem { layout, queries, pooling, .. } =
         planner.problem::<KpoolSelect>()?;
-    let (pools, dtype) = (pooling.groups().len(), pooling.out_type());
+    let pools = pooling.groups().len();
+    let dtype = pooling.out_type();
     let mut logits = Logits::without_keys(planner, &queries, dtype)?;
     let keys = planner.temporary(dtype, &[pools, queries.width])?;
     logits.args.k = mla_cache::unpacked(keys, pools, queries.width)?;

@@ -15,7 +15,7 @@ c_struct!(Args {
     rows: Tensor,
     /// The rest is for encoding.
     tokens: i32,
-    /// Of a page, without and with its padding.
+    /// The bytes of a page, without and with its padding.
     used_bytes: i32,
     page_bytes: i32,
     zero_has_scale_1: i32,
@@ -40,7 +40,8 @@ impl Planner<'_> {
             return unpacked(self.tensor(view), view.shape[0], view.width());
         };
         require_aligned(name, view, 4)?;
-        let (layout, [codes, scales, rest]) = (page.format.layout(), page.planes());
+        let layout = page.format.layout();
+        let [codes, scales, rest] = page.planes();
         let scale_type = match layout.scale {
             None => DType::F32,
             Some(Format::E8M0) => DType::U8,
@@ -113,8 +114,8 @@ pub const MLA_CACHE_DECODE: Implementation = Implementation {
 
 fn decode(planner: &mut Planner) -> Result<Vec<Launch>> {
     let DecodeProblem { page, cache, .. } = planner.problem::<MlaCacheDecode>()?;
-    let (cache, rows) =
-        (planner.packed("cache", cache.view, Some(page))?, planner.call.output("rows")?);
+    let cache = planner.packed("cache", cache.view, Some(page))?;
+    let rows = planner.call.output("rows")?;
     let args = Args { cache, rows: planner.tensor(rows), ..Args::default() };
     Ok(vec![Launch::per_element(kernel("mla_decode"), rows.count() / 8, &args)])
 }

@@ -104,7 +104,7 @@ struct Planner<'a> {
     target: &'a Target,
     /// Where each buffer starts on the device.
     addresses: &'a [u64],
-    /// Allocates so many bytes for the length of the call.
+    /// Allocates a number of bytes for the length of the call.
     scratch: &'a mut dyn FnMut(usize) -> Result<u64>,
     selections: &'a RefCell<Vec<Selection>>,
 }
@@ -128,7 +128,8 @@ pub fn choose(
     memory: &Memory,
     target: &Target,
 ) -> (Result<Vec<Kernel>>, Vec<Selection>) {
-    let (addresses, selections) = (vec![0; memory.buffers().len()], RefCell::default());
+    let addresses = vec![0; memory.buffers().len()];
+    let selections = RefCell::default();
     let launches = plan(call, memory, target, &addresses, &mut |_| Ok(8), &selections);
     (
         launches.map(|launches| launches.into_iter().map(|launch| launch.kernel).collect()),
@@ -138,7 +139,8 @@ pub fn choose(
 
 /// The bytes of scratch that a call would allocate.
 pub fn workspace_bytes(call: &Call, memory: &Memory, target: &Target) -> Result<usize> {
-    let (addresses, mut total) = (vec![0; memory.buffers().len()], 0);
+    let addresses = vec![0; memory.buffers().len()];
+    let mut total = 0;
     let mut count = |bytes| {
         total += bytes;
         Ok(0)
@@ -250,7 +252,7 @@ impl Launch {
     }
 }
 
-/// Kernels load rows in pieces of so many elements.
+/// Kernels load rows in pieces of `elements` elements.
 fn require_aligned(name: &str, view: &View, elements: usize) -> Result<()> {
     let aligned = view.offset.is_multiple_of(elements * view.dtype.size());
     if !matches!(&view.strides[..], [outer @ .., 1] if aligned && outer.iter().all(|s| s % elements == 0))

@@ -117,17 +117,20 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         require_aligned(name, weights.w.view, 1)?;
     }
     require_aligned("x", x.view, 1)?;
-    let (first, second) =
-        (Tiled::new(&w1, asked, planner.target)?, Tiled::new(&w2, asked, planner.target)?);
+    let first = Tiled::new(&w1, asked, planner.target)?;
+    let second = Tiled::new(&w2, asked, planner.target)?;
 
-    let (slots, dtype, width, hidden) = (tokens * top_k, x.dtype(), w2.depth(), w2.rows());
-    let (block_size, topk_ids) = (first.tiles.m, planner.input("topk_ids"));
+    let slots = tokens * top_k;
+    let dtype = x.dtype();
+    let width = w2.depth();
+    let hidden = w2.rows();
+    let block_size = first.tiles.m;
+    let topk_ids = planner.input("topk_ids");
     let room = room_for(slots, experts, block_size, true);
-    let (sorted_ids, expert_ids) = (
-        planner.temporary(DType::I32, &[room])?,
-        planner.temporary(DType::I32, &[room / block_size])?,
-    );
-    let (slot_count, top_k) = (int(slots)?, int(top_k)?);
+    let sorted_ids = planner.temporary(DType::I32, &[room])?;
+    let expert_ids = planner.temporary(DType::I32, &[room / block_size])?;
+    let slot_count = int(slots)?;
+    let top_k = int(top_k)?;
     let mut launches = vec![routing::align_launch(&routing::Args {
         topk_ids,
         sorted_ids,
@@ -150,7 +153,8 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let (a, a_scale) =
         operand(planner, problem, planner.input("x"), [tokens, hidden], &mut launches)?;
     let projected = planner.temporary(dtype, &[slots, 2 * width])?;
-    let (w, w_scale) = (planner.input("w1"), planner.input("w1_scale"));
+    let w = planner.input("w1");
+    let w_scale = planner.input("w1_scale");
     launches.push(first.launch(
         &w1,
         room,
@@ -182,8 +186,9 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
 
     let (a, a_scale) = operand(planner, problem, gated, [slots, width], &mut launches)?;
     let out = planner.temporary(dtype, &[slots, hidden])?;
-    let (w, w_scale, topk_weights) =
-        (planner.input("w2"), planner.input("w2_scale"), planner.input("topk_weights"));
+    let w = planner.input("w2");
+    let w_scale = planner.input("w2_scale");
+    let topk_weights = planner.input("topk_weights");
     launches.push(second.launch(
         &w2,
         room,
@@ -221,10 +226,8 @@ fn operand(
     launches: &mut Vec<Launch>,
 ) -> Result<(Tensor, Tensor)> {
     let Some(quantizer) = problem.settings.quantizer() else { return Ok((x, Tensor::default())) };
-    let (q, scale) = (
-        planner.temporary(DType::E4M3, &shape)?,
-        planner.temporary(DType::F32, &quantizer.cells(shape)?.1)?,
-    );
+    let q = planner.temporary(DType::E4M3, &shape)?;
+    let scale = planner.temporary(DType::F32, &quantizer.cells(shape)?.1)?;
     launches.push(fp8_quantize::launch(
         &quantizer,
         shape,

@@ -14,7 +14,7 @@ c_struct!(Args {
     block_scales: Tensor,
     /// Null if `amax` is given.
     found_amax: u64,
-    /// Of blocks, in all.
+    /// The total number of blocks.
     count: i64,
     length: i32,
     inner: i32,
@@ -46,8 +46,9 @@ pub const NVFP4_QDQ: Implementation = Implementation {
 
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = planner.problem::<Nvfp4Qdq>()?;
-    let ([outer, length, inner], blocks, settings) =
-        (problem.folded, problem.blocks(), &problem.settings);
+    let [outer, length, inner] = problem.folded;
+    let blocks = problem.blocks();
+    let settings = &problem.settings;
     let x = planner.reshaped(problem.x.view, &problem.folded)?;
     let search = settings
         .global_amax

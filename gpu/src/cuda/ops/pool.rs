@@ -64,8 +64,8 @@ pub const SOFTMAX_POOL: Implementation = Implementation {
 
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = &planner.problem::<SoftmaxPool>()?;
-    let (mut launches, kept) =
-        (vec![launch(planner, problem, planner.output("out")?)?], problem.kept());
+    let mut launches = vec![launch(planner, problem, planner.output("out")?)?];
+    let kept = problem.kept();
     for (stream, ring) in problem.states() {
         let args = state::Args {
             fresh: planner.tensor(stream.new.view).skip(kept.start - problem.tokens().start),
@@ -81,7 +81,8 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
 }
 
 pub fn launch(planner: &Planner, problem: &Problem, out: Tensor) -> Result<Launch> {
-    let (settings, width) = (&problem.settings, problem.width);
+    let settings = &problem.settings;
+    let width = problem.width;
     if width > MAX_WIDTH {
         unsupported!("a pooled row has {width} channels, past the kernel's limit of {MAX_WIDTH}");
     }

@@ -16,7 +16,7 @@ const MAX_WIDTH: usize = 576;
 const MAX_V_DIM: usize = 512;
 /// A shorter chunk costs more to merge than it saves.
 const LEAST_CHUNK: usize = 64;
-/// A partial output ends with its largest score, in the room of so many more channels as keep rows aligned.
+/// A partial output ends with its largest score. That takes this many channels, to keep rows aligned.
 const SCORE_CHANNELS: usize = 8;
 const HOPPER_HEADS: usize = 64;
 
@@ -40,7 +40,7 @@ c_struct!(Args {
     entries: i32,
     extra_entries: i32,
     splits: i32,
-    /// Of both lists, one after the other.
+    /// The entries in one split. The second list counts as following the first.
     split_entries: i32,
     stops: i32,
     lse_includes_sink: i32,
@@ -77,7 +77,8 @@ impl Tiling {
 
     /// The size of the kernel's `Shared`, which asserts it.
     fn shared_bytes(self) -> usize {
-        let (heads, keys) = (self.heads(), self.keys);
+        let heads = self.heads();
+        let keys = self.keys;
         2 * (heads + 2 * keys) * (MAX_WIDTH + 8)
             + 4 * self.warps.1 * heads * keys
             + 48 * keys
@@ -178,7 +179,9 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
 
 /// Joins the planner's chunks into at most `room` splits.
 fn split(planner: &mut Planner, problem: &Problem, room: usize, args: &mut Args) -> Result<()> {
-    let (rows, heads, width) = (problem.rows, problem.heads, problem.list_width().max(1));
+    let rows = problem.rows;
+    let heads = problem.heads;
+    let width = problem.list_width().max(1);
     let max_chunks = width.div_ceil(LEAST_CHUNK) as i64;
     let chunks = SplitPlan {
         rows: Some(rows as i64),
@@ -219,8 +222,14 @@ fn split(planner: &mut Planner, problem: &Problem, room: usize, args: &mut Args)
 }
 
 fn arguments(planner: &Planner, problem: &Problem) -> Result<Args> {
-    let (settings, width, v_dim) = (&problem.settings, problem.width, problem.settings.v_dim);
-    if width > MAX_WIDTH || v_dim > MAX_V_DIM || width % 8 != 0 || v_dim % 8 != 0 {
+    let settings = &problem.settings;
+    let width = problem.width;
+    let v_dim = problem.settings.v_dim;
+    if width > MAX_WIDTH
+        || v_dim > MAX_V_DIM
+        || !width.is_multiple_of(8)
+        || !v_dim.is_multiple_of(8)
+    {
         unsupported!(
             "widths {width} and {v_dim} are not multiples of 8 up to {MAX_WIDTH} and {MAX_V_DIM}"
         );

@@ -11,15 +11,16 @@ use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, Window, c_struct};
 use crate::strict_precision;
 
-/// A tile has at least so many columns, and so many for each one that it keeps.
+/// The least number of columns in a tile.
 const LEAST_TILE: usize = 8192;
+/// A tile has at least this many columns for each one that it keeps.
 const LEAST_REDUCTION: usize = 8;
 const THREADS: usize = 1024;
 /// The columns of a group, the most groups that are kept, and the maxima that a thread can hold.
 const GROUP: usize = 8;
 const MAX_GROUPED_K: usize = 2048;
 const OWN_MAXIMA: [usize; 2] = [16, 32];
-/// Logits that are only selected from are computed for so many rows at a time as fit in this.
+/// Logits that are only selected from are computed in batches of rows that fit in these bytes.
 const LOGITS_BYTES: usize = 128 << 20;
 
 c_struct!(Args {
@@ -85,7 +86,8 @@ pub const INDEXER_TOPK: Implementation = Implementation {
 
 fn of_indexer(planner: &mut Planner) -> Result<Vec<Launch>> {
     let IndexerTopkProblem { indexer, choice, .. } = planner.problem::<IndexerTopk>()?;
-    let (logits, outputs) = (Logits::of(planner, &indexer)?, outputs(planner, choice.k)?);
+    let logits = Logits::of(planner, &indexer)?;
+    let outputs = outputs(planner, choice.k)?;
     score_and_select(planner, &logits, choice.rows, outputs)
 }
 
@@ -113,7 +115,8 @@ pub fn score_and_select(
     for first in (0..rows).step_by(batch) {
         let count = batch.min(rows - first);
         launches.push(logits.launch(first..first + count, scratch, planner.target)?);
-        let (indices, values) = (outputs.indices.skip(first), outputs.values.skip(first));
+        let indices = outputs.indices.skip(first);
+        let values = outputs.values.skip(first);
         let args = Args { logits: scratch, window: window.skip(first), indices, values, ..outputs };
         launches.extend(narrowing.select(count, args)?);
     }

@@ -86,7 +86,8 @@ fn describe(slot: &Slot) -> Result<TurboSlot> {
     if slot.width > WIDTHS[2] {
         unsupported!("head size {} is past the largest, {}", slot.width, WIDTHS[2]);
     }
-    let (at, (key_bits, value_bits)) = (slot.offsets(), slot.preset.bits());
+    let at = slot.offsets();
+    let (key_bits, value_bits) = slot.preset.bits();
     Ok(TurboSlot {
         centroids: std::array::from_fn(|code| slot.centroids.get(code).copied().unwrap_or(0.0)),
         width: int(slot.width)?,
@@ -169,7 +170,8 @@ fn attention_precision(call: &Call) -> Precision {
 
 fn attend(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = planner.problem::<TurboquantAttention>()?;
-    let (slot, cache) = (describe(&problem.slot)?, problem.cache);
+    let slot = describe(&problem.slot)?;
+    let cache = problem.cache;
     let width = WIDTHS.into_iter().find(|width| problem.slot.width <= *width).unwrap_or(WIDTHS[2]);
     let is_aligned = require_aligned("cache", &planner.call.inputs["cache"], 16).is_ok();
     let needs = [
@@ -193,8 +195,8 @@ fn attend(planner: &mut Planner) -> Result<Vec<Launch>> {
     let splits = (room / blocks.max(1)).min(most_keys / LEAST_SPLIT_KEYS).clamp(1, MAX_SPLITS);
 
     let shape = [splits, problem.requests, cache.heads * problem.group, problem.slot.width];
-    let (outs, lses) =
-        (planner.temporary(DType::F32, &shape)?, planner.temporary(DType::F32, &shape[..3])?);
+    let outs = planner.temporary(DType::F32, &shape)?;
+    let lses = planner.temporary(DType::F32, &shape[..3])?;
     let args = Args {
         slot,
         cache: planner.input("cache"),

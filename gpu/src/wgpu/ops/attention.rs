@@ -35,7 +35,9 @@ fn plan(planner: &mut Planner) -> Result<()> {
         v_head_size: problem.v_head_size,
         split_keys: flash::split_keys(problem.head_size, problem.v_head_size, other_turns),
     };
-    let (k, v, (left, right)) = (keys(planner, problem), values(planner, problem), reach(settings));
+    let k = keys(planner, problem);
+    let v = values(planner, problem);
+    let (left, right) = reach(settings);
     let dense = args! {
         k, v, left, right,
         alibi_slopes: planner.input("alibi_slopes"),
@@ -78,11 +80,13 @@ fn reach(settings: &Params) -> (usize, usize) {
     )
 }
 
-/// Of some of the call's tokens.
+/// The blocks of rows for the tokens in `slab`.
 fn blocks(problem: &Problem, slab: Range<usize>) -> Vec<Block> {
-    let ((left, right), group) = (reach(&problem.settings), problem.group());
+    let (left, right) = reach(&problem.settings);
+    let group = problem.group();
     let of_sequence = |(sequence, Sequence { queries, keys, .. }): (usize, &Sequence)| {
-        let (tokens, keys) = (queries.clone(), *keys);
+        let tokens = queries.clone();
+        let keys = *keys;
         let shift = match problem.settings.causal_align {
             Align::BottomRight => keys as i64 - tokens.len() as i64,
             Align::TopLeft => 0,
@@ -122,7 +126,8 @@ fn queries(planner: &mut Planner, problem: &Problem) -> Tensor {
 }
 
 fn keys(planner: &mut Planner, problem: &Problem) -> Value {
-    let (k, settings) = (planner.tensor(problem.k), &problem.settings);
+    let k = planner.tensor(problem.k);
+    let settings = &problem.settings;
     match settings.k_qdq {
         Qdq::None => stored(planner, problem, k),
         Qdq::Nvfp4 => quantized(planner, problem, k, settings.k_amax, false),
@@ -130,7 +135,8 @@ fn keys(planner: &mut Planner, problem: &Problem) -> Value {
 }
 
 fn values(planner: &mut Planner, problem: &Problem) -> Value {
-    let (v, settings) = (planner.tensor(problem.v), &problem.settings);
+    let v = planner.tensor(problem.v);
+    let settings = &problem.settings;
     match settings.v_qdq {
         Qdq::None => stored(planner, problem, v),
         Qdq::Nvfp4 => quantized(planner, problem, v, settings.v_amax, true),
@@ -156,7 +162,9 @@ fn quantized(
     amax: f64,
     is_across_keys: bool,
 ) -> Value {
-    let (mut starts, mut runs, mut total) = (Vec::new(), Vec::new(), 0);
+    let mut starts = Vec::new();
+    let mut runs = Vec::new();
+    let mut total = 0;
     for (number, sequence) in problem.sequences.iter().enumerate() {
         let finished = if is_across_keys { problem.first_raw_key(sequence) } else { 0 };
         runs.extend((0..sequence.keys).step_by(BLOCK).map(|first| KeySpan {
@@ -167,7 +175,8 @@ fn quantized(
         starts.push([total]);
         total += sequence.keys;
     }
-    let (heads, width) = (problem.kv_heads, rows.shape[rows.shape.len() - 1]);
+    let heads = problem.kv_heads;
+    let width = rows.shape[rows.shape.len() - 1];
     let copy = planner.temporary(rows.dtype, &[total, heads, width]);
     let quantized = packed(copy, Some(planner.table(&starts)));
     let args = args! { stored: stored(planner, problem, rows), quantized, amax, is_across_keys };
@@ -223,7 +232,8 @@ fn attend_lossily(
         }
         let by_token = |tensor: &Tensor| tensor.clone().starting_at(slab.start);
         let schedule = args! { tops: by_token(&tops), votes: votes.as_ref().map(by_token) };
-        let (args, walk) = (args.clone().and(schedule.clone()), walk.clone().and(schedule));
+        let args = args.clone().and(schedule.clone());
+        let walk = walk.clone().and(schedule);
         let batches = flash.batches(planner, &scratch, blocks);
         for batch @ Batch { blocks, .. } in &batches {
             flash.walk(
@@ -243,7 +253,7 @@ fn attend_lossily(
     Ok(())
 }
 
-/// Runs of about so many tokens, which keep the queries that vote together whole.
+/// Ranges of about `size` tokens, which keep the queries that vote together whole.
 fn slabs(problem: &Problem, size: usize) -> Vec<Range<usize>> {
     let unit = if problem.settings.skips() { problem.settings.q_tile } else { 1 };
     let after = |start: usize| {

@@ -25,7 +25,9 @@ pub const KV_CACHE_WRITE: Implementation =
 fn plan(planner: &mut Planner) -> Result<()> {
     let Problem { pages, sides, .. } = planner.problem::<KvCacheWrite>()?;
     for (side, is_across_keys) in sides.iter().zip([false, true]) {
-        let (tokens, heads, width) = (side.new.shape()[0], pages.heads, side.new.view.width());
+        let tokens = side.new.shape()[0];
+        let heads = pages.heads;
+        let width = side.new.view.width();
         let args = args! {
             heads, width,
             rows: planner.tensor(side.new),
@@ -51,7 +53,8 @@ fn finished_spans(planner: &Planner) -> Vec<KeySpan> {
     let [lengths, offsets] = ["seq_lens_k", "cu_seqlens_q"]
         .map(|name| planner.inputs.get(name).map(|tensor| tensor.to_vec()).unwrap_or_default());
     let of_sequence = |(sequence, (length, rows)): (usize, (&f64, &[f64]))| {
-        let (before, after) = ((length - (rows[1] - rows[0])) as usize, *length as usize);
+        let before = (length - (rows[1] - rows[0])) as usize;
+        let after = *length as usize;
         (before / BLOCK..after / BLOCK).map(move |block| KeySpan {
             sequence,
             keys: block * BLOCK..(block + 1) * BLOCK,

@@ -81,8 +81,8 @@ impl Flash {
         planner: &mut Planner,
         blocks: impl Iterator<Item = &'a Block> + Clone,
     ) -> Scratch {
-        let (pitch, needs) =
-            (self.v_head_size.next_multiple_of(4), blocks.map(|block| self.partials(block)));
+        let pitch = self.v_head_size.next_multiple_of(4);
+        let needs = blocks.map(|block| self.partials(block));
         let room = needs.clone().sum::<usize>().min(planner.scratch_bytes / 4 / (pitch + 2));
         let room = needs.fold(room, usize::max);
         let partials = planner.temporary(DType::F32, &[room, pitch]);
@@ -96,10 +96,14 @@ impl Flash {
         scratch: &Scratch,
         blocks: &[Block],
     ) -> Vec<Batch> {
-        let (mut batches, mut waiting, room) =
-            (Vec::new(), blocks.iter().peekable(), scratch.totals.shape[0]);
+        let mut batches = Vec::new();
+        let mut waiting = blocks.iter().peekable();
+        let room = scratch.totals.shape[0];
         while waiting.peek().is_some() {
-            let (mut table, mut parts, mut used, mut longest) = (Vec::new(), 0, 0, 0);
+            let mut table = Vec::new();
+            let mut parts = 0;
+            let mut used = 0;
+            let mut longest = 0;
             while let Some(block) = waiting.next_if(|block| used + self.partials(block) <= room) {
                 let Block { sequence, tokens, keys, kv_head, rows, visible } = block;
                 let splits = self.splits(block);
@@ -131,7 +135,8 @@ impl Flash {
     }
 
     pub fn walk(&self, planner: &mut Planner, batch: &Batch, kernel: &'static str, args: &Value) {
-        let (Self { q, group, v_head_size, split_keys, .. }, head_size) = (self, self.q.shape[2]);
+        let Self { q, group, v_head_size, split_keys, .. } = self;
+        let head_size = self.q.shape[2];
         let Batch { blocks, scratch: Scratch { partials, totals }, parts, longest } = batch;
         let walk = args! {
             q, blocks, partials, totals, group, head_size, v_head_size, split_keys,

@@ -17,7 +17,7 @@ use crate::wgpu::shader::LANES;
 pub struct Window {
     pub starts: Option<Tensor>,
     pub ends: Option<Tensor>,
-    /// `ends` counts tokens, and a column is so many of them.
+    /// The tokens that one column stands for. `ends` counts tokens.
     pub column_tokens: usize,
     pub columns: usize,
 }
@@ -57,8 +57,10 @@ pub const TOPK: Implementation =
 
 fn topk_of_logits(planner: &mut Planner) -> Result<()> {
     let TopkProblem { logits, window, choice, .. } = planner.problem::<Topk>()?;
-    let (logits, window) = (planner.tensor(logits), Window::of(planner, &window));
-    let (indices, values) = (planner.output("indices")?, planner.output("values")?);
+    let logits = planner.tensor(logits);
+    let window = Window::of(planner, &window);
+    let indices = planner.output("indices")?;
+    let values = planner.output("values")?;
     select(planner, &logits, window.rows(0..choice.rows), &indices, Some(values));
     Ok(())
 }
@@ -68,7 +70,8 @@ pub const INDEXER_TOPK: Implementation =
 
 fn topk_of_keys(planner: &mut Planner) -> Result<()> {
     let IndexerTopkProblem { indexer, .. } = planner.problem::<IndexerTopk>()?;
-    let (indices, values) = (planner.output("indices")?, planner.output("values")?);
+    let indices = planner.output("indices")?;
+    let values = planner.output("values")?;
     Logits::of(planner, &indexer).select(planner, &indices, Some(values));
     Ok(())
 }
@@ -106,7 +109,8 @@ impl<'a> Logits<'a> {
                 key_scales: scales.map(|scales| planner.tensor(scales).repeated(0)),
             },
             KeySource::Paged { cache, page, table } => {
-                let (bytes, [codes, scales, _]) = (planner.tensor(*cache), page.planes());
+                let bytes = planner.tensor(*cache);
+                let [codes, scales, _] = page.planes();
                 let plane = |start: usize, pitch: usize| Tensor {
                     address: bytes.address + start,
                     format: DType::E4M3.format(),
@@ -135,7 +139,8 @@ impl<'a> Logits<'a> {
     }
 
     pub fn select(&self, planner: &mut Planner, indices: &Tensor, values: Option<Tensor>) {
-        let (rows, columns) = (self.queries.rows, self.window.columns);
+        let rows = self.queries.rows;
+        let columns = self.window.columns;
         let batch = (planner.scratch_bytes / 4 / columns.max(1)).clamp(1, rows.max(1));
         let logits = planner.temporary(DType::F32, &[batch, columns]);
         for first in (0..rows).step_by(batch) {

@@ -63,7 +63,9 @@ fn plan(planner: &mut Planner) -> Result<()> {
 
 /// `x` and `out` are by token and head. `args` says which steps of `rms_norm.wgsl` there are.
 pub fn normalise(planner: &mut Planner, x: Tensor, out: Tensor, args: Value) {
-    let (tokens, heads, width) = (x.shape[0], x.shape[1], x.shape[2]);
+    let tokens = x.shape[0];
+    let heads = x.shape[1];
+    let width = x.shape[2];
     planner.groups(
         "rms_norm",
         tokens * heads,

@@ -13,7 +13,8 @@ use super::{Implementation, Planner, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
 
 fn packed(pages: Tensor, page: Page) -> Value {
-    let (layout, planes) = (page.format.layout(), page.planes());
+    let layout = page.format.layout();
+    let planes = page.planes();
     args! {
         pages,
         starts: &planes.each_ref().map(|plane| plane.start)[..],
@@ -35,7 +36,8 @@ pub const MLA_CACHE_ENCODE: Implementation =
 
 fn encode(planner: &mut Planner) -> Result<()> {
     let EncodeProblem { settings, page, rows } = planner.problem::<MlaCacheEncode>()?;
-    let (cache, layout) = (planner.output("cache")?, page.format.layout());
+    let cache = planner.output("cache")?;
+    let layout = page.format.layout();
     planner.fill(&cache, 0);
     let rule: u32 = match settings.scale_rule {
         None => 0,
@@ -69,7 +71,8 @@ fn attend(planner: &mut Planner) -> Result<()> {
     let Problem { ref settings, scale, rows, heads, width, .. } = *problem;
     let split_keys = flash::split_keys(width, settings.v_dim, 0);
     let entries = |list: &List| list.indices.view.width();
-    let (main, extra) = (&problem.lists[0], problem.lists.get(1));
+    let main = &problem.lists[0];
+    let extra = problem.lists.get(1);
     let first_extra = entries(main).next_multiple_of(split_keys);
     let keys = extra.map_or(entries(main), |extra| first_extra + entries(extra));
 
@@ -109,7 +112,8 @@ fn attend(planner: &mut Planner) -> Result<()> {
 }
 
 fn describe(planner: &mut Planner, list: &List, stops: bool) -> Value {
-    let (indices, cache) = (planner.tensor(list.indices), planner.tensor(list.cache));
+    let indices = planner.tensor(list.indices);
+    let cache = planner.tensor(list.cache);
     let entries = indices.shape[1];
     let cut = stops.then(|| {
         let cut = planner.temporary(DType::I32, &indices.shape[..1]);

@@ -27,7 +27,7 @@ fn plan(planner: &mut Planner) -> Result<()> {
     Ok(())
 }
 
-/// `args` has the operand, the result and the order of so many places.
+/// `args` has the operand, the result and the order of the `places`.
 pub fn multiply_by_weights(planner: &mut Planner, weights: &Weights, places: usize, args: Value) {
     let by_expert = |tensor| match planner.tensor(tensor) {
         matrix if matrix.shape.len() == 2 => matrix.repeated(0),
@@ -48,7 +48,8 @@ pub fn multiply_by_weights(planner: &mut Planner, weights: &Weights, places: usi
 
 /// `w` is by expert, column and term.
 pub fn multiply(planner: &mut Planner, w: Tensor, weight_type: DType, places: usize, args: Value) {
-    let (columns, depth) = (w.shape[1], w.shape[2]);
+    let columns = w.shape[1];
+    let depth = w.shape[2];
     let args = args! { w, columns, depth, weight_format: weight_type }.and(args);
     let groups = places.div_ceil(LANES) * columns.div_ceil(LANES);
     planner.groups("linear", groups, LANES * LANES * depth, args);

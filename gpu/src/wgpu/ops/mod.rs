@@ -68,7 +68,7 @@ impl Implementation {
     }
 }
 
-/// Of each buffer in the arena. Before the first lies the status word of `entry.wgsl`.
+/// The alignment of each buffer in the arena. Before the first lies the status word of `entry.wgsl`.
 const ALIGNMENT: usize = 256;
 const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 /// What an item is taken to cost, in multiply-adds.
@@ -78,7 +78,7 @@ const ITEM_WORK: usize = 1024;
 pub struct LaunchPlan {
     /// Where each of the call's buffers starts in the arena.
     pub addresses: Vec<usize>,
-    /// Of the buffers, the constants and the scratch, which starts as zeros.
+    /// The size of the buffers, the constants and the scratch, which starts as zeros.
     pub bytes: usize,
     pub constants: Vec<(usize, Vec<u32>)>,
     pub launches: Vec<Launch>,
@@ -87,7 +87,7 @@ pub struct LaunchPlan {
 pub struct Launch {
     pub kernel: &'static str,
     pub groups: usize,
-    /// Of one workgroup, in multiply-adds.
+    /// The work of one workgroup, in multiply-adds.
     pub group_work: usize,
     pub items: usize,
     pub args: Value,
@@ -192,14 +192,15 @@ impl<'a> Planner<'a> {
         self.constant(DType::F32, &[values.len()], values.iter().map(|x| x.to_bits()).collect())
     }
 
-    /// Starts so many workgroups, each with about so many multiply-adds to do.
+    /// Starts `groups` workgroups, each with about `group_work` multiply-adds to do.
     fn groups(&mut self, kernel: &'static str, groups: usize, group_work: usize, args: Value) {
         self.launch(Launch { kernel, groups, group_work, items: groups, args });
     }
 
     /// Starts an invocation for each item.
     fn items(&mut self, kernel: &'static str, items: usize, args: Value) {
-        let (groups, group_work) = (items.div_ceil(LANES), LANES * ITEM_WORK);
+        let groups = items.div_ceil(LANES);
+        let group_work = LANES * ITEM_WORK;
         self.launch(Launch { kernel, groups, group_work, items, args });
     }
 
@@ -208,7 +209,9 @@ impl<'a> Planner<'a> {
     }
 
     fn convert(&mut self, from: &Tensor, to: &Tensor, conversion: Conversion, saturates: bool) {
-        let (input, output, conversion) = (from.flat(), to.flat(), conversion as u32);
+        let input = from.flat();
+        let output = to.flat();
+        let conversion = conversion as u32;
         self.items("convert", to.count(), args! { input, output, conversion, saturates });
     }
 
@@ -244,7 +247,8 @@ mod tests {
 
     #[test]
     fn scratch_does_not_grow_with_the_square_of_the_context() {
-        let (tokens, budget) = (1 << 17, MAX_SCRATCH_BYTES as usize);
+        let tokens = 1 << 17;
+        let budget = MAX_SCRATCH_BYTES as usize;
         let heads: &[usize] = &[tokens, 1, 16];
         let skips = Params::from_iter([("skip_softmax_threshold".into(), 0.01.into())]);
         let shapes = [("q", heads), ("k", heads), ("v", heads)];

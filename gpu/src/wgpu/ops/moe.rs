@@ -48,7 +48,8 @@ pub const MOE_ALIGN: Implementation =
 fn align(planner: &mut Planner) -> Result<()> {
     let align::Problem { topk_ids, experts, block_size, .. } = planner.problem::<MoeAlign>()?;
     let lists = [planner.output("sorted_ids")?, planner.output("expert_ids")?];
-    let (ids, num_padded) = (planner.tensor(topk_ids), planner.output("num_padded")?);
+    let ids = planner.tensor(topk_ids);
+    let num_padded = planner.output("num_padded")?;
     sort(planner, &ids, experts, block_size, &lists, Some(num_padded));
     Ok(())
 }
@@ -61,7 +62,8 @@ fn sort(
     [sorted_ids, expert_ids]: &[Tensor; 2],
     num_padded: Option<Tensor>,
 ) {
-    let (slots, counts) = (ids.count(), planner.temporary(DType::I32, &[experts]));
+    let slots = ids.count();
+    let counts = planner.temporary(DType::I32, &[experts]);
     planner.fill(sorted_ids, slots as u32);
     planner.fill(expert_ids, u32::MAX);
     let common =
@@ -77,8 +79,11 @@ pub const FUSED_MOE: Implementation =
 fn fused(planner: &mut Planner) -> Result<()> {
     let problem = &planner.problem::<FusedMoe>()?;
     let fused::Problem { tokens, top_k, experts, w1, w2, .. } = *problem;
-    let (x, ids) = (planner.tensor(problem.x), planner.tensor(problem.topk_ids));
-    let (slots, width, hidden) = (tokens * top_k, w2.depth(), w2.rows());
+    let x = planner.tensor(problem.x);
+    let ids = planner.tensor(problem.topk_ids);
+    let slots = tokens * top_k;
+    let width = w2.depth();
+    let hidden = w2.rows();
     let room = align::room_for(slots, experts, LANES, true);
     let lists = [room, room / LANES].map(|length| planner.temporary(DType::I32, &[length]));
     sort(planner, &ids, experts, LANES, &lists, None);

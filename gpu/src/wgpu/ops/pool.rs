@@ -14,8 +14,9 @@ fn plan(planner: &mut Planner) -> Result<()> {
     let problem = &planner.problem::<SoftmaxPool>()?;
     pool(planner, problem, &planner.output("out")?);
     for (stream, ring) in problem.states() {
-        let (tokens, ring, kept) =
-            (planner.tensor(stream.new), planner.tensor(ring), problem.kept());
+        let tokens = planner.tensor(stream.new);
+        let ring = planner.tensor(ring);
+        let kept = problem.kept();
         let turn = kept.start.next_multiple_of(ring.shape[0]).min(kept.end);
         for run in [kept.start..turn, turn..kept.end] {
             let from = tokens.clone().rows(run.start - problem.tokens().start, run.len());

@@ -18,8 +18,8 @@ pub const CAST: Implementation =
 
 fn cast(planner: &mut Planner) -> Result<()> {
     let problem = planner.problem::<Cast>()?;
-    let (mut from, mut to) =
-        (planner.tensor(problem.input), planner.output(problem.output().name)?);
+    let mut from = planner.tensor(problem.input);
+    let mut to = planner.output(problem.output().name)?;
     let (codes, special) = match problem.settings.direction {
         Direction::Encode => (&mut to, Conversion::ToE8m0),
         Direction::Decode => (&mut from, Conversion::FromE8m0),
@@ -54,7 +54,8 @@ pub const NVFP4_QDQ: Implementation =
 
 fn nvfp4(planner: &mut Planner) -> Result<()> {
     let problem = planner.problem::<Nvfp4Qdq>()?;
-    let (x, [outer, length, inner]) = (planner.tensor(problem.x), problem.folded);
+    let x = planner.tensor(problem.x);
+    let [outer, length, inner] = problem.folded;
     let amax = global_amax(planner, &x, problem.settings.global_amax);
     let args = args! {
         amax, length, inner,
@@ -95,7 +96,9 @@ pub const FP8_QUANTIZE: Implementation =
 
 fn fp8(planner: &mut Planner) -> Result<()> {
     let problem = planner.problem::<Fp8Quantize>()?;
-    let (x, q, scale) = (planner.tensor(problem.x), planner.output("q")?, planner.output("scale")?);
+    let x = planner.tensor(problem.x);
+    let q = planner.output("q")?;
+    let scale = planner.output("scale")?;
     match planner.input("scale") {
         Some(given) => planner.copy(&given, &scale),
         None => fp8_scales(planner, &problem.settings, &x, &scale)?,

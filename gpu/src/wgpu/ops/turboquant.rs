@@ -24,7 +24,8 @@ fn describe(planner: &mut Planner, slot: &Slot) -> Result<Value> {
             slot.width
         );
     }
-    let (at, (key_bits, value_bits)) = (slot.offsets(), slot.preset.bits());
+    let at = slot.offsets();
+    let (key_bits, value_bits) = slot.preset.bits();
     Ok(args! {
         key_bits, value_bits,
         centroids: slot.has_codebook().then(|| planner.floats(&slot.centroids)),
@@ -45,7 +46,9 @@ fn pages(planner: &Planner, cache: &Cache) -> Tensor {
 }
 
 fn rotate(planner: &mut Planner, x: &Tensor, out: &Tensor) {
-    let (tokens, heads, width) = (x.shape[0], x.shape[1], x.shape[2]);
+    let tokens = x.shape[0];
+    let heads = x.shape[1];
+    let width = x.shape[2];
     let args = args! { x, out, heads, width, scale: (width as f64).sqrt().recip() };
     planner.groups("hadamard", tokens * heads, 256 * width, args);
 }
@@ -65,7 +68,8 @@ pub const TURBOQUANT_ENCODE: Implementation =
 
 fn encode(planner: &mut Planner) -> Result<()> {
     let problem = planner.problem::<TurboquantEncode>()?;
-    let (slot, key) = (&problem.slot, planner.tensor(problem.key));
+    let slot = &problem.slot;
+    let key = planner.tensor(problem.key);
     let common = args! {
         key,
         slot: describe(planner, slot)?,
@@ -79,7 +83,8 @@ fn encode(planner: &mut Planner) -> Result<()> {
         args! { pages: pages(planner, &cache), slot_mapping, page_size: cache.block_size }
     });
     for place in [into_slots].into_iter().chain(into_cache) {
-        let (groups, work) = (problem.tokens * problem.heads, slot.width * ITEM_WORK);
+        let groups = problem.tokens * problem.heads;
+        let work = slot.width * ITEM_WORK;
         planner.groups("turboquant_encode", groups, work, common.clone().and(place));
     }
     if slot.has_codebook() {

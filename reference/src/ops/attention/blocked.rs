@@ -21,7 +21,7 @@ use crate::scope::require_affordable;
 use crate::{Element, Expected, Result, Rule, Scope, Tensor};
 
 const MAX_BLOCK_ROWS: usize = 192;
-/// From so many rows of a KV head on, its blocks hand their keys and values on.
+/// If a KV head has at least this many rows, its blocks share their keys and values.
 const LEAST_SHARING_ROWS: usize = 4 * MAX_BLOCK_ROWS;
 const MAX_BLOCK_SCORES: usize = 1 << 23;
 /// The rows of a query group decide together, so they cannot be cut into smaller blocks.
@@ -51,19 +51,21 @@ struct Counts {
 }
 
 pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
-    let (heads, width) = (problem.q_heads, problem.v_head_size);
+    let heads = problem.q_heads;
+    let width = problem.v_head_size;
     let tokens = with_their_groups(problem, scope.tokens(problem.tokens));
     let mut out = Expected::per_head("out", &tokens, heads, width)?;
     let mut lse = Expected::per_head("lse", &tokens, heads, 1)?;
-    let (roundings, operands) =
-        (Roundings::new(problem.arithmetic(), &scope.precision), Operands::new(problem)?);
+    let roundings = Roundings::new(problem.arithmetic(), &scope.precision);
+    let operands = Operands::new(problem)?;
     let context = Context { problem, roundings, operands };
     let blocks = context.plan(&tokens)?;
 
     // Results are listed block after block, so that each block fills its own stretch.
     lse.starts = blocks.iter().flat_map(|block| &block.rows).map(|(t, h)| t * heads + h).collect();
     out.starts = lse.starts.iter().map(|row| row * width).collect();
-    let (mut out_rest, mut lse_rest) = (out.flat_mut(), lse.flat_mut());
+    let mut out_rest = out.flat_mut();
+    let mut lse_rest = lse.flat_mut();
     let mut work = Vec::new();
     for block in &blocks {
         let out = out_rest.split_off_mut(..block.rows.len() * width);
@@ -95,13 +97,15 @@ fn with_their_groups(problem: &Problem, tokens: Vec<usize>) -> Vec<usize> {
 
 impl Context<'_> {
     fn plan(&self, tokens: &[usize]) -> Result<Vec<Block<'_>>> {
-        let (problem, group) = (self.problem, self.problem.group());
+        let problem = self.problem;
+        let group = self.problem.group();
         // The query heads that read each KV head.
         let mut readers = vec![Vec::new(); problem.kv_heads];
         for (head, kv_head) in problem.kv_head_of.iter().enumerate() {
             readers[*kv_head].push(head);
         }
-        let (mut blocks, mut pairs) = (Vec::new(), 0.0);
+        let mut blocks = Vec::new();
+        let mut pairs = 0.0;
         for sequence in &problem.sequences {
             let first_at = |token: usize| tokens.partition_point(|chosen| *chosen < token);
             let tokens = &tokens[first_at(sequence.queries.start)..first_at(sequence.queries.end)];
@@ -118,7 +122,8 @@ impl Context<'_> {
                     rows: rows.to_vec(),
                 };
                 if problem.settings.skips() {
-                    let (size, keys) = (problem.settings.q_tile, sequence.keys);
+                    let size = problem.settings.q_tile;
+                    let keys = sequence.keys;
                     let fits = size.min(tokens.len()) * keys <= MAX_GROUP_SCORES;
                     require!(
                         fits,
@@ -180,7 +185,8 @@ impl Block<'_> {
         let k = Source { origin: self.origin, read: &read_keys };
         let v = Source { origin: self.origin, read: &read_values };
 
-        let (Scratch { scores, errors, sums }, size) = (scratch, (rows.len(), keys.len()));
+        let Scratch { scores, errors, sums } = scratch;
+        let size = (rows.len(), keys.len());
         let mut products = scores.matrix(size);
         let sizes = sums.products(roundings, (&q, &rows), keys.clone(), products.view_mut(), &k)?;
         let softmax = Softmax { call: Some((problem, self.sequence)), roundings };

@@ -55,7 +55,7 @@ pub(super) struct RowSums {
     pub doubt: f64,
 }
 
-/// The same for one output element.
+/// What the budget needs to know about one output element.
 pub(super) struct ElementSums {
     pub value: f64,
     /// Σ p |v|
@@ -93,7 +93,8 @@ pub(crate) struct Arithmetic {
     pub v: Operand,
     pub out: DType,
     pub head_size: usize,
-    /// Each score is the mean of so many forms of it, and a kernel rounds the products of only one.
+    /// The number of bases that each score is the mean over. A kernel rounds the products of only
+    /// one.
     pub bases: f64,
     pub softcap: bool,
     pub lse_base: LseBase,
@@ -228,7 +229,8 @@ impl Roundings {
         }
         if self.k + self.v > 0.0 {
             // A scale rounds the few FP8 mantissas with a common bias, which does not average out.
-            let (k, products) = (self.k, row.products);
+            let k = self.k;
+            let products = row.products;
             let of_k = (k * products.lin * (lin + size)).min(4.0 * k * products.quad * spread);
             let of_v = self.v * lin.min(4.0 * quad + size);
             budget = budget

@@ -1,4 +1,4 @@
-//! Runs of keys or values, laid out for the products. Blocks that read the same runs share that work.
+//! Chunks of keys or values, laid out for the products. Blocks that read the same chunks share that work.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use crate::Result;
 use crate::simd::Panels;
 
 pub(super) const KEY_CHUNK: usize = 128;
-/// So many elements of K, and of V, are kept for the next block.
+/// The most elements of K, and of V, that are kept for the next block.
 const MAX_KEPT_ELEMENTS: usize = 1 << 19;
 
 /// Tells the keys of one sequence and KV head from all others of the call.
@@ -28,8 +28,9 @@ pub(super) struct Chunk {
     pub exact: Panels<f64>,
     pub magnitudes: Panels<f32>,
     pub squares: Panels<f32>,
-    /// Of values: the largest magnitude, and what `magnitudes` are multiples of.
+    /// The largest magnitude in a chunk of V.
     pub top: f64,
+    /// What the `magnitudes` of a chunk of V are multiples of.
     pub unit: f64,
 }
 

@@ -34,8 +34,8 @@ impl Scores<'_> {
         index(keys.start)..index(keys.end)
     }
 
-    /// Runs of `size` keys, counted from key 0, as indices.
-    fn runs(&self, size: usize) -> Vec<Range<usize>> {
+    /// Groups of `size` keys, counted from key 0, as indices.
+    fn groups(&self, size: usize) -> Vec<Range<usize>> {
         let starts = (self.keys.start / size * size..self.keys.end).step_by(size);
         starts.map(|start| self.within(start..start + size)).collect()
     }
@@ -49,7 +49,7 @@ impl Scores<'_> {
 
     pub fn sparsify(&mut self, settings: &Params) {
         let ties = if settings.sparsity_m == 4 { Ties::LowestIndex } else { Ties::KeepAll };
-        for group in self.runs(settings.sparsity_m) {
+        for group in self.groups(settings.sparsity_m) {
             let before: Vec<f64> = self.values[group.clone()].to_vec();
             let score = |at: usize| before[at - group.start];
             for own in group.clone() {
@@ -104,7 +104,8 @@ impl Schedule {
                 running = NO_SCORE;
             }
             let part = row.within(tile * self.tile..(tile + 1) * self.tile);
-            let (top, before) = (row.largest(part.clone()), running);
+            let top = row.largest(part.clone());
+            let before = running;
             running = higher(before, top);
             (part, top, before)
         };
@@ -125,7 +126,8 @@ impl Schedule {
                         && top.value + lean * error < before.value + threshold.ln()
                 })
             };
-            let (skipped, in_doubt) = (is_skipped(0.0), is_skipped(1.0) != is_skipped(-1.0));
+            let skipped = is_skipped(0.0);
+            let in_doubt = is_skipped(1.0) != is_skipped(-1.0);
             for (row, walk) in group.iter_mut().zip(&walks) {
                 let part = walk[tile].0.clone();
                 if in_doubt {
@@ -197,7 +199,8 @@ fn higher(a: Approx, b: Approx) -> Approx {
 /// Each weight quantized, and how far from that an honest kernel's may be.
 fn quantize_block([exact, low, high]: &[Vec<f32>; 3], problem: &Problem) -> Vec<(f64, f64)> {
     let amax = problem.settings.p_amax;
-    let (is_fp8, quantizer) = (problem.settings.p_qdq == PQdq::Fp8, Quantizer::modelopt(amax));
+    let is_fp8 = problem.settings.p_qdq == PQdq::Fp8;
+    let quantizer = Quantizer::modelopt(amax);
     let stored = if is_fp8 { DType::F32 } else { problem.v.dtype() };
     // Rounding to 16 bits makes exact ties, which a GPU's fast division may settle either way.
     let narrow =
@@ -209,7 +212,8 @@ fn quantize_block([exact, low, high]: &[Vec<f32>; 3], problem: &Problem) -> Vec<
         true => e4m3(p / (amax as f32 / 448.0)) * (amax as f32 / 448.0),
         false => quantizer.round(p, scale),
     };
-    let (own_scale, scales) = (scale(exact, 0.0), [scale(low, -1.0), scale(high, 1.0)]);
+    let own_scale = scale(exact, 0.0);
+    let scales = [scale(low, -1.0), scale(high, 1.0)];
     let quantized = |at: usize| {
         let own = round(narrow(exact[at], 0.0), own_scale);
         let ends = [narrow(low[at], -1.0), narrow(high[at], 1.0)];

@@ -36,8 +36,10 @@ impl Listed {
         sinks: &[f64],
         out: &mut [Element],
     ) -> Result<(Vec<Summary>, f64)> {
-        let (roundings, keys) = (&self.roundings, k.nrows());
-        let (softmax, size) = (Softmax { call: None, roundings }, (sinks.len(), keys));
+        let roundings = &self.roundings;
+        let keys = k.nrows();
+        let softmax = Softmax { call: None, roundings };
+        let size = (sinks.len(), keys);
         let bare: Vec<Row> = sinks.iter().map(|_| Row::unbiased(keys, f64::NEG_INFINITY)).collect();
         let rows: Vec<Row> = sinks.iter().map(|sink| Row::unbiased(keys, *sink)).collect();
         self.scratch_pool.with(|Scratch { scores, errors, sums }| {

@@ -109,7 +109,8 @@ impl Op for Attention {
             }
             (None, None) => refuse!("inputs `k` and `v`, or `k_cache` and `v_cache`, are missing"),
         };
-        let (q_heads, kv_heads) = (binder.width("Hq")?, binder.width("Hkv")?);
+        let q_heads = binder.width("Hq")?;
+        let kv_heads = binder.width("Hkv")?;
         let grouped = q_heads % kv_heads == 0;
         require!(
             grouped,
@@ -205,7 +206,8 @@ impl<'a> Problem<'a> {
 
 fn packed_sequences(binder: &mut Binder, queries: Vec<Range<usize>>) -> Result<Vec<Sequence>> {
     let keys = binder.sequences("cu_seqlens_k", binder.size("Tk"))?;
-    let (of_q, of_k) = (queries.len(), keys.len());
+    let of_q = queries.len();
+    let of_k = keys.len();
     require!(
         of_q == of_k,
         "`cu_seqlens_q` gives {of_q} sequences, but `cu_seqlens_k` gives {of_k}"

@@ -38,37 +38,37 @@ pub struct Params {
     pub lse_base: LseBase,
     /// Quantizes and dequantizes Q. Not for an operand that is FP8 or has a scale.
     pub q_qdq: Qdq,
-    /// The same for K.
+    /// Quantizes and dequantizes K. Not for an operand that is FP8 or has a scale.
     pub k_qdq: Qdq,
-    /// The same for V.
+    /// Quantizes and dequantizes V. Not for an operand that is FP8 or has a scale.
     pub v_qdq: Qdq,
-    /// The same for the weights.
+    /// Quantizes and dequantizes the softmax weights, before they multiply V.
     pub p_qdq: PQdq,
     /// The magnitude that sets the global scale of Q. Null is the largest in all of `q`.
     pub q_amax: Option<f64>,
-    /// The same for K.
+    /// The magnitude that sets the global scale of K, when `k_qdq` is on.
     pub k_amax: f64,
-    /// The same for V.
+    /// The magnitude that sets the global scale of V, when `v_qdq` is on.
     pub v_amax: f64,
-    /// The same for the weights.
+    /// The magnitude that sets the global scale of the softmax weights, when `p_qdq` is on.
     pub p_amax: f64,
     /// Whole blocks of V were quantized when they were written.
     pub v_cache_quantized: bool,
     /// Keys in a tile of the schedule. A kernel with another schedule declares it as `fixed`.
     pub kv_tile: usize,
-    /// Runs of tiles, each with its own running maximum.
+    /// The number of parts that the tiles are split into. Each has its own running maximum.
     pub kv_splits: usize,
     /// Queries that decide together to skip a tile.
     pub q_tile: usize,
-    /// Keeps n of every m scores; 0 is off.
+    /// Keeps this number of every `sparsity_m` scores; 0 is off.
     pub sparsity_n: usize,
-    /// 4 or 8.
+    /// The size of a group of scores under N:M sparsity: 4 or 8.
     pub sparsity_m: usize,
-    /// So many first keys are never dropped.
+    /// The number of first keys that N:M sparsity never drops.
     pub dense_sink_tokens: usize,
-    /// So many most recent keys are never dropped.
+    /// The number of most recent keys that N:M sparsity never drops.
     pub dense_recent_tokens: usize,
-    /// λ; 0 is off.
+    /// A tile is skipped if all its weights are below this share of the largest so far; 0 is off.
     pub skip_softmax_threshold: f64,
 }
 

@@ -10,7 +10,7 @@ use crate::error::require;
 pub(super) struct Row {
     pub position: i64,
     pub visible: Range<usize>,
-    /// -inf for none.
+    /// The logit of the sink, or -inf if there is none.
     pub sink: f64,
     pub slope: f64,
     softcap: f64,
@@ -44,7 +44,8 @@ impl Problem<'_> {
     }
 
     pub(super) fn visible(&self, sequence: &Sequence, token: usize) -> Range<usize> {
-        let (position, keys) = (self.position(sequence, token), sequence.keys as i64);
+        let position = self.position(sequence, token);
+        let keys = sequence.keys as i64;
         let limit = |window: i64| if window < 0 { i64::MAX / 2 } else { window.min(i64::MAX / 2) };
         let ahead = if self.settings.causal { 0 } else { limit(self.settings.window_right) };
         let start = (position - limit(self.settings.window_left)).clamp(0, keys);
@@ -78,8 +79,8 @@ impl Row {
 
     pub fn new(problem: &Problem, sequence: &Sequence, token: usize, head: usize) -> Result<Self> {
         let row = token * problem.q_heads + head;
-        let (position, visible) =
-            (problem.position(sequence, token), problem.visible(sequence, token));
+        let position = problem.position(sequence, token);
+        let visible = problem.visible(sequence, token);
 
         let sink = problem.sinks.map_or(f64::NEG_INFINITY, |s| s.get(row % s.view.count()));
         require!(sink < f64::INFINITY, "`sinks` is {sink} for token {token}, head {head}");

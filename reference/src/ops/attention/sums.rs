@@ -13,7 +13,8 @@ use super::weights::{Weights, budget_factor};
 use crate::simd::{Panels, Store, higher, largest, rows, rows_mut, transpose, vectorized};
 use crate::{Element, Result};
 
-/// So many rows go through all the work on a chunk together, while they are in the cache.
+/// The number of rows that go through all the work on a chunk together, while they are in the
+/// cache.
 const BAND: usize = 48;
 /// The budget sums keep their unit while the largest value of each chunk is within this of it.
 const UNIT_RANGE: f64 = 16.0;
@@ -42,7 +43,7 @@ impl Sums {
         let q_abs = q.mapv(|x| x.abs() as f32);
         let q_squares = roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
         let mut sizes = vec![ProductSizes::default(); of_q.len()];
-        for (number, chunk) in runs(keys.clone(), KEY_CHUNK).enumerate() {
+        for (number, chunk) in spans(keys.clone(), KEY_CHUNK).enumerate() {
             let k = self.keys.place(source, number, q.ncols());
             if !k.holds(source, &chunk) {
                 let mut real = self.transposed.matrix((q.ncols(), chunk.len()));
@@ -56,7 +57,7 @@ impl Sums {
 
             let columns = chunk.start - keys.start..chunk.end - keys.start;
             k.exact.multiply(q.view(), into.slice_mut(s![.., columns]));
-            for band in runs(0..of_q.len(), BAND) {
+            for band in spans(0..of_q.len(), BAND) {
                 let mut sums = self.band[0].matrix((band.len(), chunk.len()));
                 let mut tops = |q: &Array2<f32>, k: &Panels<f32>| {
                     k.multiply(q.slice(s![band.clone(), ..]), sums.view_mut());
@@ -87,7 +88,7 @@ impl Sums {
         let [mut low, mut high, recent @ ..] = self.narrow.each_mut().map(|it| it.zeros(size));
         let mut budget = BudgetSums { recent, unit: 0.0, earlier: [lin, squares, error] };
         let has_steps = weights.rows.iter().any(|row| !row.steps.is_empty());
-        for (number, chunk) in runs(weights.keys.clone(), KEY_CHUNK).enumerate() {
+        for (number, chunk) in spans(weights.keys.clone(), KEY_CHUNK).enumerate() {
             let v = self.values.place(source, number, width);
             if has_steps || !v.holds(source, &chunk) || budget.fit_unit(v.top) != v.unit {
                 let real = v.load(source, &chunk)?;
@@ -101,7 +102,7 @@ impl Sums {
             }
 
             let columns = chunk.start - weights.keys.start..chunk.end - weights.keys.start;
-            for band in runs(0..height, BAND) {
+            for band in spans(0..height, BAND) {
                 let here = s![band.clone(), ..];
                 let p = weights.p.slice(s![band.clone(), columns.clone()]);
                 let mut factors = self.band.each_mut().map(|store| store.matrix(p.dim()));
@@ -118,7 +119,8 @@ impl Sums {
         }
 
         budget.settle();
-        let ([lin, squares, error], mut widened) = (&budget.earlier, 0);
+        let [lin, squares, error] = &budget.earlier;
+        let mut widened = 0;
         let mut sigmas = vec![[0.0; 2]; width];
         for (at, (out, row)) in out.chunks_exact_mut(width).zip(&weights.rows).enumerate() {
             let wide = [&value, lin, squares, error, &steps].map(|all| row_of(all, at));
@@ -180,10 +182,16 @@ fn budgets(
     into: &mut [[f32; 2]],
 ) -> usize {
     vectorized!({
-        let (roundings, row, width, mut widened) = (*roundings, *row, into.len(), 0);
+        let roundings = *roundings;
+        let row = *row;
+        let width = into.len();
+        let mut widened = 0;
         let [value, lin, squares, error, steps] = wide;
-        let (value, lin, squares) = (&value[..width], &lin[..width], &squares[..width]);
-        let (error, steps) = (&error[..width], &steps[..width]);
+        let value = &value[..width];
+        let lin = &lin[..width];
+        let squares = &squares[..width];
+        let error = &error[..width];
+        let steps = &steps[..width];
         let (low, high) = (&range[0][..width], &range[1][..width]);
         for at in 0..width {
             let sums = ElementSums {
@@ -241,6 +249,6 @@ fn row_of<'a, T>(matrix: &'a ArrayViewMut2<T>, at: usize) -> &'a [T] {
     matrix.row(at).to_slice().expect("rows are contiguous")
 }
 
-fn runs(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+fn spans(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
 }

@@ -87,7 +87,8 @@ impl Sample {
             let mut cache = vec![f64::NAN; table.len() * size * KV_HEADS * width];
             let values = self.values(stream, 0..self.keys, KV_HEADS * width);
             for (row, values) in values.chunks(width).enumerate() {
-                let (key, head) = (row / KV_HEADS, row % KV_HEADS);
+                let key = row / KV_HEADS;
+                let head = row % KV_HEADS;
                 let inner = if head_major {
                     head * size + key % size
                 } else {
@@ -118,7 +119,8 @@ impl Sample {
 }
 
 fn call(op: &str, params: &Params, tensors: Tensors) -> (Call, Memory) {
-    let (mut memory, mut views) = (Memory::default(), Views::new());
+    let mut memory = Memory::default();
+    let mut views = Views::new();
     for (name, dtype, shape, values) in tensors {
         views.insert(name.into(), memory.add_values(dtype, &shape, &values).unwrap());
     }
@@ -161,7 +163,8 @@ proptest! {
         let tensors = [sample.query_side(0..sample.queries), sample.packed(0..sample.keys)].concat();
         let (call, memory) = call("attention", &sample.params, tensors);
         let problem = Attention::problem(&call.params, &call.inputs(&memory).unwrap()).unwrap();
-        let (heads, sequence) = (problem.q_heads, &problem.sequences[0]);
+        let heads = problem.q_heads;
+        let sequence = &problem.sequences[0];
         let rows = (0..sample.queries * heads).map(|row| definition::attend(&problem, sequence, row / heads, row % heads));
         let (out, lse): (Vec<_>, Vec<_>) = rows.unzip();
         let blocked = sample.whole();

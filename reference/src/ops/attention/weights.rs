@@ -66,8 +66,8 @@ impl Softmax<'_> {
             // Each row is finished while it is in the cache.
             None => scores.zip(rows.iter().zip(sizes)).map(normalise).collect(),
             Some((Problem { settings, .. }, sequence)) => {
-                let (mut scores, threshold) =
-                    (Vec::from_iter(scores), settings.skip_softmax_threshold);
+                let mut scores = Vec::from_iter(scores);
+                let threshold = settings.skip_softmax_threshold;
                 Schedule::new(settings, sequence.keys).skip(&mut scores, keys.clone(), threshold);
                 scores.into_iter().zip(rows.iter().zip(sizes)).map(normalise).collect()
             }
@@ -90,7 +90,8 @@ impl Softmax<'_> {
             p[hidden.clone()].fill(0.0);
             errors[hidden].fill(0.0);
         }
-        let (values, errors) = (&mut p[visible.clone()], &mut errors[visible]);
+        let values = &mut p[visible.clone()];
+        let errors = &mut errors[visible];
 
         let keys = self.call.map_or(0, |(_, sequence)| sequence.keys);
         let mut shared_error = self.roundings.row_score_error(row, keys, sizes);
@@ -151,7 +152,8 @@ impl Softmax<'_> {
             scores.values.fill(0.0);
             return RowWeights { sums, ..RowWeights::default() };
         }
-        let (exp_error, mut steps) = (self.roundings.exp_error, Vec::new());
+        let exp_error = self.roundings.exp_error;
+        let mut steps = Vec::new();
         let quantizing = self.call.filter(|(problem, _)| problem.settings.p_qdq != PQdq::None);
         let quantized = quantizing.map(|(problem, sequence)| {
             Schedule::new(&problem.settings, sequence.keys).quantize(
@@ -172,7 +174,8 @@ impl Softmax<'_> {
         if total > 0.0 {
             sums.weight_error = total * self.roundings.sink_weight_error(sink);
         }
-        let (p, errors) = (&mut *scores.values, scores.errors);
+        let p = &mut *scores.values;
+        let errors = scores.errors;
         vectorized!({
             sums.tied = match fuses() {
                 true => exponentiate::<true>(p, errors, top, exp_error),
@@ -245,7 +248,8 @@ fn exponentiate<const FUSED: bool>(
     let pairs = scores.iter().zip(scores.get(1..).unwrap_or_default());
     let is_tie =
         |(before, score): (&f64, &f64)| (top - score == top - before) & (top - score < NEGLIGIBLE);
-    let (mut has_ties, mut tied) = (false, 0.0);
+    let mut has_ties = false;
+    let mut tied = 0.0;
     for pair in pairs.clone() {
         has_ties |= is_tie(pair);
     }

@@ -80,10 +80,8 @@ impl Op for Fp8BlockGemm {
             Mode::W8a8 => (DType::E4M3, Arithmetic::W8a8),
             Mode::W8a16 => (out_dtype, Arithmetic::W8a16(out_dtype)),
         };
-        let (a, w) = (
-            binder.required("a", &[a_type], &["M", "K"])?,
-            binder.required("w", &[DType::E4M3], &["N", "K"])?,
-        );
+        let a = binder.required("a", &[a_type], &["M", "K"])?;
+        let w = binder.required("w", &[DType::E4M3], &["N", "K"])?;
         binder.width("N")?;
         let depth = binder.width("K")?;
         let weights = Weights::new(

@@ -107,10 +107,10 @@ impl<'a> Weights<'a> {
         expert * self.rows().div_ceil(self.block[0]) + row / self.block[0]
     }
 
-    /// Runs of columns that share a scale and one promotion.
+    /// The ranges of columns that share a scale and one promotion to f32.
     pub fn stretches(&self) -> Vec<Range<usize>> {
-        let (depth, block) =
-            (self.depth(), if self.scale.is_some() { self.block[1] } else { self.depth() });
+        let depth = self.depth();
+        let block = if self.scale.is_some() { self.block[1] } else { self.depth() };
         let of_block = |first: usize| {
             let end = depth.min(first + block);
             (first..end)
@@ -124,7 +124,8 @@ impl<'a> Weights<'a> {
         let mut values =
             gather(self.name, self.w, rows.clone().map(|row| expert * self.rows() + row))?;
         let Some(scale) = self.scale else { return Ok(values) };
-        let (mut scales, name) = (vec![0.0; scale.view.width()], format!("{}_scale", self.name));
+        let mut scales = vec![0.0; scale.view.width()];
+        let name = format!("{}_scale", self.name);
         for (row, mut values) in rows.zip(values.rows_mut()) {
             read_finite(&name, scale, self.scale_row(expert, row) * scales.len(), &mut scales)?;
             for (mut block, &scale) in
@@ -148,7 +149,8 @@ impl<'a> Weights<'a> {
         expert: usize,
         precision: &Precision,
     ) -> Result<Array2<Approx>> {
-        let (squares, stretches) = (a.values.mapv(|x| x * x), self.stretches());
+        let squares = a.values.mapv(|x| x * x);
+        let stretches = self.stretches();
         let errors = a.errors.as_ref().map(|errors| {
             (errors.mapv(|error| error.bound.powi(2)), errors.mapv(|error| error.variance))
         });
@@ -159,10 +161,8 @@ impl<'a> Weights<'a> {
             for stretch in &stretches {
                 let columns = s![.., stretch.clone()];
                 let values = a.values.slice(columns);
-                let (parts, squares) = (
-                    values.dot(&w.slice(columns).t()),
-                    squares.slice(columns).dot(&w_squares.slice(columns).t()),
-                );
+                let parts = values.dot(&w.slice(columns).t());
+                let squares = squares.slice(columns).dot(&w_squares.slice(columns).t());
                 add_stretch(&mut sums, values, &parts, &squares);
             }
             let mut product = Zip::indexed(&sums).map_collect(|(token, _), sum| {

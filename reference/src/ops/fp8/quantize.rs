@@ -38,10 +38,12 @@ impl Op for Fp8Quantize {
 
     /// The scales may be a step off, so the codes are judged on those that the kernel returned.
     fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
-        let (settings, [q, scale], width) =
-            (problem.settings, problem.outputs(), problem.x.view.width());
+        let settings = problem.settings;
+        let [q, scale] = problem.outputs();
+        let width = problem.x.view.width();
         require_room("q", problem.x.view.rows(), width)?;
-        let (x, [cell_rows, cell_columns]) = (finite_values("x", problem.x)?, problem.cell);
+        let x = finite_values("x", problem.x)?;
+        let [cell_rows, cell_columns] = problem.cell;
         let across = width.div_ceil(cell_columns);
         let cell_of = move |at: usize| at / width / cell_rows * across + at % width / cell_columns;
 
@@ -83,7 +85,8 @@ impl Op for Fp8Quantize {
                     let scale = scales.get(cell_of(first)) as f32;
                     let at = (0..got.len())
                         .find(|at| !settings.accepts(got[*at], x[first + at], scale))?;
-                    let (x, got) = (x[first + at], got[at]);
+                    let x = x[first + at];
+                    let got = got[at];
                     let what = format!(
                         "holds {got}; {:e} over its scale {scale:e} gives {}",
                         x as f32,
@@ -168,7 +171,7 @@ pub struct Params {
     pub amax_limit: Option<f64>,
     /// Scales are rounded up to a power of two.
     pub pow2_scale: bool,
-    /// How a value meets its scale.
+    /// Whether a value is divided by its scale, or multiplied by the reciprocal.
     pub apply: Apply,
 }
 

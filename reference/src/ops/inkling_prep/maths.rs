@@ -28,7 +28,8 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> 
     let rel_columns = Vec::from_iter((0..problem.extent).flat_map(column));
 
     let compute = |output: &Output| {
-        let (heads, width) = (output.shape[1], output.shape[2]);
+        let heads = output.shape[1];
+        let width = output.shape[2];
         let kept = scope.precision.intermediates.unwrap_or(output.dtype);
         let mut expected = Expected::per_head(output.name, &tokens, heads, width)?;
         expected.flat_mut().par_chunks_mut(width).enumerate().try_for_each(|(row, elements)| {

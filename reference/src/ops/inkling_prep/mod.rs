@@ -75,8 +75,9 @@ impl Op for InklingQkvPrep {
 
         let q = binder.required("q", FLOAT, &["T", "Hq", "D"])?;
         binder.required("k", FLOAT, &["T", "Hkv", "D"])?;
-        let (tokens, kv_heads, head_size) =
-            (binder.size("T"), binder.width("Hkv")?, binder.width("D")?);
+        let tokens = binder.size("T");
+        let kv_heads = binder.width("Hkv")?;
+        let head_size = binder.width("D")?;
         let sequences = binder.sequences("cu_seqlens_q", tokens)?;
         binder.define("B", sequences.len(), "`cu_seqlens_q`");
         binder.define("Hkv*D", kv_heads * head_size, "`k`");
@@ -89,7 +90,8 @@ impl Op for InklingQkvPrep {
                 binder.optional(&format!("{name}_conv_state"), FLOAT, &["B", "W-1", "Hkv*D"])?;
             Ok(Convolved { name, raw, weight, state })
         };
-        let (k, v) = (convolved("k")?, convolved("v")?);
+        let k = convolved("k")?;
+        let v = convolved("v")?;
 
         let start_pos = binder.optional("start_pos", INT, &["B"])?;
         let start_pos = start_pos.map_or(vec![0.0; sequences.len()], |start| start.to_vec());
@@ -126,11 +128,12 @@ impl Op for InklingQkvPrep {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// In the RMS norm.
+    /// Added to the mean square in the RMS norms of Q and K.
     pub eps: f64,
-    /// N. Null makes τ = 1.
+    /// N in τ = 1 + α·ln(max(1, length / N)), which scales Q and the relative logits. Null makes τ
+    /// = 1.
     pub log_scaling_n_floor: Option<f64>,
-    /// α.
+    /// α in τ = 1 + α·ln(max(1, length / N)).
     pub log_scaling_alpha: f64,
 }
 

@@ -27,15 +27,18 @@ impl Op for MoeAlign {
     type Problem<'a> = Problem<'a>;
 
     fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
-        let (ids, [sorted_ids, expert_ids, num_padded]) =
-            (problem.topk_ids.to_vec(), problem.outputs());
-        let (filler, mut slots) = (ids.len() as f64, vec![Vec::new(); problem.experts]);
+        let ids = problem.topk_ids.to_vec();
+        let [sorted_ids, expert_ids, num_padded] = problem.outputs();
+        let filler = ids.len() as f64;
+        let mut slots = vec![Vec::new(); problem.experts];
         for (slot, expert) in
             ids.iter().enumerate().filter(|(_, id)| (0.0..problem.experts as f64).contains(*id))
         {
             slots[*expert as usize].push(slot as f64);
         }
-        let (mut sorted, mut owners, mut spans) = (Vec::new(), Vec::new(), Vec::new());
+        let mut sorted = Vec::new();
+        let mut owners = Vec::new();
+        let mut spans = Vec::new();
         for (expert, slots) in slots.iter().enumerate() {
             let local = problem.expert_map.map_or(expert as f64, |map| map.get(expert));
             if local >= 0.0 {
@@ -81,13 +84,11 @@ impl Op for MoeAlign {
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
         let size = |name, value| within(name, required(name, value)?, 1..=MAX_WIDTH);
-        let (experts, block_size) =
-            (size("num_experts", settings.num_experts)?, size("block_size", settings.block_size)?);
+        let experts = size("num_experts", settings.num_experts)?;
+        let block_size = size("block_size", settings.block_size)?;
         binder.define("E", experts, "`num_experts`");
-        let (topk_ids, expert_map) = (
-            binder.required("topk_ids", INT, &["M", "top_k"])?,
-            binder.optional("expert_map", INT, &["E"])?,
-        );
+        let topk_ids = binder.required("topk_ids", INT, &["M", "top_k"])?;
+        let expert_map = binder.optional("expert_map", INT, &["E"])?;
         binder.width("top_k")?;
         let map = expert_map.map(|map| map.to_vec()).unwrap_or_default();
         if let Some(at) = map.iter().position(|local| !(-1.0..experts as f64).contains(local)) {
@@ -106,7 +107,7 @@ impl Op for MoeAlign {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// Required.
+    /// Required. The number of experts.
     pub num_experts: Option<usize>,
     /// Each expert's slots are padded to a multiple of this. Required.
     pub block_size: Option<usize>,

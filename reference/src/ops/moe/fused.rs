@@ -88,7 +88,8 @@ impl Op for FusedMoe {
             );
             Weights::new(name, w, scale, settings.block_shape, arithmetic)
         };
-        let (w1, w2) = (weights("w1", w1)?, weights("w2", w2)?);
+        let w1 = weights("w1", w1)?;
+        let w2 = weights("w2", w2)?;
         let biases = [
             binder.optional("w1_bias", &[x.dtype()], &["E", "2N"])?,
             binder.optional("w2_bias", &[x.dtype()], &["E", "H"])?,
@@ -131,7 +132,7 @@ pub struct Params {
     pub quant: Quant,
     /// The rows and columns of a weight that share a scale.
     pub block_shape: [usize; 2],
-    /// How activations meet their scales.
+    /// Whether activations are divided by their scales, or multiplied by the reciprocals.
     pub apply: Apply,
     /// The activation and its product with the up projection are rounded to the type of `x`.
     pub round_activation: bool,
@@ -177,7 +178,7 @@ pub struct Problem<'a> {
     pub x: Tensor<'a>,
     pub w1: Weights<'a>,
     pub w2: Weights<'a>,
-    /// Of the first and the second product.
+    /// The biases of the first and the second product.
     pub biases: [Option<Tensor<'a>>; 2],
     /// Where the gate and the up projection start in `w1`.
     pub(super) first_gate_row: usize,

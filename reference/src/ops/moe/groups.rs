@@ -14,7 +14,7 @@ pub struct Groups {
     /// The experts in a group.
     pub size: usize,
     pub kept: usize,
-    /// A group's merit is the sum of its best so many keys: two with a bias, else one.
+    /// How many of a group's best keys add up to its merit: two with a bias, else one.
     pub counted: usize,
 }
 
@@ -30,10 +30,8 @@ impl Groups {
             experts.is_multiple_of(groups),
             "`num_groups` is {groups}, which does not divide {experts} experts"
         );
-        let (size, kept) = (
-            experts / groups,
-            within("topk_groups", settings.topk_groups.unwrap_or(groups), 1..=groups)?,
-        );
+        let size = experts / groups;
+        let kept = within("topk_groups", settings.topk_groups.unwrap_or(groups), 1..=groups)?;
         require!(
             top_k <= kept * size,
             "`top_k` is {top_k}, but {kept} groups have only {} experts",
@@ -66,7 +64,8 @@ impl Groups {
             experts().map(|expert| end(&keys.0[expert], 1.0)).fold(f64::INFINITY, f64::min);
         let beats_a_choice = |group: &[Element]| group.iter().any(|key| end(key, -1.0) > weakest);
         let rivals = Vec::from_iter(keys.0.chunks(self.size).map(beats_a_choice));
-        let (least, most) = (self.merits(keys, -1.0), self.merits(keys, 1.0));
+        let least = self.merits(keys, -1.0);
+        let most = self.merits(keys, 1.0);
         // `cut` is the merit of the worst group that is kept.
         let is_possible = |&cut: &f64| {
             let must = |group: &usize| is_used[*group] || least[*group] > cut;

@@ -16,10 +16,10 @@ pub(super) fn requantize(
     quantizer: &Params,
     is_lenient: bool,
 ) -> Activations {
-    let (mut values, mut errors) =
-        (Array2::zeros(input.dim()), Array2::<Budget>::default(input.dim()));
-    let (mut drift, slack) =
-        (vec![0.0_f64; input.nrows()], if is_lenient { DIVISION_ERROR as f32 } else { 0.0 });
+    let mut values = Array2::zeros(input.dim());
+    let mut errors = Array2::<Budget>::default(input.dim());
+    let mut drift = vec![0.0_f64; input.nrows()];
+    let slack = if is_lenient { DIVISION_ERROR as f32 } else { 0.0 };
     for (token, row) in input.rows().into_iter().enumerate() {
         for (number, group) in row.axis_chunks_iter(Axis(0), quantizer.group_size).enumerate() {
             let [least, scale, most] = [-1.0, 0.0, 1.0].map(|side| {

@@ -37,8 +37,9 @@ impl Op for MoeRoute {
 
     /// Any choice among equal keys is right, so the weights are judged on the kernel's own choice.
     fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
-        let (settings, top_k, [ids, weights]) =
-            (problem.settings, problem.top_k, problem.outputs());
+        let settings = problem.settings;
+        let top_k = problem.top_k;
+        let [ids, weights] = problem.outputs();
         require_room("topk_ids", problem.tokens, problem.experts)?;
         let bias = problem
             .bias
@@ -96,11 +97,10 @@ impl Op for MoeRoute {
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
         require_finite("routed_scale", settings.routed_scale)?;
-        let (logits, bias) = (
-            binder.required("logits", FLOAT, &["M", "E"])?,
-            binder.optional("bias", &[DType::F32], &["E"])?,
-        );
-        let (tokens, experts) = (binder.size("M"), binder.width("E")?);
+        let logits = binder.required("logits", FLOAT, &["M", "E"])?;
+        let bias = binder.optional("bias", &[DType::F32], &["E"])?;
+        let tokens = binder.size("M");
+        let experts = binder.width("E")?;
         let top_k = within("top_k", required("top_k", settings.top_k)?, 1..=experts)?;
         let groups = Groups::new(&settings, experts, top_k, bias.is_some())?;
         Ok(Problem { settings, logits, bias, tokens, experts, top_k, groups })
@@ -122,9 +122,9 @@ pub struct Params {
     pub renormalize: bool,
     /// The last factor of the weights.
     pub routed_scale: f64,
-    /// The experts form so many equal runs.
+    /// The experts form this number of equal groups of neighbours.
     pub num_groups: usize,
-    /// Only experts of the best so many groups are chosen. Default: all groups.
+    /// The number of best groups whose experts may be chosen. Null is all groups.
     pub topk_groups: Option<usize>,
 }
 
@@ -199,8 +199,8 @@ fn weights_of(settings: &Params, chosen: Vec<Element>) -> Vec<Element> {
     });
     let (divisor, doubt) =
         if settings.renormalize && sum != 0.0 { (sum, error / sum) } else { (1.0, 0.0) };
-    let (factor, rounding) =
-        (settings.routed_scale / divisor, 4.0 * U32 + sum_error::running(chosen.len()));
+    let factor = settings.routed_scale / divisor;
+    let rounding = 4.0 * U32 + sum_error::running(chosen.len());
     let weight = |Element { value, bound, .. }: &Element| {
         let bound = (f64::from(*bound) + value * (doubt + rounding)) * factor.abs();
         Element { value: value * factor, bound: bound as f32, sigma: 0.0 }

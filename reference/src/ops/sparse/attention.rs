@@ -50,8 +50,11 @@ impl Op for SparseAttention {
     type Problem<'a> = Problem<'a>;
 
     fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
-        let (heads, width, v_dim) = (problem.heads, problem.width, problem.settings.v_dim);
-        let (rows, entries) = (scope.tokens(problem.rows), problem.list_width());
+        let heads = problem.heads;
+        let width = problem.width;
+        let v_dim = problem.settings.v_dim;
+        let rows = scope.tokens(problem.rows);
+        let entries = problem.list_width();
         require_affordable(rows.len() as f64 * entries as f64 * (heads * (width + v_dim)) as f64)?;
         let fits = entries * width.max(heads) <= MAX_GATHERED;
         require!(
@@ -121,7 +124,9 @@ impl Op for SparseAttention {
         let scale = required("scale", settings.scale)?;
         require_finite("scale", scale)?;
         let q = binder.required("q", FLOAT_OR_E4M3, &["R", "H", "D"])?;
-        let (rows, heads, width) = (binder.size("R"), binder.width("H")?, binder.width("D")?);
+        let rows = binder.size("R");
+        let heads = binder.width("H")?;
+        let width = binder.width("D")?;
         within("v_dim", settings.v_dim, 1..=width)?;
 
         let [page, extra_page] = settings.pages()?;
@@ -146,7 +151,7 @@ impl Op for SparseAttention {
 pub struct Params {
     /// Required. Multiplies every dot product.
     pub scale: Option<f64>,
-    /// A row's value is its first so many channels.
+    /// The number of a row's first channels that are its value.
     pub v_dim: usize,
     /// How `kv` is stored.
     pub kv_format: KvFormat,
@@ -160,7 +165,7 @@ pub struct Params {
     pub negative_index: NegativeIndex,
     /// The base of the logarithm in `lse`.
     pub lse_base: LseBase,
-    /// `lse` is ln(Z + S), not ln Z.
+    /// `lse` counts the sink as well as the keys.
     pub lse_includes_sink: bool,
     /// What is reported for an LSE of minus infinity.
     pub empty_lse: EmptyLse,
@@ -252,7 +257,7 @@ pub struct Problem<'a> {
 
 /// A cache, and which of its rows each query attends to.
 pub struct List<'a> {
-    /// Of the tensors' names.
+    /// What the names of its tensors start with.
     pub prefix: &'static str,
     pub cache: Tensor<'a>,
     pub page: Option<Page>,
@@ -266,7 +271,7 @@ impl<'a> Problem<'a> {
         if self.q.dtype().is_fp8() { DType::BF16 } else { self.q.dtype() }
     }
 
-    /// Of both lists together.
+    /// The entries in one row of both lists together.
     pub fn list_width(&self) -> usize {
         self.lists.iter().map(|list| list.indices.view.width()).sum()
     }
@@ -294,7 +299,8 @@ impl<'a> Problem<'a> {
             stored: stored.min_by(|a, b| a.roundoff().total_cmp(&b.roundoff())).unwrap_or(out),
             scales_exactly: self.lists.iter().all(|list| list.page.is_none_or(is_exact)),
         };
-        let (q, lse_base) = (Operand::scaled(self.q.dtype(), 1.0), self.settings.lse_base);
+        let q = Operand::scaled(self.q.dtype(), 1.0);
+        let lse_base = self.settings.lse_base;
         Arithmetic {
             q,
             k: kv,
@@ -344,7 +350,8 @@ impl<'a> List<'a> {
                 &[slots, "D"],
             )?,
             Some(page) => {
-                let (format, of_q) = (page.format, binder.size("D"));
+                let format = page.format;
+                let of_q = binder.size("D");
                 let width = format.layout().width;
                 require!(
                     width == of_q,

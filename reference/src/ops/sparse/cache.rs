@@ -26,10 +26,12 @@ impl Op for MlaCacheEncode {
     type Problem<'a> = EncodeProblem<'a>;
 
     fn expect(problem: &EncodeProblem, _: &Scope) -> Result<Vec<Expected>> {
-        let (output, size, width) =
-            (problem.output(), problem.page.size, problem.rows.view.width());
+        let output = problem.output();
+        let size = problem.page.size;
+        let width = problem.rows.view.width();
         let cache = Expected::all_rows(&output, Rule::Exact, |page, elements| {
-            let (mut bytes, mut values) = (vec![0; elements.len()], vec![0.0; width]);
+            let mut bytes = vec![0; elements.len()];
+            let mut values = vec![0.0; width];
             for slot in page * size..problem.rows.shape()[0].min((page + 1) * size) {
                 read_finite("rows", problem.rows, slot * width, &mut values)?;
                 problem.page.encode(
@@ -114,11 +116,11 @@ impl Op for MlaCacheDecode {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EncodeParams {
-    /// Required.
+    /// Required. The layout of a packed row.
     pub format: Option<CacheFormat>,
-    /// P, the rows in a page.
+    /// The rows in a page.
     pub page_size: usize,
-    /// Null is the format's own.
+    /// How a group's scale follows from its largest magnitude. Null is the format's own rule.
     pub scale_rule: Option<ScaleRule>,
     /// Pads a page of `v4_fp8` to a multiple of 576 bytes.
     pub pad_page: bool,
@@ -127,9 +129,9 @@ pub struct EncodeParams {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DecodeParams {
-    /// Required.
+    /// Required. The layout of a packed row.
     pub format: Option<CacheFormat>,
-    /// P, the rows in a page.
+    /// The rows in a page.
     pub page_size: usize,
 }
 

@@ -90,7 +90,8 @@ impl Op for IndexerLogitsPaged {
         let page = Page::new(CacheFormat::IndexFp8, "page_size", settings.page_size)?;
         binder.define("D", page.format.layout().width, "the format index_fp8");
         let queries = Queries::bind(settings.scale, binder)?;
-        let (cache, table) = (page.bind(binder, "cache")?, PageTable::bind(binder)?);
+        let cache = page.bind(binder, "cache")?;
+        let table = PageTable::bind(binder)?;
         let lengths = binder.required("lengths", INT, &["R"])?;
         let window = Window::new(None, Some(lengths), binder.size("M") * page.size)?;
         let indexer = Indexer { queries, keys: KeySource::Paged { cache, page, table }, window };
@@ -203,8 +204,8 @@ impl<'a> Queries<'a> {
 
 impl<'a> Window<'a> {
     pub(super) fn bind(binder: &mut Binder<'a, '_>) -> Result<Self> {
-        let (start, end) =
-            (binder.optional("k_start", INT, &["R"])?, binder.optional("k_end", INT, &["R"])?);
+        let start = binder.optional("k_start", INT, &["R"])?;
+        let end = binder.optional("k_end", INT, &["R"])?;
         Self::new(start, end, binder.size("N"))
     }
 
@@ -271,8 +272,9 @@ impl<'a> Indexer<'a> {
             let columns = 0..self.window.of(row).end.div_ceil(page.size);
             columns.filter_map(move |column| table.page(row, column))
         };
-        let used: HashSet<usize> = (0..rows).flat_map(pages_of).collect();
-        work.using(&["cache"], used.len(), cache.shape()[0])
+        let pages = cache.shape()[0];
+        let used: HashSet<usize> = (0..rows).flat_map(pages_of).filter(|id| *id < pages).collect();
+        work.using(&["cache"], used.len(), pages)
     }
 
     fn output(&self, clean: bool) -> Output {
@@ -284,9 +286,9 @@ impl<'a> Indexer<'a> {
         let rows = scope.tokens(self.queries.rows);
         self.queries.require_affordable(rows.len(), self.window.columns)?;
         let rule = Rule::independent(rows.len() * self.window.columns);
-        let logits = Expected::by_rows(&self.output(clean), rule, &rows, |run, logits| {
+        let logits = Expected::by_rows(&self.output(clean), rule, &rows, |span, logits| {
             logits.fill(Element::exact(if clean { f64::NEG_INFINITY } else { f64::NAN }));
-            self.score(rows[run], scope, logits)
+            self.score(rows[span], scope, logits)
         });
         Ok(vec![logits?])
     }

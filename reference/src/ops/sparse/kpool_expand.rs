@@ -99,9 +99,9 @@ pub struct Params {
     pub pool: Option<usize>,
     /// Where the tokens of the unfinished pool go.
     pub tail: Tail,
-    /// Columns of `indices`. Null is the least: K·m + m - 1, or K·m without a tail.
+    /// Columns of `indices`. Null is the least for K pools of m: K·m + m - 1, or K·m without a tail.
     pub width: Option<usize>,
-    /// With `page_table`, this and the next three are those of `index_to_slot`.
+    /// Required with `page_table`. Positions in a page.
     pub page_size: Option<usize>,
     /// Slots from one page to the next. Null is `page_size`.
     pub page_stride: Option<usize>,
@@ -125,7 +125,7 @@ pub enum Tail {
 pub struct Layout {
     pub rows: usize,
     pub pool: usize,
-    /// K
+    /// The number of chosen pools, K.
     pub pools: usize,
     pub tail: Tail,
     pub width: usize,
@@ -187,7 +187,8 @@ impl Layout {
 
     /// A row of positions.
     pub(super) fn expand(&self, length: usize, pool_ids: &[f64]) -> Vec<f64> {
-        let (mut row, finished) = (vec![-1.0; self.width], (length / self.pool) as f64);
+        let mut row = vec![-1.0; self.width];
+        let finished = (length / self.pool) as f64;
         let (pools, rest) = row.split_at_mut(self.places(length) * self.pool);
         let chosen = pools
             .chunks_mut(self.pool)

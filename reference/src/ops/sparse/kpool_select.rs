@@ -38,7 +38,8 @@ impl Op for KpoolSelect {
     type Problem<'a> = Problem<'a>;
 
     fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
-        let (layout, rows) = (problem.layout, scope.tokens(problem.layout.rows));
+        let layout = problem.layout;
+        let rows = scope.tokens(problem.layout.rows);
         let lengths = (0..layout.rows)
             .map(|row| length(problem.seq_lens, row, problem.pooling.tokens().len()));
         let lengths = lengths.collect::<Result<Vec<_>>>()?;
@@ -47,7 +48,8 @@ impl Op for KpoolSelect {
 
         let (values, errors) = problem.pooled_keys(pools, scope)?;
         let rankings = rank(&rows, pools, |row, scores| {
-            let (finished, key_type) = (lengths[row] / layout.pool, problem.pooling.out_type());
+            let finished = lengths[row] / layout.pool;
+            let key_type = problem.pooling.out_type();
             let part = s![..finished, ..];
             let keys = Keys { values: values.slice(part), errors: Some(errors.slice(part)) };
             let logits = Scorer::new(&problem.queries, row, key_type, scope)?
@@ -56,11 +58,11 @@ impl Op for KpoolSelect {
             Ok(())
         })?;
         let indices =
-            Expected::by_rows(&layout.outputs()[0], Rule::Invariant, &rows, |run, entries| {
+            Expected::by_rows(&layout.outputs()[0], Rule::Invariant, &rows, |span, entries| {
                 let best = Vec::from_iter(
-                    rankings[run].best(layout.pools).into_iter().map(|id| id as f64),
+                    rankings[span].best(layout.pools).into_iter().map(|id| id as f64),
                 );
-                let tokens = layout.expand(lengths[rows[run]], &best);
+                let tokens = layout.expand(lengths[rows[span]], &best);
                 entries
                     .iter_mut()
                     .zip(tokens)
@@ -69,8 +71,8 @@ impl Op for KpoolSelect {
             })?;
         let counts = layout.counts(&lengths)?;
         Ok(vec![
-            indices.judged_by(move |run, got, _| {
-                fault(&layout, lengths[rows[run]], &rankings[run], got)
+            indices.judged_by(move |span, got, _| {
+                fault(&layout, lengths[rows[span]], &rankings[span], got)
             }),
             counts,
         ])
@@ -90,10 +92,8 @@ impl Op for KpoolSelect {
     }
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
-        let (pool, topk) = (
-            pool_size(settings.pool)?,
-            within("topk", required("topk", settings.topk)?, 1..=MAX_LIST)?,
-        );
+        let pool = pool_size(settings.pool)?;
+        let topk = within("topk", required("topk", settings.topk)?, 1..=MAX_LIST)?;
         require!(topk.is_multiple_of(pool), "`topk` is {topk}, no multiple of `pool` {pool}");
         let queries = Queries::bind(settings.scale, binder)?;
         binder.define("C", queries.width, "`q`");
@@ -172,7 +172,8 @@ fn fault(layout: &Layout, length: usize, ranking: &Ranking, got: &[f64]) -> Opti
     }
     let mut tokens = Vec::from_iter(got[..room].iter().copied().filter(|token| *token != -1.0));
     tokens.sort_by(f64::total_cmp);
-    let (pool, mut pools) = (layout.pool as f64, vec![-1.0; layout.places(length)]);
+    let pool = layout.pool as f64;
+    let mut pools = vec![-1.0; layout.places(length)];
     let column_of = |token: f64| got.iter().position(|entry| *entry == token).unwrap_or(0);
     for (members, id) in tokens.chunks(layout.pool).zip(&mut pools) {
         *id = (members[0] / pool).floor();

@@ -44,7 +44,8 @@ pub(super) struct Scorer {
 
 impl Scorer {
     pub fn new(queries: &Queries, row: usize, key_type: DType, scope: &Scope) -> Result<Self> {
-        let (Queries { heads, width, .. }, declared) = (*queries, &scope.precision);
+        let Queries { heads, width, .. } = *queries;
+        let declared = &scope.precision;
         let q = gather("q", queries.q, row * heads..(row + 1) * heads)?;
         let mut weights = finite_row("weights", queries.weights, row)?;
         weights.iter_mut().for_each(|weight| *weight *= queries.scale);

@@ -45,11 +45,13 @@ impl Op for SoftmaxPool {
     type Problem<'a> = Problem<'a>;
 
     fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
-        let (outputs, rows) = (Self::outputs(problem), scope.tokens(problem.groups().len()));
-        let (pooler, dtype) = (Pooler::new(problem, scope)?, problem.out_type());
+        let outputs = Self::outputs(problem);
+        let rows = scope.tokens(problem.groups().len());
+        let pooler = Pooler::new(problem, scope)?;
+        let dtype = problem.out_type();
         let rule = Rule::independent(rows.len() * problem.width);
-        let mut out = Expected::by_rows(&outputs[0], rule, &rows, |run, elements| {
-            for (element, y) in elements.iter_mut().zip(pooler.row(rows[run])?) {
+        let mut out = Expected::by_rows(&outputs[0], rule, &rows, |span, elements| {
+            for (element, y) in elements.iter_mut().zip(pooler.row(rows[span])?) {
                 *element = if outputs[0].exact { y.finish_rounded(dtype) } else { y.finish(dtype) };
             }
             Ok(())
@@ -60,8 +62,8 @@ impl Op for SoftmaxPool {
 
         let states = problem.states().zip(&outputs[1..]).map(|((stream, state), output)| {
             let rows = Vec::from_iter(problem.kept().map(|position| position % state.shape()[0]));
-            Expected::by_rows(output, Rule::Values, &rows, |run, elements| {
-                let (_, new, row) = problem.locate(stream, problem.kept().start + run);
+            Expected::by_rows(output, Rule::Values, &rows, |span, elements| {
+                let (_, new, row) = problem.locate(stream, problem.kept().start + span);
                 elements
                     .iter_mut()
                     .zip(new.row(row))
@@ -104,7 +106,8 @@ impl Op for SoftmaxPool {
         if binder.get("rope_cos").or(binder.get("rope_sin")).is_some() {
             let mut angles = |name| binder.required(name, &[DType::F32], &["G", "n"]);
             problem.rope = Some([angles("rope_cos")?, angles("rope_sin")?]);
-            let (pairs, width) = (binder.size("n"), problem.width);
+            let pairs = binder.size("n");
+            let width = problem.width;
             require!(
                 2 * pairs <= width,
                 "`rope_cos` has {pairs} pairs, but there are {width} channels"
@@ -125,7 +128,7 @@ pub struct Params {
     pub ratio: Option<usize>,
     /// A group also pools the one before it, and the inputs have C = 2D channels.
     pub overlap: bool,
-    /// In the RMS norm.
+    /// Added to the mean square in the RMS norm.
     pub norm_eps: f64,
     /// Which steps round to bf16 by definition.
     pub rounding: Rounding,

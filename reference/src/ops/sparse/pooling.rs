@@ -133,8 +133,8 @@ impl<'a> Pooler<'a> {
             let is_own = position / ratio == group;
             let first = if is_own { first_own_channel } else { first_earlier_channel };
             let read = |stream: Stream<'a>| {
-                let ((name, tensor, row), mut x) =
-                    (self.problem.locate(stream, position), vec![0.0; width]);
+                let (name, tensor, row) = self.problem.locate(stream, position);
+                let mut x = vec![0.0; width];
                 read_finite(name, tensor, row * span * width + first, &mut x).map(|()| x)
             };
             let mut logits = self.problem.gates.map_or(Ok(vec![0.0; width]), read)?;

@@ -116,8 +116,8 @@ impl<'a> Mapping<'a> {
     }
 
     pub(super) fn slot(&self, row: usize, position: f64) -> Result<f64> {
-        let (column, offset) =
-            (position as usize / self.page_size, position as usize % self.page_size);
+        let column = position as usize / self.page_size;
+        let offset = position as usize % self.page_size;
         let exists =
             |page: &usize| position >= 0.0 && self.num_pages.is_none_or(|pages| *page < pages);
         let Some(page) = self.table.page(row, column).filter(exists) else { return Ok(-1.0) };

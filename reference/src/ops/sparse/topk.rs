@@ -90,7 +90,8 @@ impl Op for IndexerTopk {
         binder: &mut Binder<'a, '_>,
     ) -> Result<IndexerTopkProblem<'a>> {
         let indexer = Indexer::contiguous(settings.scale, binder)?;
-        let (rows, columns) = (indexer.queries.rows, indexer.window.columns);
+        let rows = indexer.queries.rows;
+        let columns = indexer.window.columns;
         Ok(IndexerTopkProblem {
             choice: TopkShape::new(rows, columns, settings.k, settings.live_first)?,
             settings,
@@ -199,24 +200,25 @@ impl TopkShape {
         scope: &Scope,
         score: impl Fn(usize, &mut [Element]) -> Result<()> + Sync,
     ) -> Result<Vec<Expected>> {
-        let (rows, [indices, values]) = (scope.tokens(self.rows), self.outputs());
+        let rows = scope.tokens(self.rows);
+        let [indices, values] = self.outputs();
         let rankings = rank(&rows, self.columns, score)?;
-        let indices = Expected::by_rows(&indices, Rule::Invariant, &rows, |run, entries| {
+        let indices = Expected::by_rows(&indices, Rule::Invariant, &rows, |span, entries| {
             entries.fill(Element::exact(-1.0));
-            let best = rankings[run].best(self.k);
+            let best = rankings[span].best(self.k);
             entries.iter_mut().zip(best).for_each(|(entry, column)| entry.value = column as f64);
             Ok(())
         })?;
-        let values = Expected::by_rows(&values, Rule::Invariant, &rows, |run, values| {
-            for (value, entry) in values.iter_mut().zip(indices.elements.row(run)) {
-                *value = value_of(&rankings[run], entry.value);
+        let values = Expected::by_rows(&values, Rule::Invariant, &rows, |span, values| {
+            for (value, entry) in values.iter_mut().zip(indices.elements.row(span)) {
+                *value = value_of(&rankings[span], entry.value);
             }
             Ok(())
         })?;
 
         let ranked = rankings.clone();
-        let indices = indices.judged_by(move |run, got, _| {
-            ranked[run].fault(got, "key").or_else(|| {
+        let indices = indices.judged_by(move |span, got, _| {
+            ranked[span].fault(got, "key").or_else(|| {
                 let column = got
                     .windows(2)
                     .position(|pair| self.live_first && pair[0] < 0.0 && pair[1] >= 0.0)?;
@@ -226,10 +228,10 @@ impl TopkShape {
                 })
             })
         });
-        let values = values.judged_by(move |run, got, returned| {
-            let entries = returned.get("indices")?.row(rows[run]);
+        let values = values.judged_by(move |span, got, returned| {
+            let entries = returned.get("indices")?.row(rows[span]);
             entries.into_iter().zip(got).enumerate().find_map(|(column, (entry, got))| {
-                let Element { value, bound, .. } = value_of(&rankings[run], entry);
+                let Element { value, bound, .. } = value_of(&rankings[span], entry);
                 // An entry that names no candidate is a fault of `indices`.
                 let is_moot = entry != -1.0 && value == f64::NEG_INFINITY;
                 let agrees = is_moot || *got == value || (got - value).abs() <= bound.into();

@@ -38,15 +38,17 @@ impl Op for TurboquantAttention {
     type Problem<'a> = Problem<'a>;
 
     fn expect(problem: &Problem, scope: &Scope) -> Result<Vec<Expected>> {
-        let (requests, width, heads) =
-            (scope.tokens(problem.requests), problem.slot.width, problem.cache.heads);
+        let requests = scope.tokens(problem.requests);
+        let width = problem.slot.width;
+        let heads = problem.cache.heads;
         let keys: f64 = requests.iter().map(|request| problem.seq_lens.get(*request)).sum();
         require_affordable(keys * (2 * heads * problem.group * width) as f64)?;
         let attention = Listed::new(problem.arithmetic(), &scope.precision);
         let mut out = Expected::per_head("output", &requests, heads * problem.group, width)?;
         let work = out.flat_mut().par_chunks_mut(problem.group * width).enumerate().with_max_len(1);
         let results = first_error(work.map(|(at, out)| {
-            let (request, head) = (requests[at / heads], at % heads);
+            let request = requests[at / heads];
+            let head = at % heads;
             let first = (request * heads + head) * problem.group;
             let mut q =
                 gather("query", problem.query, first..first + problem.group)? * problem.scale;
@@ -93,8 +95,8 @@ impl Op for TurboquantAttention {
             required("num_kv_heads", settings.num_kv_heads)?,
             1..=MAX_WIDTH,
         )?;
-        let (q_heads, scale) =
-            (binder.width("Hq")?, settings.scale.unwrap_or((slot.width as f64).sqrt().recip()));
+        let q_heads = binder.width("Hq")?;
+        let scale = settings.scale.unwrap_or((slot.width as f64).sqrt().recip());
         require!(
             q_heads.is_multiple_of(heads),
             "`query` has {q_heads} heads, no multiple of `num_kv_heads` {heads}"
@@ -123,9 +125,9 @@ impl Op for TurboquantAttention {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// Required.
+    /// Required. The bits of a key and of a value.
     pub preset: Option<Preset>,
-    /// Required. H.
+    /// Required. The heads that the cache holds for each token.
     pub num_kv_heads: Option<usize>,
     /// Tokens in a page.
     pub block_size: usize,
@@ -162,8 +164,9 @@ pub struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     fn validate(&self, request: usize) -> Result<()> {
-        let (length, size, blocks) =
-            (self.seq_lens.get(request), self.cache.block_size, self.cache.pages.shape()[0]);
+        let length = self.seq_lens.get(request);
+        let size = self.cache.block_size;
+        let blocks = self.cache.pages.shape()[0];
         let most = (self.block_table.view.width() * size).min(MAX_GATHERED / self.slot.width);
         require!(
             (1.0..=most as f64).contains(&length),
@@ -181,14 +184,16 @@ impl<'a> Problem<'a> {
 
     /// The slot of each key of a request.
     pub fn slots(&self, request: usize) -> Vec<usize> {
-        let (table, size) = (self.block_table.row(request), self.cache.block_size);
+        let table = self.block_table.row(request);
+        let size = self.cache.block_size;
         (0..self.seq_lens.get(request) as usize)
             .map(|key| table[key / size] as usize * size + key % size)
             .collect()
     }
 
     fn arithmetic(&self) -> Arithmetic {
-        let (out, rotates) = (self.query.dtype(), self.slot.has_codebook());
+        let out = self.query.dtype();
+        let rotates = self.slot.has_codebook();
         Arithmetic {
             q: Operand { stored: out, scales_exactly: !rotates },
             k: Operand { stored: DType::E4M3, scales_exactly: !rotates },
@@ -203,7 +208,9 @@ impl<'a> Problem<'a> {
 
     /// The stored keys and the values of one head.
     fn gather(&self, request: usize, head: usize) -> Result<(Array2<f64>, Array2<f64>)> {
-        let (slots, mut k, mut v) = (self.slots(request), Vec::new(), Vec::new());
+        let slots = self.slots(request);
+        let mut k = Vec::new();
+        let mut v = Vec::new();
         for &slot in &slots {
             let fields = self
                 .slot

@@ -31,7 +31,8 @@ pub(super) fn length(x: &[f64]) -> f64 {
 
 /// The codes and the norm of a codebook key. `lean` is 0, or ±1 for the ends of a kernel's error.
 pub(super) fn quantize_key(centroids: &[f32], key: &[f64], lean: f64) -> (Vec<u8>, f64) {
-    let (norm, summing) = (length(key), sum_error::running(key.len()));
+    let norm = length(key);
+    let summing = sum_error::running(key.len());
     let mut y: Vec<f64> = key.iter().map(|x| x / (norm + 1e-8)).collect();
     let shared = ROTATION_ERROR * length(&y);
     rotate(&mut y);
@@ -53,8 +54,8 @@ pub(super) fn quantize_value(bits: usize, value: &[f64], lean: f64) -> (Vec<u8>,
     let (least, most) = value
         .iter()
         .fold((f32::INFINITY, f32::NEG_INFINITY), |(a, b), x| (a.min(*x as f32), b.max(*x as f32)));
-    let (top, leaning) =
-        (((1 << bits) - 1) as f32, |x: f32| (f64::from(x) * (1.0 + lean * DIVISION_ERROR)) as f32);
+    let top = ((1 << bits) - 1) as f32;
+    let leaning = |x: f32| (f64::from(x) * (1.0 + lean * DIVISION_ERROR)) as f32;
     let step = ((most - least) / top).max(1e-8);
     let code = |x: &f64| (leaning((*x as f32 - least) / step) + 0.5).clamp(0.0, top) as u8;
     (

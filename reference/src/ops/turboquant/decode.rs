@@ -52,10 +52,8 @@ impl Op for TurboquantDecode {
     }
 
     fn outputs(problem: &Problem) -> Vec<Output> {
-        let (shape, rotates) = (
-            [problem.slots.shape()[0], problem.slots.shape()[1], problem.slot.width],
-            problem.slot.has_codebook(),
-        );
+        let shape = [problem.slots.shape()[0], problem.slots.shape()[1], problem.slot.width];
+        let rotates = problem.slot.has_codebook();
         let output = |name, exact| Output { exact, ..Output::float(name, DType::F16, &shape) };
         let rotated = rotates.then(|| output("key_rotated", false).optional());
         [output("key", !rotates), output("value", true)].into_iter().chain(rotated).collect()
@@ -87,9 +85,9 @@ impl Op for TurboquantDecode {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// Required.
+    /// Required. The bits of a key and of a value.
     pub preset: Option<Preset>,
-    /// Required. D.
+    /// Required. The channels of a key, and of a value.
     pub head_size: Option<usize>,
     /// The flavour of FP8 keys.
     pub key_fp8_format: KeyFormat,

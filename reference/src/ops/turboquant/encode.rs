@@ -41,10 +41,12 @@ impl Op for TurboquantEncode {
     type Problem<'a> = Problem<'a>;
 
     fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
-        let (slot, rows) = (&problem.slot, problem.tokens * problem.heads);
+        let slot = &problem.slot;
+        let rows = problem.tokens * problem.heads;
         require_room("slots", rows, slot.bytes())?;
         let allowed: Arc<[Allowed]> = first_error((0..rows).into_par_iter().map(|row| {
-            let (mut key, mut value) = (vec![0.0; slot.width], vec![0.0; slot.width]);
+            let mut key = vec![0.0; slot.width];
+            let mut value = vec![0.0; slot.width];
             read_finite("key", problem.key, row * slot.width, &mut key)?;
             read_finite("value", problem.value, row * slot.width, &mut value)?;
             Ok([0.0, -1.0, 1.0].map(|lean| slot.quantize(&key, &value, lean)))
@@ -109,14 +111,16 @@ impl Op for TurboquantEncode {
         let key = binder.required("key", FLOAT, &["T", "H", "D"])?;
         let value = binder.required("value", FLOAT, &["T", "H", "D"])?;
         let slot = Slot::new(settings.preset, settings.key_fp8_format, binder.width("D")?)?;
-        let (tokens, heads, mut writes) = (binder.size("T"), binder.width("H")?, Vec::new());
+        let tokens = binder.size("T");
+        let heads = binder.width("H")?;
+        let mut writes = Vec::new();
         let has_cache = binder.get("cache").or(binder.get("slot_mapping")).is_some();
         let cache = has_cache
             .then(|| Cache::bind(binder, &slot, settings.block_size, heads))
             .transpose()?;
         if let Some(slots) = cache.map(|cache| cache.slots()) {
-            let (mapping, mut seen) =
-                (binder.required("slot_mapping", INT, &["T"])?.to_vec(), HashSet::new());
+            let mapping = binder.required("slot_mapping", INT, &["T"])?.to_vec();
+            let mut seen = HashSet::new();
             for (token, slot) in mapping.into_iter().enumerate().filter(|(_, slot)| *slot >= 0.0) {
                 require!(
                     slot < slots as f64,
@@ -137,7 +141,7 @@ impl Op for TurboquantEncode {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// Required.
+    /// Required. The bits of a key and of a value.
     pub preset: Option<Preset>,
     /// The flavour of FP8 keys. Ampere has `e4b15`, which clips at 1.75.
     pub key_fp8_format: KeyFormat,
@@ -167,7 +171,8 @@ pub struct Problem<'a> {
 type Allowed = [Fields; 3];
 
 impl<'a> Problem<'a> {
-    /// So many bytes of each listed row, at the element that is listed with it.
+    /// The first `bytes` of the slots in `places`, each of which is an input row and where it is
+    /// written.
     fn written(
         &self,
         name: &'static str,
@@ -176,7 +181,7 @@ impl<'a> Problem<'a> {
         allowed: &Arc<[Allowed]>,
     ) -> Result<Expected> {
         let mut expected =
-            Expected::new(name, Rule::Invariant, (places.len(), bytes), |run| places[run].1)?;
+            Expected::new(name, Rule::Invariant, (places.len(), bytes), |span| places[span].1)?;
         expected.flat_mut().par_chunks_mut(bytes).zip(&places).for_each(|(elements, (row, _))| {
             let mut packed = vec![0; bytes];
             self.slot.pack(&allowed[*row][0], &mut packed);
@@ -185,9 +190,12 @@ impl<'a> Problem<'a> {
                 .zip(packed)
                 .for_each(|(element, byte)| *element = Element::exact(byte.into()));
         });
-        let (slot, allowed, heads) = (self.slot.clone(), allowed.clone(), self.heads);
-        Ok(expected.judged_by(move |run, got, _| {
-            let (row, bytes) = (places[run].0, Vec::from_iter(got.iter().map(|byte| *byte as u8)));
+        let slot = self.slot.clone();
+        let allowed = allowed.clone();
+        let heads = self.heads;
+        Ok(expected.judged_by(move |span, got, _| {
+            let row = places[span].0;
+            let bytes = Vec::from_iter(got.iter().map(|byte| *byte as u8));
             let (column, what) = stray_field(&slot, &allowed[row], &bytes)?;
             Some(Fault {
                 column,
@@ -199,8 +207,9 @@ impl<'a> Problem<'a> {
 
 /// The byte and the description of the first field that is not allowed.
 fn stray_field(slot: &Slot, [exact, low, high]: &Allowed, bytes: &[u8]) -> Option<(usize, String)> {
-    let (got, at, (key_bits, value_bits)) =
-        (slot.unpack(bytes), slot.offsets(), slot.preset.bits());
+    let got = slot.unpack(bytes);
+    let at = slot.offsets();
+    let (key_bits, value_bits) = slot.preset.bits();
     let number = |name: &str, byte: usize, field: &dyn Fn(&Fields) -> f64| {
         let is_allowed = (field(low)..=field(high)).contains(&field(&got));
         (!is_allowed)

@@ -40,7 +40,9 @@ impl<'a> Cache<'a> {
             slot_bytes: slot.bytes(),
             page_stride: pages.view.width(),
         };
-        let (stride, content, bytes) = (cache.page_stride, cache.content(), cache.slot_bytes);
+        let stride = cache.page_stride;
+        let content = cache.content();
+        let bytes = cache.slot_bytes;
         require!(
             stride >= content,
             "`cache` has pages of {stride} bytes; {block_size} tokens of {heads} heads of {bytes} take {content}"

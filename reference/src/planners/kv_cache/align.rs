@@ -42,10 +42,8 @@ impl Default for Align {
 impl Align {
     /// The bytes of a token, and those of the state.
     fn sizes(&self) -> Result<(u64, u64)> {
-        let (attention, mamba) = (
-            required("attention", self.attention.as_ref())?,
-            required("mamba", self.mamba.as_ref())?,
-        );
+        let attention = required("attention", self.attention.as_ref())?;
+        let mamba = required("mamba", self.mamba.as_ref())?;
         require!(
             matches!(attention.kind, Kind::Full | Kind::Mla),
             "`attention` must be of kind full or mla"
@@ -66,8 +64,8 @@ impl Align {
     }
 
     pub fn plan(&self) -> Result<Aligned> {
-        let ((token, state), attention) =
-            (self.sizes()?, required("attention", self.attention.as_ref())?);
+        let (token, state) = self.sizes()?;
+        let attention = required("attention", self.attention.as_ref())?;
         let kernel = positive("kernel_block_size", self.kernel_block_size)?;
         let unit = kernel.max(attention.block_size).max(if attention.kind == Kind::Mla {
             MLA_BLOCK
@@ -81,10 +79,10 @@ impl Align {
     }
 
     fn audit(&self, theirs: &Aligned) -> Result<()> {
-        let ((token, state), Aligned { block_size, page_bytes, mamba_padding_bytes }) =
-            (self.sizes()?, theirs);
-        let (asked, kernel) =
-            (required("attention", self.attention.as_ref())?.block_size, self.kernel_block_size);
+        let (token, state) = self.sizes()?;
+        let Aligned { block_size, page_bytes, mamba_padding_bytes } = theirs;
+        let asked = required("attention", self.attention.as_ref())?.block_size;
+        let kernel = self.kernel_block_size;
         let is_usable = *block_size >= asked && block_size.is_multiple_of(kernel);
         require!(
             is_usable,

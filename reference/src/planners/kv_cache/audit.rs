@@ -12,8 +12,8 @@ use crate::planners::FollowUp;
 use crate::{Params, Result};
 
 pub(super) fn unified(call: &Unify, plan: &Unified) -> Result<()> {
-    let (layers, Unified { input_page_bytes, page_bytes: page, block_sizes, padding_bytes }) =
-        (call.layers()?, plan);
+    let layers = call.layers()?;
+    let Unified { input_page_bytes, page_bytes: page, block_sizes, padding_bytes } = plan;
     let input = pages(layers)?;
     require!(
         *input_page_bytes == input,
@@ -24,7 +24,9 @@ pub(super) fn unified(call: &Unify, plan: &Unified) -> Result<()> {
         [("block_sizes", block_sizes), ("padding_bytes", padding_bytes)],
     )?;
     for (at, layer) in layers.iter().enumerate() {
-        let (block, padding, old) = (block_sizes[at], padding_bytes[at], layer.block_size);
+        let block = block_sizes[at];
+        let padding = padding_bytes[at];
+        let old = layer.block_size;
         require!(
             positive("page_bytes", *page)? >= input[at],
             "the page of {page} bytes is below layer {at}'s own of {}",
@@ -51,7 +53,8 @@ pub(super) fn unified(call: &Unify, plan: &Unified) -> Result<()> {
         }
     }
     if call.policy == Policy::Tight {
-        let (waste, least) = (plan.waste(), call.plan()?.waste());
+        let waste = plan.waste();
+        let least = call.plan()?.waste();
         require!(
             waste <= least * (1.0 + 1e-12),
             "the plan wastes a share of {waste}, and {least} is possible"
@@ -94,8 +97,8 @@ pub(super) fn unify_follow_ups(call: &Unify, theirs: &Params) -> Result<Vec<Foll
 }
 
 pub(super) fn pool(call: &PlanKvCache, plan: &PoolPlan) -> Result<()> {
-    let (layers, PoolPlan { groups, num_blocks, blocks_per_request: per_request, .. }) =
-        (call.expanded()?, plan);
+    let layers = call.expanded()?;
+    let PoolPlan { groups, num_blocks, blocks_per_request: per_request, .. } = plan;
     require_lengths(
         layers.len(),
         [("layer_offsets", &plan.layer_offsets), ("page_strides", &plan.page_strides)],
@@ -106,10 +109,8 @@ pub(super) fn pool(call: &PlanKvCache, plan: &PoolPlan) -> Result<()> {
     let is_partition =
         members.into_iter().eq(0..layers.len()) && groups.iter().all(|group| !group.is_empty());
     require!(is_partition, "`groups` does not hold each of the {} layers once", layers.len());
-    let (bytes, budget) = (
-        product("the pool", &[*num_blocks, plan.bytes_per_block])?,
-        call.memory_bytes.unwrap_or(0),
-    );
+    let bytes = product("the pool", &[*num_blocks, plan.bytes_per_block])?;
+    let budget = call.memory_bytes.unwrap_or(0);
     require!(bytes <= budget, "the pool takes {bytes} bytes, past the budget of {budget}");
 
     let mut needs = Vec::new();
@@ -141,7 +142,8 @@ pub(super) fn pool(call: &PlanKvCache, plan: &PoolPlan) -> Result<()> {
         per_request < num_blocks,
         "a request needs {per_request} of the {num_blocks} blocks, and one is reserved"
     );
-    let (claimed, capacity) = (plan.capacity_tokens, call.capacity(*num_blocks, *per_request)?);
+    let claimed = plan.capacity_tokens;
+    let capacity = call.capacity(*num_blocks, *per_request)?;
     require!(claimed <= capacity, "`capacity_tokens` is {claimed}, but the blocks hold {capacity}");
     Ok(())
 }
@@ -155,7 +157,8 @@ fn in_group(at: usize, layer: &Layer, block: u64, plan: &PoolPlan) -> Result<Lay
         "layer {at}'s block of {block} is no multiple of its old one of {old}"
     );
     let grown = Layer { block_size: block, ..layer.clone() };
-    let (content, stride) = (grown.content()?, plan.page_strides[at]);
+    let content = grown.content()?;
+    let stride = plan.page_strides[at];
     require!(
         content <= stride,
         "layer {at} has {content} bytes in each page, but its stride is {stride}"
@@ -168,7 +171,8 @@ fn regions(plan: &PoolPlan, pool_bytes: u64) -> Result<()> {
     let mut regions = Vec::new();
     for (number, group) in plan.groups.iter().enumerate() {
         for &layer in group {
-            let (start, stride) = (plan.layer_offsets[layer], plan.page_strides[layer]);
+            let start = plan.layer_offsets[layer];
+            let stride = plan.page_strides[layer];
             let end = sum(
                 "a layer's end",
                 [start, product("a layer's pages", &[plan.num_blocks, stride])?],

@@ -36,7 +36,7 @@ pub struct Layer {
     /// A page size that was imposed earlier.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub page_size_padded: Option<u64>,
-    /// So many consecutive copies, for `plan_kv_cache`.
+    /// The number of consecutive copies of this layer, for `plan_kv_cache`.
     #[serde(default = "one")]
     pub count: u64,
 }
@@ -122,10 +122,12 @@ impl Layer {
         within("head_size", size, 1..=MAX_HEAD_SIZE)
     }
 
-    /// Of all heads. For an attention layer.
+    /// The bytes of one token in all heads of an attention layer.
     pub(super) fn token_bytes(&self) -> Result<u64> {
         use CacheType::*;
-        let (key, dtype, is_mla) = (self.head_size()?, self.cache_dtype, self.kind == Kind::Mla);
+        let key = self.head_size()?;
+        let dtype = self.cache_dtype;
+        let is_mla = self.kind == Kind::Mla;
         let value = within("head_size_v", self.head_size_v.unwrap_or(key), 1..=MAX_HEAD_SIZE)?;
         let elements = if is_mla { key } else { key + value };
         let slot = match (dtype, is_mla, dtype.preset()) {
@@ -174,7 +176,8 @@ impl Layer {
                 self.sliding_window.ok_or_else(|| Error::new("`sliding_window` is missing"))?,
             )?;
         }
-        let (content, padded) = (self.content()?, self.page_size_padded);
+        let content = self.content()?;
+        let padded = self.page_size_padded;
         let page = padded.unwrap_or(content);
         require!(
             page >= content,
@@ -183,7 +186,7 @@ impl Layer {
         positive("page_size_padded", page)
     }
 
-    /// The same layer with this block size, in a page of so many bytes.
+    /// The same layer with this block size, in a page of `page` bytes.
     pub(super) fn in_page(&self, block_size: u64, page: u64) -> Result<Self> {
         let layer = Self { block_size, page_size_padded: None, ..self.clone() };
         let is_padded = layer.content()? != page || self.page_size_padded == Some(page);

@@ -16,7 +16,7 @@ use crate::{Params, Result};
 pub struct PlanKvCache {
     /// Required. Each stands for `count` consecutive ones.
     pub layers: Option<Vec<Layer>>,
-    /// The whole list stands so many times.
+    /// The number of times that the whole list of layers occurs in the model.
     pub repeat: u64,
     /// How pages of different sizes are made equal.
     pub policy: Policy,
@@ -24,7 +24,7 @@ pub struct PlanKvCache {
     pub max_block_size: Option<u64>,
     /// For `tight`: every block is a multiple of this. Null is 16.
     pub kernel_block_size: Option<u64>,
-    /// Required. The budget.
+    /// Required. The memory that the pool may take.
     pub memory_bytes: Option<u64>,
     /// Required. The tokens of the longest request.
     pub max_model_len: Option<u64>,
@@ -32,7 +32,7 @@ pub struct PlanKvCache {
     pub max_in_flight_tokens: u64,
     /// A state keeps a second block.
     pub prefix_caching: bool,
-    /// A state keeps so many more blocks.
+    /// The number of further blocks that a state keeps for speculative decoding.
     pub num_speculative_blocks: u64,
 }
 
@@ -131,8 +131,8 @@ impl PlanKvCache {
 
     /// Where `pad` cannot pad an MLA page, sliding windows may join the other layers as full ones.
     fn without_windows(&self, layers: &[Layer]) -> Result<Option<Vec<Layer>>> {
-        let (pages, has) =
-            (pages(layers)?, |kind: Kind| layers.iter().any(|layer| layer.kind == kind));
+        let pages = pages(layers)?;
+        let has = |kind: Kind| layers.iter().any(|layer| layer.kind == kind);
         let largest = pages.iter().copied().max().unwrap_or(1);
         let stuck = layers
             .iter()
@@ -163,7 +163,8 @@ impl PlanKvCache {
 
     /// What the longest request takes of a layer's group.
     pub(super) fn blocks(&self, layer: &Layer) -> Result<u64> {
-        let (longest, block) = (self.longest()?, layer.block_size);
+        let longest = self.longest()?;
+        let block = layer.block_size;
         Ok(match (layer.kind, layer.sliding_window) {
             (Kind::SlidingWindow, Some(window)) => {
                 (window - 1).saturating_add(self.max_in_flight_tokens).min(longest).div_ceil(block)
@@ -182,8 +183,10 @@ impl PlanKvCache {
     }
 
     pub fn plan(&self) -> Result<PoolPlan> {
-        let (layers, memory) = (self.settled()?, required("memory_bytes", self.memory_bytes)?);
-        let (pages, groups) = (pages(&layers)?, deal(buckets(&layers)?));
+        let layers = self.settled()?;
+        let memory = required("memory_bytes", self.memory_bytes)?;
+        let pages = pages(&layers)?;
+        let groups = deal(buckets(&layers)?);
         let totals =
             groups.iter().map(|group| sum("a block", group.iter().map(|layer| pages[*layer])));
         let bytes_per_block = totals.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or(1);
@@ -191,10 +194,8 @@ impl PlanKvCache {
             .iter()
             .map(|group| self.blocks(&layers[group[0]]))
             .collect::<Result<Vec<_>>>()?;
-        let (num_blocks, needed) = (
-            positive("memory_bytes", memory)? / bytes_per_block,
-            sum("a request's blocks", needs)?,
-        );
+        let num_blocks = positive("memory_bytes", memory)? / bytes_per_block;
+        let needed = sum("a request's blocks", needs)?;
         require!(
             needed < num_blocks,
             "{memory} bytes hold {num_blocks} blocks of {bytes_per_block}; one request of {} tokens needs {needed}, and one is reserved",
@@ -236,7 +237,8 @@ impl PlanKvCache {
 /// Cuts the buckets into groups of about one size.
 fn deal(buckets: Vec<Vec<usize>>) -> Vec<Vec<usize>> {
     let lengths = || buckets.iter().map(Vec::len);
-    let (least, most) = (lengths().min().unwrap_or(1), lengths().max().unwrap_or(1));
+    let least = lengths().min().unwrap_or(1);
+    let most = lengths().max().unwrap_or(1);
     let size = if 2 * most < 3 * least { most } else { least };
     let groups = |bucket: &Vec<usize>| {
         let count = bucket.len().div_ceil(size);

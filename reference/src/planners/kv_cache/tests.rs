@@ -106,7 +106,8 @@ proptest! {
 
     #[test]
     fn every_pool_keeps_the_invariants(layers in vec(layer(), 1..5), policy in select(POLICIES.to_vec()), repeat in 1..4_u64, longest in 1..999_u64) {
-        let (layers, memory_bytes) = (Some(layers), Some(1 << 24));
+        let layers = Some(layers);
+        let memory_bytes = Some(1 << 24);
         let call = PlanKvCache { layers, repeat, policy, memory_bytes, max_model_len: Some(longest), ..PlanKvCache::default() };
         let Ok(plan) = call.plan() else { return Ok(()) };
         prop_assert_eq!(audit::pool(&call, &plan), Ok(()));

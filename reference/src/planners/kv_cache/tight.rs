@@ -29,7 +29,7 @@ impl Limits {
     }
 }
 
-/// A layer's page grows in up to `most` units of so many bytes and tokens.
+/// A layer's page grows in up to `most` units, each of `bytes` bytes and `tokens` tokens.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Growth {
     bytes: u64,
@@ -42,7 +42,8 @@ impl Growth {
         if layer.kind == Kind::Mamba {
             return Ok(Self { bytes: layer.content()?, tokens: layer.block_size, most: 1 });
         }
-        let (block, tokens) = (layer.block_size, lcm("a block", layer.block_size, alignment)?);
+        let block = layer.block_size;
+        let tokens = lcm("a block", block, alignment)?;
         require!(
             tokens <= cap,
             "layer {at}: no multiple of its block of {block} and of {alignment} is at most {cap}"
@@ -59,7 +60,7 @@ impl Growth {
     }
 }
 
-/// Of equally good pages, the smallest.
+/// The best page, and the block of each layer. Of equally good pages, it takes the smallest.
 pub(super) fn search(layers: &[Layer], input: &[u64], limits: Limits) -> Result<(u64, Vec<u64>)> {
     let growths = layers
         .iter()

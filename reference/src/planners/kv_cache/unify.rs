@@ -15,7 +15,7 @@ use crate::{Params, Result};
 pub struct Unify {
     /// How pages of different sizes are made equal.
     pub policy: Policy,
-    /// Required.
+    /// Required. The layers whose pages are to be made equal.
     pub layers: Option<Vec<Layer>>,
     /// For `tight`: no block has more tokens. Null is 8,192.
     pub max_block_size: Option<u64>,
@@ -42,12 +42,14 @@ pub struct Unified {
 }
 
 impl Unify {
+    /// Required. The layers whose pages are to be made equal.
     pub(super) fn layers(&self) -> Result<&[Layer]> {
         required("layers", self.layers.as_deref())
     }
 
     pub fn plan(&self) -> Result<Unified> {
-        let (layers, input) = (self.layers()?, pages(self.layers()?)?);
+        let layers = self.layers()?;
+        let input = pages(self.layers()?)?;
         let (page, block_sizes) = match self.policy {
             Policy::Tight => tight::search(layers, &input, self.limits()?)?,
             _ => self.by_rule(layers, &input)?,
@@ -74,7 +76,8 @@ impl Unify {
         let target = round_up("the common page", largest, common)?;
 
         let block = |(at, (layer, &page)): (usize, (&Layer, &u64))| {
-            let (divides, block) = (target.is_multiple_of(page), layer.block_size);
+            let divides = target.is_multiple_of(page);
+            let block = layer.block_size;
             let why = match (layer.kind, divides, self.policy) {
                 _ if page == target => return Ok(block),
                 (Kind::Mamba, _, Policy::Pad) | (Kind::Mamba, false, Policy::Lcm) => {

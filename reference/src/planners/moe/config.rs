@@ -14,7 +14,7 @@ use crate::{Error, Params, Result};
 pub(crate) struct MoeConfig {
     /// `lookup` finds a batch's entry; `check` judges one.
     action: Action,
-    /// None for bf16 and f16.
+    /// The type in the file's name. Null stands for bf16 and f16.
     dtype: Option<FileType>,
     /// The rows and columns of a weight that share a scale.
     block_shape: Option<[usize; 2]>,
@@ -22,7 +22,7 @@ pub(crate) struct MoeConfig {
     num_experts: Option<usize>,
     /// Lookup: an expert's width on one GPU. Required.
     intermediate_size: Option<usize>,
-    /// Lookup: required.
+    /// Lookup: the GPU's name. Required.
     device_name: Option<String>,
     /// Lookup: the batch size. Required.
     num_tokens: Option<usize>,
@@ -74,10 +74,8 @@ impl MoeConfig {
 
     fn lookup(&self, operands: Operands, find: FindFile) -> Result<MoeConfigAnswer> {
         let size = |name, value| within(name, required(name, value)?, 1..=1 << 32);
-        let (experts, width) = (
-            size("num_experts", self.num_experts)?,
-            size("intermediate_size", self.intermediate_size)?,
-        );
+        let experts = size("num_experts", self.num_experts)?;
+        let width = size("intermediate_size", self.intermediate_size)?;
         let name = FileName {
             experts,
             width,
@@ -92,8 +90,8 @@ impl MoeConfig {
                 .map_err(|cause| Error::new(format!("`file_text`: {cause}")))?,
             (None, None) => TunedFile::default(),
         };
-        let (entry, mut untuned) =
-            (file.nearest(tokens), to_params(&Tiles::untuned(tokens, experts, operands)));
+        let entry = file.nearest(tokens);
+        let mut untuned = to_params(&Tiles::untuned(tokens, experts, operands));
         untuned.insert("SPLIT_K".into(), 1.into());
         Ok(MoeConfigAnswer {
             file_name: Some(name.to_string()),

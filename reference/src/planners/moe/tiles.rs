@@ -18,7 +18,7 @@ pub struct Tiles {
     /// The depth of a tile.
     #[serde(rename = "BLOCK_SIZE_K")]
     pub k: usize,
-    /// So many tiles of tokens are taken side by side.
+    /// The number of tiles of tokens that are taken side by side.
     #[serde(rename = "GROUP_SIZE_M", default = "one")]
     pub group: usize,
     #[serde(rename = "num_warps")]
@@ -112,11 +112,9 @@ impl Tiles {
 
     /// Why Triton's kernel cannot run with these tiles, if it cannot.
     pub fn illegality(&self, operands: Operands, sm: u32, shared_limit: usize) -> Option<String> {
-        let (k, bytes, least) = (
-            self.effective_k(operands),
-            self.shared_bytes(operands, sm),
-            if operands.is_fp8() { 32 } else { 16 },
-        );
+        let k = self.effective_k(operands);
+        let bytes = self.shared_bytes(operands, sm);
+        let least = if operands.is_fp8() { 32 } else { 16 };
         let sizes = [
             ("BLOCK_SIZE_M", self.m),
             ("BLOCK_SIZE_N", self.n),

@@ -25,8 +25,8 @@ pub struct TunedFile(pub Vec<(usize, Params)>);
 
 impl fmt::Display for FileName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mut device, is_gap) =
-            (Vec::from_iter(self.device.chars()), |c: &char| c.is_whitespace() || *c == '/');
+        let mut device = Vec::from_iter(self.device.chars());
+        let is_gap = |c: &char| c.is_whitespace() || *c == '/';
         device.dedup_by(|a, b| is_gap(a) && is_gap(b));
         let device = String::from_iter(device.iter().map(|c| if is_gap(c) { '_' } else { *c }));
         let device =
@@ -108,7 +108,8 @@ impl TunedFile {
         Ok(Self(entries))
     }
 
-    /// Of two that are equally near, the first in the file.
+    /// The entry whose batch size is nearest. Of two that are equally near, it takes the first in
+    /// the file.
     pub fn nearest(&self, tokens: usize) -> Option<&(usize, Params)> {
         self.0.iter().min_by_key(|(batch, _)| batch.abs_diff(tokens))
     }

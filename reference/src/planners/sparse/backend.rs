@@ -13,7 +13,7 @@ use crate::planners::Planner;
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct SparseBackend {
-    /// Required, and not `auto`.
+    /// Required. The sparse algorithm, which cannot be `auto`.
     algorithm: Option<Algorithm>,
     /// The family of attention back ends.
     attention_backend: Family,

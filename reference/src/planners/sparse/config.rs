@@ -60,7 +60,8 @@ impl<'a> Keys<'a> {
     /// A list with an entry for each layer, without those of draft layers.
     pub fn per_layer<T: DeserializeOwned>(&self, key: &str) -> Result<Option<Vec<T>>> {
         let Some(mut list) = self.optional::<Vec<T>>(key)? else { return Ok(None) };
-        let (listed, layers) = (list.len(), self.layers()?);
+        let listed = list.len();
+        let layers = self.layers()?;
         require!(listed >= layers, "{} has {listed} entries for {layers} layers", self.name(key));
         list.truncate(layers);
         Ok(Some(list))

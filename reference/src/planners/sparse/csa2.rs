@@ -44,10 +44,8 @@ impl Csa2 {
             "{} must list a ratio of 0, 1 or 2 for each layer",
             keys.name("compress_ratios")
         );
-        let (kv, index) = (
-            sources(keys, "kv_source_layer_ids", &ratios)?,
-            sources(keys, "index_source_layer_ids", &ratios)?,
-        );
+        let kv = sources(keys, "kv_source_layer_ids", &ratios)?;
+        let index = sources(keys, "index_source_layer_ids", &ratios)?;
         if let Some(layer) = kv.iter().find(|layer| index.binary_search(layer).is_err()) {
             refuse!(
                 "layer {layer} is a KV source, but is not in {}",
@@ -77,7 +75,8 @@ impl Csa2 {
             };
             (0..ratios.len()).map(|layer| of_layer(layer).filter(|_| ratios[layer] > 0)).collect()
         };
-        let (kv_source, index_source) = (latest(&kv), latest(&index));
+        let kv_source = latest(&kv);
+        let index_source = latest(&index);
         let mode = |layer: usize| match Some(layer) {
             _ if ratios[layer] == 0 => Mode::Swa,
             own if kv_source[layer] == own => Mode::Full,

@@ -144,11 +144,9 @@ fn indexer(keys: &Keys) -> Result<IndexerSizes> {
 
 fn glm_kpool(keys: &Keys) -> Result<SparseConfig> {
     const TAIL: &str = "index_kpool_always_select_tail";
-    let (topk, pool, width) = (
-        keys.positive("index_topk")?,
-        keys.positive("index_kpool")?,
-        keys.positive("index_head_dim")?,
-    );
+    let topk = keys.positive("index_topk")?;
+    let pool = keys.positive("index_kpool")?;
+    let width = keys.positive("index_head_dim")?;
     require!(
         pool.is_power_of_two(),
         "{} is {pool}, which is no power of two",
@@ -194,8 +192,8 @@ fn full_layers(keys: &Keys) -> Result<Vec<usize>> {
     let number = |key: &str, default: i32| {
         keys.optional(key).map(|value| i64::from(value.unwrap_or(default)))
     };
-    let (every, offset) =
-        (number("index_topk_freq", 1)?.max(1), number("index_skip_topk_offset", 2)?);
+    let every = number("index_topk_freq", 1)?.max(1);
+    let offset = number("index_skip_topk_offset", 2)?;
     let is_full = |layer: &usize| match (&types, &pattern) {
         _ if *layer == 0 => true,
         (Some(types), _) => types[*layer] == "full",

@@ -11,7 +11,7 @@ use crate::planners::Planner;
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct PageBytes {
-    /// Required.
+    /// Required. The layout of a packed row.
     format: Option<CacheFormat>,
     /// The rows in a page.
     page_size: usize,

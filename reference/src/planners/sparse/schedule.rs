@@ -17,7 +17,7 @@ pub(crate) struct IndexerSchedule {
     lengths: Option<Vec<i32>>,
     /// Keys in a page. A segment is four pages.
     page_size: usize,
-    /// Required. Workers.
+    /// Required. The multiprocessors that share the segments.
     num_sms: Option<usize>,
 }
 

@@ -38,7 +38,7 @@ pub struct Chunks {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ScratchPlan {
-    /// Required.
+    /// Required. Query heads.
     pub heads: Option<u64>,
     /// Required. Query rows.
     pub rows: Option<u64>,
@@ -48,7 +48,7 @@ pub struct ScratchPlan {
     pub indexed_width: Option<u64>,
     /// Partial results for each row.
     pub chunks_per_row: u64,
-    /// Room for at least so many partial results.
+    /// The least number of partial results to reserve memory for.
     pub max_q_chunks: u64,
     /// Channels of an output.
     pub v_dim: u64,
@@ -57,7 +57,8 @@ pub struct ScratchPlan {
 #[derive(Serialize, JsonSchema)]
 pub struct Regions {
     pub q_chunks: u64,
-    /// Of the partial outputs, partial LSE, final LSE, chunk size, chunk count, scale and mapped indices.
+    /// Where each region starts: the partial outputs, partial LSE, final LSE, chunk size, chunk
+    /// count, scale and mapped indices.
     pub offsets: [u64; 7],
     pub bytes: u64,
 }
@@ -65,7 +66,7 @@ pub struct Regions {
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct ScratchEnvelope {
-    /// Required.
+    /// Required. Query heads.
     heads: Option<u64>,
     /// Required. The largest batch, in query rows.
     max_rows: Option<u64>,
@@ -114,7 +115,8 @@ impl SplitPlan {
 
     pub fn plan(&self) -> Result<Chunks> {
         let at_least_1 = |name, value| required(name, value).map(|value: i64| value.max(1) as u64);
-        let (rows, width) = (at_least_1("rows", self.rows)?, at_least_1("width", self.width)?);
+        let rows = at_least_1("rows", self.rows)?;
+        let width = at_least_1("width", self.width)?;
         let most = self.max_chunks.clamp(1, MOST_CHUNKS) as u64;
         let sizes = if rows <= self.decode_rows()? { &CHUNK_SIZES[..] } else { &CHUNK_SIZES[2..] };
         Ok(match sizes.iter().find(|size| width.div_ceil(**size) <= most) {
@@ -126,13 +128,14 @@ impl SplitPlan {
 
 impl ScratchPlan {
     pub fn plan(&self) -> Result<Regions> {
-        let (heads, rows, width) =
-            (count("heads", self.heads)?, count("rows", self.rows)?, count("width", self.width)?);
+        let heads = count("heads", self.heads)?;
+        let rows = count("rows", self.rows)?;
+        let width = count("width", self.width)?;
         let indexed = within("indexed_width", self.indexed_width.unwrap_or(width), 0..=width)?;
         let q_chunks =
             self.max_q_chunks.max(rows * count("chunks_per_row", Some(self.chunks_per_row))?);
-        let (parts, v_dim) =
-            (u128::from(q_chunks) * u128::from(heads), count("v_dim", Some(self.v_dim))?);
+        let parts = u128::from(q_chunks) * u128::from(heads);
+        let v_dim = count("v_dim", Some(self.v_dim))?;
         let words = |count: u64| 4 * u128::from(count);
         let sizes = [
             2 * parts * u128::from(v_dim),
@@ -241,7 +244,8 @@ mod tests {
             max_chunks in option::of(0..300_i64),
             decode_row_capacity in option::of(1..1200_i64),
         ) {
-            let (heads, width) = (Some(heads), Some(width));
+            let heads = Some(heads);
+            let width = Some(width);
             let envelope = ScratchEnvelope { heads, max_rows: Some(max_rows), width, indexed_width: None, max_chunks, decode_row_capacity };
             let reserved = envelope.answer().unwrap();
             let plans: Vec<Regions> = (1..=max_rows).map(|rows| envelope.scratch(rows, 0).unwrap()).collect();

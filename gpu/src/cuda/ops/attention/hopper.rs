@@ -14,7 +14,7 @@ use crate::cuda::{Kernel, wgmma};
 
 const DECODE_HEAD_SIZES: [usize; 2] = [64, 128];
 const DECODE_ROWS: usize = 16;
-/// Of one block, or of the two in a wide cluster.
+/// The rows of one block, or of the two in a wide cluster.
 const PREFILL_ROWS: usize = 128;
 /// TMA takes a tile in at most eight boxes.
 const LEAST_BOX_KEYS: usize = 16;
@@ -99,7 +99,8 @@ pub fn prefill(
     head_sizes: (usize, usize),
     served: &Served,
 ) -> Result<Option<Vec<Launch>>> {
-    let (args, has_rel_logits) = (served.args, problem.rel_logits.is_some());
+    let args = served.args;
+    let has_rel_logits = problem.rel_logits.is_some();
     let is_built =
         |build: &Prefill| (build.head_sizes, build.has_rel_logits) == (head_sizes, has_rel_logits);
     let build = PREFILLS.into_iter().find(is_built);
@@ -173,7 +174,8 @@ pub fn decode(
     problem: &Problem,
     served: &Served,
 ) -> Result<Option<Vec<Launch>>> {
-    let (args, head_size) = (served.args, problem.head_size);
+    let args = served.args;
+    let head_size = problem.head_size;
     let is_built = head_size == problem.v_head_size && DECODE_HEAD_SIZES.contains(&head_size);
     let are_adjacent =
         [args.k, args.v].iter().all(|keys| keys.byte_strides[2] == 2 * head_size as i64);

@@ -16,7 +16,8 @@ pub fn plan(
     head_sizes: (usize, usize),
     common: Args,
 ) -> Result<Vec<Launch>> {
-    let (settings, target) = (&problem.settings, planner.target);
+    let settings = &problem.settings;
+    let target = planner.target;
     let (keys, splits) =
         if settings.follows_schedule() { (settings.kv_tile, settings.kv_splits) } else { (32, 1) };
     let Some(tiling) = Tiling::choose(head_sizes, Phase::Lossy(keys), target) else {

@@ -48,7 +48,7 @@ c_struct!(Args {
     top_left: i32,
     window_left: i32,
     window_right: i32,
-    /// The launch serves the sequences with so many queries.
+    /// The launch serves the sequences whose number of queries lies within these limits.
     min_queries: i32,
     max_queries: i32,
     row_blocks: i32,
@@ -71,7 +71,7 @@ c_struct!(Args {
     dense_sink_tokens: i32,
     dense_recent_tokens: i32,
     log2_skip_threshold: f32,
-    /// With skip-softmax, heads are not folded: `group` is 1, and so many "KV heads" read each real one.
+    /// With skip-softmax, heads are not folded: `group` is 1, and this many "KV heads" read each real one.
     kv_repeat: i32,
     block_rows: i32,
     /// These are read only by Hopper's prefill: its tasks, and the keys that one copy brings.
@@ -97,7 +97,7 @@ impl Args {
 }
 
 impl Served {
-    /// `None` if no sequence has so many queries.
+    /// `None` if no sequence has a number of queries within the limits.
     fn new(
         problem: &Problem,
         common: Args,
@@ -230,11 +230,13 @@ fn visible_keys(args: &Args, sequence: &Sequence) -> usize {
 
 /// The compiled head sizes that serve the call, or the reason why none do.
 fn supported_head_sizes(problem: &Problem, out: &View) -> Result<(usize, usize)> {
-    let (dtype, dk, dv) = (problem.out_type(), problem.head_size, problem.v_head_size);
+    let dtype = problem.out_type();
+    let dk = problem.head_size;
+    let dv = problem.v_head_size;
     let Some(sizes) = HEAD_SIZES.into_iter().find(|sizes| dk <= sizes.0 && dv <= sizes.1) else {
         unsupported!("head size {} is past the largest: 576 for K and 512 for V", dk.max(dv));
     };
-    if dk % 8 != 0 || dv % 8 != 0 {
+    if !dk.is_multiple_of(8) || !dv.is_multiple_of(8) {
         unsupported!("head sizes {dk} and {dv} are not both multiples of 8");
     }
     require_operands(

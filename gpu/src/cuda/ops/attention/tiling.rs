@@ -18,7 +18,7 @@ const LEAST_SPLIT_KEYS: usize = 256;
 pub enum Phase {
     Prefill,
     Decode,
-    /// Quantized or sparse, in tiles of so many keys.
+    /// Quantized or sparse, with this number of keys in a tile.
     Lossy(usize),
 }
 
@@ -100,7 +100,9 @@ impl Tiling {
 
     /// The size of the kernel's `Shared`, which asserts it.
     pub fn shared_bytes(&self) -> usize {
-        let (rows, keys, (dk, dv)) = (self.rows(), self.keys, self.head_sizes);
+        let rows = self.rows();
+        let keys = self.keys;
+        let (dk, dv) = self.head_sizes;
         let tiles = 2 * ((rows + keys) * (dk + 8) + keys * (dv + 8));
         let partial_scores = if self.warps.1 > 1 { 4 * self.warps.1 * rows * keys } else { 0 };
         tiles + partial_scores + 24 * rows + 16 * keys
