@@ -6,7 +6,7 @@ use kernproof_reference::{
 };
 
 use crate::memory::{self, KernelResult, Surroundings};
-use crate::{Verdict, diagnosis, measure, rule};
+use crate::{Verdict, diagnosis, measure, rule, sensitivity};
 
 /// What a kernel was given, and what it returned.
 pub struct Evidence<'a> {
@@ -58,6 +58,9 @@ impl<'a> Evidence<'a> {
     pub fn judge_and_diagnose(&self, expected: Vec<Expected>, scope: &Scope) -> Result<Verdict> {
         let mut verdict = self.judge(&expected);
         verdict.diagnosis = diagnosis::diagnose(self, &verdict, expected, scope)?;
+        if let Some(main) = verdict.outputs.first_mut().filter(|main| !main.fails()) {
+            main.is_loose_by_declaration = sensitivity::is_loose_by_declaration(self, main, scope)?;
+        }
         Ok(verdict)
     }
 

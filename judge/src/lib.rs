@@ -34,6 +34,7 @@ mod invariant;
 mod measure;
 mod memory;
 mod rule;
+mod sensitivity;
 mod verdict;
 
 pub use check::{Array, Check};
@@ -47,4 +48,5 @@ pub use {
     measure::Measure,
     memory::KernelResult,
     rule::{accepted_types, forbids_nan, rms_threshold},
+    sensitivity::{LOOSE_ABOVE, describe_sensitivity, percent},
 };

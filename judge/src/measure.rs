@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{invariant, rule};
+use crate::{invariant, rule, sensitivity};
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Measure {
@@ -26,6 +26,13 @@ pub struct Measure {
     #[serde(deserialize_with = "or_infinite")]
     pub rms_used: f64,
     pub worst: Option<Worst>,
+    /// The smallest e for which the exact output times 1 + e would fail. It is absent if the output
+    /// has no budget, or holds only zeros.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detectable_error: Option<f64>,
+    /// It is the main output, and the declared precision has left it with next to nothing to catch.
+    #[serde(skip)]
+    pub is_loose_by_declaration: bool,
     #[serde(skip)]
     pub not_finite: usize,
     #[serde(skip)]
@@ -107,6 +114,8 @@ pub fn measure(op: &str, output: &Output, expected: &Expected, returned: &Return
             expected: element.value,
             bound: element.bound,
         }),
+        detectable_error: sensitivity::detectable_error(expected, output.dtype),
+        is_loose_by_declaration: false,
         not_finite: tally.not_finite,
         budgeted: matches!(expected.rule, Rule::Budget { .. }),
         broken: None,
@@ -147,7 +156,8 @@ impl Tally {
         self.outside += usize::from(ratio > 1.0);
         self.not_finite += usize::from(ratio > 1.0 && !got.is_finite());
         if ratio > self.ratio {
-            (self.ratio, self.worst) = (ratio, Some((at, got, *element)));
+            self.ratio = ratio;
+            self.worst = Some((at, got, *element));
         }
     }
 

@@ -60,43 +60,58 @@ pub fn rms_used(expected: &Expected, dtype: DType, rms: f64) -> f64 {
     if rms <= RMS_LIMIT {
         return rms / rms_limit(independent);
     }
-    let own_error = (rms * rms - unlucky_rounding(expected, dtype)).max(0.0).sqrt();
-    own_error / rms_limit(independent.min(distinct(expected)))
+    let noisy = with_sigma(expected);
+    let own_error = (rms * rms - unlucky_rounding(noisy.clone(), dtype)).max(0.0).sqrt();
+    own_error / rms_limit(independent.min(distinct(noisy)))
 }
 
 /// The RMS of error / sigma above which an output is wrong.
 pub fn rms_threshold(expected: &Expected, dtype: DType) -> f64 {
     let Rule::Budget { independent, .. } = expected.rule else { return f64::INFINITY };
-    let limit = rms_limit(independent.min(distinct(expected)));
-    (limit * limit + unlucky_rounding(expected, dtype)).sqrt()
+    threshold_of(with_sigma(expected), independent, dtype)
+}
+
+/// The same threshold, for chosen elements that each have a sigma.
+pub fn threshold_of<'a>(
+    elements: impl Iterator<Item = &'a Element> + Clone,
+    independent: f64,
+    dtype: DType,
+) -> f64 {
+    let limit = rms_limit(independent.min(distinct(elements.clone())));
+    (limit * limit + unlucky_rounding(elements, dtype)).sqrt()
 }
 
 fn rms_limit(independent: f64) -> f64 {
     RMS_LIMIT.max(1.0 + RMS_SCATTER / independent.max(1.0).sqrt())
 }
 
-fn with_sigma(expected: &Expected) -> impl Iterator<Item = &Element> {
+fn with_sigma(expected: &Expected) -> impl Iterator<Item = &Element> + Clone {
     expected.elements.iter().filter(|element| element.sigma > 0.0)
 }
 
 /// How many different values the output effectively holds: equal values have equal errors.
-fn distinct(expected: &Expected) -> f64 {
+fn distinct<'a>(elements: impl Iterator<Item = &'a Element>) -> f64 {
     let mut counts = vec![0_u32; 1 << 16];
-    for element in with_sigma(expected) {
-        counts[((element.value as f32).to_bits().wrapping_mul(0x9E37_79B1) >> 16) as usize] += 1;
+    let mut total = 0_u64;
+    let mut sum_of_squares = 0_u64;
+    for element in elements {
+        let hash = (element.value as f32).to_bits().wrapping_mul(0x9E37_79B1) >> 16;
+        let count = &mut counts[hash as usize];
+        sum_of_squares += 2 * u64::from(*count) + 1;
+        *count += 1;
+        total += 1;
     }
-    let sum = |power: i32| counts.iter().map(|count| f64::from(*count).powi(power)).sum::<f64>();
-    sum(1).powi(2) / sum(2)
+    (total as f64).powi(2) / sum_of_squares as f64
 }
 
 /// How far the mean (error / sigma)² of the correctly rounded result exceeds its share of sigma.
 /// Values that crowd near one midpoint all round by nearly half an ulp, not by a uniform amount.
-fn unlucky_rounding(expected: &Expected, dtype: DType) -> f64 {
+fn unlucky_rounding<'a>(elements: impl Iterator<Item = &'a Element> + Clone, dtype: DType) -> f64 {
     let excess = |&Element { value, sigma, .. }: &Element| {
         let half_ulp = dtype.half_ulp(value);
         let error = (dtype.round(value) - value).abs().min(half_ulp);
         (error.powi(2) - half_ulp.powi(2) / 3.0) / f64::from(sigma).powi(2)
     };
-    let total: f64 = with_sigma(expected).map(excess).sum();
-    (total / with_sigma(expected).count() as f64).max(0.0)
+    let total: f64 = elements.clone().map(excess).sum();
+    (total / elements.count() as f64).max(0.0)
 }

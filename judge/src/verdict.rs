@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use crate::{Diagnosis, Measure};
+use crate::{Diagnosis, Measure, describe_sensitivity};
 
 /// Whether a call was right. Its text says what is wrong, where, and why if that can be shown.
+/// The last line says how small an error the budgets would have caught.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Verdict {
@@ -32,9 +33,11 @@ impl Verdict {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_ok() {
-            return f.write_str("pass");
-        }
-        f.write_str(&[self.findings.clone(), self.diagnosis.lines()].concat().join("\n"))
+        let mut lines = match self.is_ok() {
+            true => vec!["pass".to_owned()],
+            false => [self.findings.clone(), self.diagnosis.lines()].concat(),
+        };
+        lines.extend(describe_sensitivity(&self.outputs));
+        f.write_str(&lines.join("\n"))
     }
 }

@@ -42,7 +42,7 @@ fn a_required_output_must_be_there_in_its_shape_and_in_a_type_at_least_as_fine()
         "`out` has type bf16; expected f32 or wider"
     );
     let wide = Array::new(DType::F64, &[1, 1, 2], bytemuck::cast_slice(&[2.0_f64, 20.0])).unwrap();
-    assert_eq!(text(mean_of_two().output("out", wide)), "pass");
+    assert!(text(mean_of_two().output("out", wide)).starts_with("pass\nsmallest error caught: 0."));
 }
 
 #[test]
