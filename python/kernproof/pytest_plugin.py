@@ -27,22 +27,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--kernproof-args",
         default="",
         metavar="ARGS",
-        help='which cases, as for `kernproof run`: "attention --tier full"',
+        help='filters and flags, as for `kernproof run`: "attention --tier full"',
     )
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(
-    collector: pytest.Collector,
-) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    report = yield
+# The older kind of wrapper is used because every version of pluggy has it.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, None]:
+    outcome = yield
     if isinstance(collector, pytest.Session):
         for backend in collector.config.getoption("kernproof"):
             name = f"kernproof[{backend}]"
-            report.result.append(
-                Suite.from_parent(collector, name=name, nodeid=name, backend=backend)
-            )
-    return report
+            suite = Suite.from_parent(collector, name=name, nodeid=name, backend=backend)
+            outcome.get_result().result.append(suite)
 
 
 class Failure(Exception):
@@ -55,6 +52,7 @@ class Suite(pytest.Collector):
     def __init__(self, *, backend: str, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._backend = backend
+        self._late_failures: list[str] = []
 
     def collect(self) -> Iterator["Case"]:
         program = shutil.which("kernproof", path=sysconfig.get_path("scripts")) or "kernproof"
@@ -70,15 +68,34 @@ class Suite(pytest.Collector):
         )
         self.config.add_cleanup(self._stop)
         try:
-            ids = self.ask(None)
+            names = self._ask(None)
         except Failure as failure:
             raise self.CollectError(str(failure)) from None
-        return (Case.from_parent(self, name=case_id) for case_id in ids)
+        self._errors.seek(0)
+        for line in self._errors.read().splitlines():
+            if line.startswith("warning: "):
+                self.warn(pytest.PytestWarning(line.removeprefix("warning: ")))
+        return (Case.from_parent(self, name=name) for name in names)
 
-    def ask(self, case_id: str | None) -> Any:
+    def run(self, name: str) -> Any:
+        """Runs a case, or ends the worker if the name is empty."""
+        result = self._ask(name)
+        if (correction := result["correction"]) and correction["fails"]:
+            self._late_failures.append(correction["text"])
+        return result
+
+    def teardown(self) -> None:
+        """Reports the cases whose worker went wrong after their tests had passed."""
+        if self._process.poll() is None:
+            self.run("")
+        failures, self._late_failures = self._late_failures, []
+        if failures:
+            pytest.fail("\n".join(failures), pytrace=False)
+
+    def _ask(self, request: str | None) -> Any:
         assert self._process.stdin and self._process.stdout
-        if case_id and self._process.poll() is None:
-            self._process.stdin.write(f"{case_id}\n".encode())
+        if request is not None and self._process.poll() is None:
+            self._process.stdin.write(f"{request}\n".encode())
         if line := self._process.stdout.readline():
             return json.loads(line)
         self._process.wait()
@@ -93,11 +110,13 @@ class Suite(pytest.Collector):
 class Case(pytest.Item):
     def runtest(self) -> None:
         assert isinstance(self.parent, Suite)
-        result = self.parent.ask(self.name)
+        result = self.parent.run(self.name)
+        if result["fails"]:
+            raise Failure(result["text"])
         if result["status"] == "unsupported":
             pytest.skip(result["reason"])
-        if result["status"] != "pass":
-            raise Failure(result["text"])
+        if result["status"] == "known-failure":
+            pytest.xfail(result["reason"])
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, Failure):

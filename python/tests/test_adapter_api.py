@@ -67,6 +67,32 @@ def test_the_offered_buffers_are_poisoned_and_guarded(judge, adapter):
     assert run.expect(1, "guard zone, 2 bytes before `out`").statuses == ["pass", "wrong", "pass"]
 
 
+def test_a_result_may_have_the_bytes_that_its_buffer_started_with(judge, adapter):
+    case = "moe_align/e300-top3/tokens-1/block5/dropped/mapped/mixed-strides/fenced/normal"
+    judge("python:kernproof.starters.moe_align", case).expect(0, "1 pass")
+
+    body = """
+        if odd: return {'out': torch.full_like(out, torch.nan)}
+        outputs['out'].fill_(torch.nan)
+        return None
+    """
+    run = judge(adapter(body, signature="params, tensors, outputs"), *IDS[:2]).expect(1)
+    assert "missing" not in run.text
+    assert all("of them NaN" in record["reason"] for record in run.records)
+
+
+def test_what_an_adapter_leaves_out_is_reported(judge, adapter):
+    run = judge(adapter(""), IDS[0], "attention/4q2kv-d64/prefill-5/bf16/paged16/normal")
+    run.expect(0, "not judged: `lse`, which the kernel did not return, in 2 cases")
+    run.expect(0, "not tested: paging, which the adapter did for the kernel, in 1 case")
+
+
+def test_an_edited_adapter_is_not_resumed(judge, adapter):
+    judge(adapter(""), IDS[0]).expect(0)
+    judge(adapter(""), IDS[0], "--resume").expect(0, "1 of 1 results are kept")
+    judge(adapter("out *= 2"), IDS[0], "--resume").expect(2, "its code has changed")
+
+
 def test_tensors_have_the_strides_of_the_case(judge, adapter):
     body = """
         k, v = (tensors.get(name, tensors.get(name + '_cache')) for name in 'kv')

@@ -82,6 +82,26 @@ def test_the_plug_in_makes_each_case_a_test(command, adapter):
     command(*words[:-1], "no-such-case").expect(2, "matches no case")
 
 
+def test_the_plug_in_takes_the_flags_of_run(command):
+    cases = ["mla_page_bytes/v4-fp8/page64/unpadded/valid", "mla_page_bytes/v4-fp8/page2/valid"]
+
+    def pytest_on(script, flags):
+        Path("w.sh").write_text(f"""echo '{{"protocol": 1}}'; while read -r x; do {script}; done""")
+        words = ["--kernproof", "exec:sh w.sh", "--kernproof-args", " ".join([*cases, flags])]
+        return command(sys.executable, "-m", "pytest", "-rx", *words)
+
+    Path("known.toml").write_text(
+        f"version = 1\n[[failure]]\ncase = '{cases[0]}'\nreason = 'bug 7'"
+    )
+    run = pytest_on("exit 1", "--known-failures known.toml --seeds 2 --timeout 9")
+    run.expect(1, "2 failed, 2 xfailed", "bug 7", "--timeout 9")
+    refuse = """echo '{"status": "unsupported", "reason": "no"}'"""
+    pytest_on(refuse, "--deny-unsupported").expect(1, "2 failed")
+    pytest_on(refuse, "--fail-fast").expect(2, "use pytest's -x")
+    run = pytest_on(f"{refuse}; case $x in *page_size?:64*) sleep 0.5; exit 1;; esac", "")
+    run.expect(1, f"CRASH {cases[0]}", "after its reply")
+
+
 def test_shrink_writes_a_script_that_stands_alone(command, adapter):
     body = "out = right(params | {'window_left': params['window_left'] + 1}, tensors)"
     backend = adapter(f"if params['window_left'] >= 0: {body}")

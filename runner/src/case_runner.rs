@@ -1,7 +1,7 @@
 //! Takes one case through a back end, step by step, to its verdict.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -15,12 +15,19 @@ use crate::repeat::{Repeated, repeat};
 use crate::report::{Record, Status};
 use crate::worker::{Done, Outcome, Worker};
 
+pub const INTERMITTENT: &str = "intermittent";
+pub const STATE_BETWEEN_CALLS: &str = "state-between-calls";
+/// How often a case must fail with a tag and pass without it, the first time that the tag is blamed.
+const FIRST_ROUNDS: usize = 3;
+
 pub struct CaseRunner {
     pub worker: Worker,
     pub seed: u64,
     /// How often each call with tensors is made.
     pub repeat: u16,
-    /// By operation and id. An operation's are parsed when its first case runs.
+    /// The operations and tags that have been shown to fail together.
+    blamed_tags: HashSet<(&'static str, String)>,
+    /// The goldens by operation and id. Those of an operation are parsed when its first case runs.
     goldens: HashMap<&'static str, HashMap<String, Golden>>,
 }
 
@@ -35,13 +42,19 @@ struct Step<'a> {
 
 impl CaseRunner {
     pub fn new(worker: Worker, seed: u64) -> Self {
-        Self { worker, seed, repeat: 1, goldens: HashMap::new() }
+        Self { worker, seed, repeat: 1, blamed_tags: HashSet::new(), goldens: HashMap::new() }
     }
 
     /// Runs a case. A failure without a known cause is run again in other ways, to find one.
     pub fn run(&mut self, case: &Case) -> Result<Record> {
         let start = Instant::now();
         let (mut record, _) = self.attempt(case, false)?;
+        self.explain(case, &mut record)?;
+        Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
+    }
+
+    /// Looks for the cause of a failure among the case's tags and its variants.
+    pub fn explain(&mut self, case: &Case, record: &mut Record) -> Result<()> {
         if matches!(record.status, Status::Wrong | Status::Crash)
             && record.diagnosis.causes.is_empty()
         {
@@ -49,13 +62,18 @@ impl CaseRunner {
         }
         if record.status.is_failure()
             && !record.varies
+            && record.diagnosis.causes != [intermittent()]
             && record.steps_run > 1
             && self.each_variant_passes_alone(case)?
         {
             let explanation = "each call is right in a fresh process, so the kernel keeps something from an earlier one";
-            record.diagnosis.causes = vec![Cause::new("state-between-calls", explanation)];
+            record.diagnosis.causes = vec![Cause::new(STATE_BETWEEN_CALLS, explanation)];
         }
-        Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
+        Ok(())
+    }
+
+    pub fn passes(&mut self, case: &Case) -> Result<bool> {
+        Ok(self.attempt(case, false)?.0.status == Status::Pass)
     }
 
     /// A record that says what is run, and where.
@@ -152,13 +170,14 @@ impl CaseRunner {
             golden.check_values(&expected).with_context(|| distrust(case))?;
         }
         let Repeated { outcome, varies, race } =
-            repeat(&mut self.worker, (call, memory), &expected, done.after, self.repeat)?;
+            repeat(&mut self.worker, call, memory, &expected, done.after, self.repeat)?;
         record.varies |= varies;
         record.not_tested.extend(done.not_tested);
         record.ms = done.ms.map(|ms| ms + record.ms.unwrap_or(0.0));
         match &outcome {
             Ok(after) => {
                 let evidence = Evidence::in_memory(call, memory, after)?;
+                record.note_outputs_not_returned(&evidence);
                 record.add_step(evidence.judge_and_diagnose(expected, &scope)?, &scope.precision);
             }
             Err((status, reason)) => record.stop(*status, reason.clone()),
@@ -204,26 +223,40 @@ impl CaseRunner {
         }
         for variant in &variants {
             self.worker.restart();
-            if self.attempt(variant, false)?.0.status != Status::Pass {
+            if !self.passes(variant)? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Runs the same values without each demand that goes beyond the maths.
+    /// Runs the same values without each demand that goes beyond the maths. A fault that comes and
+    /// goes would also pass then, so the case itself is tried again before a tag is blamed.
     fn blame_tag(&mut self, case: &Case) -> Result<Option<Cause>> {
         for tag in case.tags() {
-            if self.attempt(&tag.lifted(case), false)?.0.status == Status::Pass {
-                let explanation = format!(
-                    "right, but {}; --skip-tag {tag} leaves such cases out",
-                    tag.shortcoming()
-                );
-                return Ok(Some(Cause::new(tag.to_string(), explanation)));
+            let lifted = tag.lifted(case);
+            if !self.passes(&lifted)? {
+                continue;
             }
+            let key = (case.op, tag.to_string());
+            let rounds = if self.blamed_tags.contains(&key) { 1 } else { FIRST_ROUNDS };
+            for round in 1..=rounds {
+                if self.passes(case)? || (round < rounds && !self.passes(&lifted)?) {
+                    return Ok(Some(intermittent()));
+                }
+            }
+            self.blamed_tags.insert(key);
+            let explanation =
+                format!("right, but {}; --skip-tag {tag} leaves such cases out", tag.shortcoming());
+            return Ok(Some(Cause::new(tag.to_string(), explanation)));
         }
         Ok(None)
     }
+}
+
+pub fn intermittent() -> Cause {
+    let explanation = "the same inputs did not fail each time they were run: a race, or a fault of the machine; --repeat makes each call several times";
+    Cause::new(INTERMITTENT, explanation)
 }
 
 /// A reference that is off on this machine must stop the run, not accuse the kernel.

@@ -9,7 +9,8 @@ use crate::commands::{
     bench, devices, eval, explain, export, fuzz, init, list, pages, pytest, qualify, report, run,
     shrink, tune, verify,
 };
-use crate::worker::{self, Builtin};
+use crate::report::{check_printed, note};
+use crate::worker::{self, Builtin, Watchdog};
 
 /// Tells whether an LLM inference kernel is right, and if not, what is wrong with it.
 #[derive(Parser)]
@@ -67,6 +68,9 @@ enum Command {
         #[arg(long)]
         device: Option<usize>,
     },
+    /// End the worker of this process id when stdin closes
+    #[command(hide = true)]
+    Watchdog { worker: u32 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,11 +103,16 @@ pub fn main() -> ExitCode {
             worker::end_with_parent();
             worker::serve(backend.open(device, capability)).map(|()| Exit::Success)
         }
+        Command::Watchdog { worker } => {
+            Watchdog::watch(worker);
+            Ok(Exit::Success)
+        }
     };
+    let outcome = outcome.and_then(|exit| check_printed().map(|()| exit));
     ExitCode::from(outcome.unwrap_or_else(|error| report_error(&error)) as u8)
 }
 
 pub fn report_error(error: &anyhow::Error) -> Exit {
-    eprintln!("error: {}", crate::report::printable(&format!("{error:#}")));
+    note(&format!("error: {error:#}"));
     Exit::BadInput
 }

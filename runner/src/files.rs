@@ -1,14 +1,16 @@
 //! Reading within a limit, and writing that never leaves half a file.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempPath;
 
 pub fn read(path: &Path, limit_mib: u64) -> Result<Vec<u8>> {
-    let (file, limit) = (File::open(path)?, limit_mib << 20);
+    let file = File::open(path)?;
+    let limit = limit_mib << 20;
     let size = file.metadata()?.len();
     ensure!(size <= limit, "the file has {size} bytes, past the limit of {limit_mib} MiB");
     let mut bytes = Vec::with_capacity(size as usize);
@@ -42,7 +44,23 @@ pub fn regular_target(path: &Path) -> Result<Option<PathBuf>> {
     Ok(Some(target))
 }
 
-/// Grows under a temporary name beside its target, and replaces the target on `finish`.
+/// Fails if two of these files are one, since one would overwrite the other. Each comes with the
+/// flag or the role that names it.
+pub fn check_different<'a>(
+    files: impl IntoIterator<Item = (&'static str, &'a Path)>,
+) -> Result<()> {
+    let mut seen = HashMap::new();
+    for (role, path) in files {
+        // A path that cannot be written gets its own error when it is opened.
+        let Ok(Some(target)) = regular_target(path) else { continue };
+        if let Some(other) = seen.insert(target, role) {
+            bail!("{other} and {role} are both {}; give each its own file", path.display());
+        }
+    }
+    Ok(())
+}
+
+/// A file that grows under a temporary name beside its target, and replaces the target on `finish`.
 pub struct AtomicFile {
     file: File,
     target: PathBuf,

@@ -4,11 +4,13 @@
 mod case_runner;
 mod cli;
 mod commands;
+mod export_stamp;
 mod files;
 mod python;
 mod repeat;
 mod report;
 mod reproducer;
+mod sequence;
 mod tensor_file;
 // TEMPORARY
 mod trial {

@@ -1,27 +1,28 @@
 //! Makes one call several times on the same inputs, to expose races.
 
 use anyhow::Result;
+use kernproof_judge::{Cause, Evidence, KernelResult};
 use kernproof_reference::call::Call;
 use kernproof_reference::{Expected, Memory};
 
+use crate::case_runner::INTERMITTENT;
 use crate::report::Status;
-use crate::worker::{Outcome, Worker};
-use kernproof_judge::Cause;
-use kernproof_judge::{Evidence, KernelResult};
+use crate::worker::{Blame, Outcome, Worker};
 
 pub struct Repeated {
     /// What is to be judged: a run that failed if there was one, and else the first.
     pub outcome: Result<KernelResult, (Status, String)>,
     /// The runs did not all give the same bits.
     pub varies: bool,
-    /// Set if one run was right and another was not.
+    /// This is set if one run was right and another was not.
     pub race: Option<Cause>,
 }
 
 /// `first` is what the first of `runs` left. Only a run that differs from it is judged.
 pub fn repeat(
     worker: &mut Worker,
-    (call, before): (&Call, &Memory),
+    call: &Call,
+    before: &Memory,
     expected: &[Expected],
     first: KernelResult,
     runs: u16,
@@ -44,6 +45,7 @@ pub fn repeat(
             Ok(_) => (Ok(first), Some(race(run, 1))),
             Err(_) if !was_right => (Ok(first), None),
             Err(refusal @ (Status::Unsupported, _)) => (Err(refusal), None),
+            Err(stop) if worker.blame == Blame::CallBefore => (Err(stop), None),
             Err(stop) => (Err(stop), Some(race(1, run))),
         };
         return Ok(Repeated { outcome, varies: race.is_some(), race });
@@ -55,5 +57,5 @@ fn race(right: u16, failed: u16) -> Cause {
     let explanation = format!(
         "the same call was right in run {right} and failed in run {failed}: a race, or state left by an earlier call"
     );
-    Cause::new("intermittent", explanation)
+    Cause::new(INTERMITTENT, explanation)
 }

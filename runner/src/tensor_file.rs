@@ -1,6 +1,6 @@
 //! Safetensors files that hold one call: `in.*` and `out.*` tensors, and JSON under `case`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroUsize;
 use std::path::Path;
 
@@ -12,11 +12,15 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::export_stamp::{self, Stamp};
 use crate::files::{self, AtomicFile};
+use crate::report::warn;
 
 const FORMAT_VERSION: &str = "1";
 const VERSION_KEY: &str = "kernproof_format";
 pub const MAX_FILE_MIB: u64 = 4096;
+const METADATA_KEYS: [&str; 7] =
+    ["case", "declare", "id", "seed", "judged_tokens", export_stamp::KEY, VERSION_KEY];
 
 const TYPES: [(DType, Dtype); 11] = [
     (DType::F64, Dtype::F64),
@@ -34,12 +38,19 @@ const TYPES: [(DType, Dtype); 11] = [
 
 pub struct TensorFile {
     pub memory: Memory,
-    /// Validated. Only the outputs that are written in place have views.
+    /// The call is valid. Only the outputs that are written in place have views.
     pub call: Call,
     /// The file's `out.*` tensors.
     pub outputs: Views,
     /// The declared precision, and how many tokens are judged.
     pub scope: Scope,
+    /// The parameters that the declaration put in the place of the case's.
+    pub fixed: Params,
+    /// The id and the seed of the case that the file was exported from.
+    pub origin: Option<(String, u64)>,
+    pub stamp: Option<Stamp>,
+    /// The file has a stamp, and its parameters or inputs are no longer those that were stamped.
+    pub is_changed: bool,
 }
 
 /// The JSON that names an operation and its parameters.
@@ -85,14 +96,17 @@ impl TensorFile {
         let declared = metadata.get("declare").map(|text| declared(text)).transpose();
         let Declaration { precision, fixed } =
             declared.context("metadata `declare`")?.unwrap_or_default();
-        case.params.extend(fixed);
+        let stated_params = case.params.clone();
+        case.params.extend(fixed.clone());
         let mut scope = Scope::default();
         let judged_tokens =
             metadata.get("judged_tokens").map(|text| text.parse::<NonZeroUsize>()).transpose();
-        (scope.precision, scope.max_tokens) =
-            (precision, judged_tokens.context("metadata `judged_tokens`")?.map(usize::from));
+        scope.max_tokens = judged_tokens.context("metadata `judged_tokens`")?.map(usize::from);
+        scope.precision = precision;
 
-        let (mut memory, mut inputs, mut outputs) = (Memory::default(), Views::new(), Views::new());
+        let mut memory = Memory::default();
+        let mut inputs = Views::new();
+        let mut outputs = Views::new();
         let mut tensors = SafeTensors::deserialize(&bytes).map_err(invalid)?.tensors();
         tensors.sort_by(|a, b| a.0.cmp(&b.0));
         for (name, tensor) in tensors {
@@ -110,11 +124,47 @@ impl TensorFile {
         let is_plain = Operation::named(&case.op)?.is_plain();
         ensure!(!is_plain, "{} has no tensors; give `eval` a .jsonl file", case.op);
         let call = Call::new(&case.op, &case.params, inputs, &memory)?;
-        Ok(Self { memory, call, outputs, scope })
+        for key in BTreeSet::from_iter(metadata.keys()) {
+            if let Some(hint) = misplaced(key, &call) {
+                warn(&format!("{}: the metadata key `{key}` is ignored; {hint}", path.display()));
+            }
+        }
+
+        let seed = metadata.get("seed").and_then(|seed| seed.parse().ok());
+        let origin = metadata.get("id").cloned().zip(seed);
+        let stamp = metadata.get(export_stamp::KEY).filter(|text| text.starts_with('{'));
+        let stamp =
+            stamp.map(|text| Stamp::parse(text)).transpose().context("metadata `export`")?;
+        let is_changed = match &stamp {
+            Some(stamp) => *stamp != stamp.sealed(&stated_params, &call, &memory)?,
+            None => false,
+        };
+        Ok(Self { memory, call, outputs, scope, fixed, origin, stamp, is_changed })
     }
 }
 
-/// Either a whole declaration, or the precision alone.
+/// Where a metadata key belongs, if it looks as if it were meant for kernproof. Other programs have
+/// keys of their own, such as `format`, which get no warning.
+fn misplaced(key: &str, call: &Call) -> Option<String> {
+    let lowercase = key.to_lowercase();
+    let is_precision =
+        schemars::schema_for!(Precision).as_value()["properties"].get(&lowercase).is_some();
+    match lowercase.as_str() {
+        _ if METADATA_KEYS.contains(&key) => None,
+        "op" | "params" => Some("it belongs in the JSON under `case`".into()),
+        "precision" | "fixed" => Some("it belongs in the JSON under `declare`".into()),
+        name if call.params.contains_key(name) => {
+            Some("it belongs in the `params` of `case`".into())
+        }
+        _ if is_precision => Some("it belongs in the `precision` of `declare`".into()),
+        name => {
+            let meant = ["declare", "judged_tokens", "params", "precision", "fixed"];
+            typed::nearest(name, meant).map(|near| format!("did you mean `{near}`?"))
+        }
+    }
+}
+
+/// Parses either a whole declaration, or the precision alone.
 fn declared(text: &str) -> Result<Declaration> {
     let json: Value = serde_json::from_str(text)?;
     let declaration = match json.get("precision").or(json.get("fixed")) {
@@ -129,13 +179,14 @@ fn declared(text: &str) -> Result<Declaration> {
 pub fn entries(prefix: &str, views: &Views, memory: &Memory) -> Result<Vec<Entry>> {
     let entry = |(name, view)| {
         let tensor = memory.tensor(view)?;
-        let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+        let dtype = tensor.dtype();
+        let shape = tensor.shape().to_vec();
         Ok(Entry { name: format!("{prefix}.{name}"), dtype, shape, bytes: tensor.to_bytes() })
     };
     views.iter().map(entry).collect()
 }
 
-/// `notes` are further metadata.
+/// Writes a call and its tensors. `notes` are further keys of the metadata.
 pub fn write(
     mut file: AtomicFile,
     call: &Call,

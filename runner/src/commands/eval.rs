@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::BackendArgs;
 use crate::cli::{Exit, report_error};
+use crate::export_stamp;
 use crate::files::{self, AtomicFile};
 use crate::report::{Status, say_json};
 use crate::tensor_file::{self, TensorFile};
@@ -36,10 +37,21 @@ pub fn execute(args: &Args) -> Result<Exit> {
         );
         return eval_lines(args).with_context(named);
     }
-    let TensorFile { mut memory, mut call, .. } =
+    let TensorFile { mut memory, mut call, origin, stamp, is_changed, .. } =
         TensorFile::read(&args.input).with_context(named)?;
     let file = AtomicFile::create(args.output.as_ref().context("a tensor file needs -o FILE")?)?;
     let mut entries = tensor_file::entries("in", &call.inputs, &memory)?;
+    // The result stays part of its export. Its parameters are written in full, so its hash is renewed.
+    let mut notes = Vec::new();
+    if let Some((id, seed)) = origin {
+        notes.extend([("id", id), ("seed", seed.to_string())]);
+    }
+    if let Some(mut stamp) = stamp {
+        if !is_changed {
+            stamp = stamp.sealed(&call.params, &call, &memory)?;
+        }
+        notes.push((export_stamp::KEY, serde_json::to_string(&stamp)?));
+    }
 
     if !args.backend.is_asked_for() {
         with_reference(&mut call, &mut memory).with_context(named)?;
@@ -62,7 +74,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
         }
     }
     entries.extend(tensor_file::entries("out", &call.outputs, &memory)?);
-    tensor_file::write(file, &call, &entries, &[])?;
+    tensor_file::write(file, &call, &entries, &notes)?;
     Ok(Exit::Success)
 }
 
@@ -77,7 +89,8 @@ fn with_reference(call: &mut Call, memory: &mut Memory) -> Result<()> {
 
 /// A refused call is a result. A line that is no call at all also makes the exit code 2.
 fn eval_lines(args: &Args) -> Result<Exit> {
-    let (path, backend) = (&args.input, &args.backend);
+    let path = &args.input;
+    let backend = &args.backend;
     let mut worker = backend.is_asked_for().then(|| backend.start_quietly()).transpose()?;
     let text = files::lines_as_text(files::read(path, MAX_JSONL_MIB)?)?;
     let lines = (1..).zip(text.lines());
@@ -91,7 +104,7 @@ fn eval_lines(args: &Args) -> Result<Exit> {
     exit.context("the file has no lines")
 }
 
-/// A line's operation and parameters. Other keys are ignored.
+/// Reads a line's operation and parameters. Other keys are ignored.
 fn question(line: &str, file: &Path) -> Result<(String, Params)> {
     let call: Value = serde_json::from_str(line).context("not JSON")?;
     let op = call["op"].as_str().context("`op` is missing or not a string")?;
@@ -105,7 +118,8 @@ fn question(line: &str, file: &Path) -> Result<(String, Params)> {
 }
 
 fn answer(op: &str, params: &Params, worker: Option<&mut Worker>) -> Result<Value> {
-    let (operation, memory) = (Operation::named(op)?, Memory::default());
+    let operation = Operation::named(op)?;
+    let memory = Memory::default();
     let Some(worker) = worker.filter(|_| operation.is_plain()) else {
         return Ok(operation.answer(params)?.into());
     };

@@ -4,17 +4,19 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Result, bail, ensure};
-use kernproof_cases::{Case, Catalog};
+use anyhow::{Context, Result, bail, ensure};
+use kernproof_cases::{Case, Catalog, Tier};
 
 use super::Sources;
 use super::queue::Queue;
+use super::rerun::Rerun;
 use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::report::{
     self, BackEnd, JsonLines, KnownFailures, Record, RunPlan, Shard, Status, Stored, Terminal,
-    printable, say,
+    note, say, warn,
 };
+use crate::sequence::{Correction, Sequence, Turn};
 use crate::worker::{Worker, interrupted};
 
 const MAX_JOBS: i64 = 256;
@@ -23,14 +25,14 @@ const MAX_JOBS: i64 = 256;
 pub struct Options {
     /// A TOML file of the cases that are expected to fail, where, and why
     #[arg(long, value_name = "FILE")]
-    known_failures: Option<PathBuf>,
+    pub known_failures: Option<PathBuf>,
     /// Run only the Ith of N parts of about equal cost; `report merge` joins them
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
     /// Keep the results that an earlier run of this command wrote, and run the rest
     #[arg(long)]
     pub resume: bool,
-    /// Run so many cases at once, each in a worker of its own on the same device
+    /// Run this number of cases at once, each in a worker of its own on the same device
     #[arg(long, short, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=MAX_JOBS))]
     jobs: u16,
     /// Stop at the first failure
@@ -42,9 +44,12 @@ pub struct Options {
     /// Draw other inputs for the same cases
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Run the cases on so many seeds, from --seed on
+    /// Run the cases on this number of seeds, from --seed on
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = super::count())]
-    seeds: u16,
+    pub seeds: u16,
+    /// Run this case first in each worker process, unjudged, to expose state that it leaves; may be repeated
+    #[arg(long, value_name = "ID")]
+    after: Vec<String>,
     /// Print every case, not only the failures
     #[arg(long, short)]
     verbose: bool,
@@ -57,6 +62,8 @@ pub struct RunSetup<'a> {
     cases: &'a [Case],
     /// The positions of this shard's cases.
     own: Vec<usize>,
+    /// The cases of `--after`.
+    prelude: Vec<Case>,
     known: KnownFailures,
     repeat: u16,
 }
@@ -65,13 +72,13 @@ pub struct Run<'a> {
     setup: RunSetup<'a>,
     jsonl: JsonLines,
     pub plan: RunPlan,
-    /// Those of an earlier run included.
+    /// The results so far, which include those of a resumed run.
     pub records: Vec<Record>,
 }
 
 /// What the jobs of one back end share.
 struct Progress<'a> {
-    /// Seeds, and positions of cases.
+    /// Each item is a seed and the position of a case.
     queue: Queue<(u64, usize)>,
     jsonl: &'a mut JsonLines,
     records: &'a mut Vec<Record>,
@@ -94,18 +101,34 @@ impl<'a> RunSetup<'a> {
         };
         let known = options.known_failures.as_deref().map(KnownFailures::read);
         let known = known.transpose()?.unwrap_or_default();
-        let ids = Vec::from_iter(catalog.ids().chain(cases.iter().map(|case| case.id.as_str())));
-        known.unmatched(&ids).iter().for_each(|text| eprintln!("warning: {}", printable(text)));
-        Ok(Self { options, sources, cases, own, known, repeat })
+        let listed = Vec::from_iter(catalog.ids());
+        let chosen = Vec::from_iter(cases.iter().map(|case| case.id.as_str()));
+        known.warnings(&listed, &chosen).iter().for_each(|text| warn(text));
+
+        let mut prelude = Vec::new();
+        for id in &options.after {
+            let found = catalog.select(std::slice::from_ref(id), Tier::Stress)?;
+            let case = found.into_iter().find(|case| case.id == *id);
+            prelude.push(case.with_context(|| format!("--after {id}: give one whole id"))?);
+        }
+        Ok(Self { options, sources, cases, own, prelude, known, repeat })
+    }
+
+    /// Every seed, with the position of each of this shard's cases.
+    pub fn work(&self) -> Vec<(u64, usize)> {
+        let Options { seed, seeds, .. } = *self.options;
+        let seeds = (0..seeds).map(|later| seed.wrapping_add(later.into()));
+        seeds.flat_map(|seed| self.own.iter().map(move |at| (seed, *at))).collect()
     }
 
     /// With `--resume`, takes over what `jsonl` holds of the same work on the same devices.
     pub fn begin(self, workers: &[Worker], mut jsonl: JsonLines) -> Result<Run<'a>> {
         let Options { seed, seeds, shard, resume, .. } = *self.options;
-        let plan = RunPlan {
+        let mut plan = RunPlan {
             kernproof: env!("CARGO_PKG_VERSION").to_owned(),
             suite: kernproof_golden::suite_hash(self.cases)?,
             backends: workers.iter().map(|worker| worker.name.to_string()).collect(),
+            fingerprints: Some(workers.iter().map(|worker| worker.fingerprint.clone()).collect()),
             seed,
             seeds,
             repeat: self.repeat,
@@ -117,6 +140,11 @@ impl<'a> RunSetup<'a> {
         if resume {
             records = jsonl.resume(|earlier| check_resumable(earlier, &plan, workers))?;
             say(&format!("resuming: {} of {} results are kept", records.len(), plan.lines));
+            // The kept results must not gain a fingerprint that nobody checked.
+            if records.iter().flat_map(|record| &record.run).any(|run| run.fingerprints.is_none()) {
+                warn("the report has no fingerprint, so an edit of the kernel would go unnoticed");
+                plan.fingerprints = None;
+            }
         }
         Ok(Run { setup: self, jsonl, plan, records })
     }
@@ -142,37 +170,36 @@ impl Run<'_> {
         let options = setup.options;
         let mut terminal =
             Terminal::new(setup.own.len() * usize::from(options.seeds), options.verbose);
-        BackEnd::of_worker(&worker).own(records).for_each(|record| terminal.add(record));
+        let backend = BackEnd::of_worker(&worker);
+        backend.own(records).for_each(|record| terminal.add(record));
 
         let jobs = usize::from(options.jobs).min(pending.len()).max(1);
-        let runner = |worker| CaseRunner::new(worker, options.seed);
-        let others = Vec::from_iter((1..jobs).map(|_| runner(worker.another())));
-        let (first, queue) = (runner(worker), Queue::new(&pending, jobs));
+        let others = Vec::from_iter((1..jobs).map(|_| setup.sequence(worker.another())));
+        let first = setup.sequence(worker);
+        let queue = Queue::new(&pending, jobs);
         let progress = Mutex::new(Progress { queue, jsonl, records, terminal, outcome: Ok(()) });
-        let job = |number, runner| setup.job(number, runner, illegal, plan, &progress);
+        let job = |number, sequence| setup.job(number, sequence, illegal, plan, &progress);
         std::thread::scope(|scope| {
-            for (number, runner) in (1..).zip(others) {
-                scope.spawn(move || job(number, runner));
+            for (number, sequence) in (1..).zip(others) {
+                scope.spawn(move || job(number, sequence));
             }
             job(0, first);
         });
-        let Progress { terminal, outcome, .. } =
+        let Progress { terminal, outcome, records, .. } =
             progress.into_inner().unwrap_or_else(PoisonError::into_inner);
-        terminal.finish();
+        terminal.finish(backend.own(records));
         outcome
     }
 
     fn pending(&self, worker: &Worker) -> Vec<(u64, usize)> {
-        let RunSetup { options, cases, own, .. } = &self.setup;
+        let cases = self.setup.cases;
         let done = HashSet::<_>::from_iter(self.records.iter().map(Record::key));
-        let seeds = (0..options.seeds).map(|later| options.seed.wrapping_add(later.into()));
-        let all = seeds.flat_map(|seed| own.iter().map(move |at| (seed, *at)));
         let key =
             |&(seed, at): &(u64, usize)| (cases[at].id.clone(), worker.name.to_string(), seed);
-        all.filter(|item| !done.contains(&key(item))).collect()
+        self.setup.work().into_iter().filter(|item| !done.contains(&key(item))).collect()
     }
 
-    /// No further case is to be run.
+    /// Whether no further case is to be run.
     pub fn is_over(&self) -> bool {
         let options = self.setup.options;
         interrupted() || (options.fail_fast && self.records.iter().any(|one| options.fails(one)))
@@ -185,17 +212,15 @@ impl Run<'_> {
         outcome: Result<()>,
         write: impl FnOnce(&[Record]) -> Result<()>,
     ) -> Result<Exit> {
-        let (results, planned) = (self.records.len(), self.plan.lines);
+        let results = self.records.len();
+        let planned = self.plan.lines;
         let kept = self.jsonl.path().filter(|_| results > 0).map(|path| {
             let path = path.display();
             format!("{results} of {planned} results are kept in {path}; --resume finishes the run")
         });
         let written = self.jsonl.finish().and(write(&self.records));
         if interrupted() {
-            eprintln!(
-                "interrupted{}",
-                printable(&kept.map(|kept| format!(": {kept}")).unwrap_or_default())
-            );
+            note(&kept.map_or("interrupted".into(), |kept| format!("interrupted: {kept}")));
             return written.map(|()| Exit::Interrupted);
         }
         match (outcome.and(written), kept) {
@@ -207,64 +232,98 @@ impl Run<'_> {
 }
 
 impl RunSetup<'_> {
+    pub fn sequence(&self, worker: Worker) -> Sequence {
+        let mut runner = CaseRunner::new(worker, self.options.seed);
+        runner.repeat = self.repeat;
+        let mut sequence = Sequence::new(runner);
+        sequence.prelude.clone_from(&self.prelude);
+        sequence
+    }
+
     /// Runs cases until none is left. An error ends every job, once its case is finished.
     fn job(
         &self,
         number: usize,
-        mut runner: CaseRunner,
+        mut sequence: Sequence,
         illegal: &[Option<String>],
         plan: &RunPlan,
         progress: &Mutex<Progress>,
     ) {
         let lock = || progress.lock().unwrap_or_else(PoisonError::into_inner);
         let next = || lock().queue.next(number);
-        runner.repeat = self.repeat;
+        let planned = |record| Record { run: Some(plan.clone()), ..record };
         while let Some((seed, at)) = next() {
-            runner.seed = seed;
-            lock().terminal.begin(&self.cases[at].id);
-            let record =
-                self.judge(&mut runner, &self.cases[at], illegal.get(at).cloned().flatten());
+            sequence.runner.seed = seed;
+            let case = &self.cases[at];
+            lock().terminal.begin(&case.id);
+            let judged = self.judge(&mut sequence, case, illegal.get(at).cloned().flatten());
             // The interrupt killed the worker, so this case's status would be a false accusation.
             if interrupted() {
-                break;
+                return;
             }
-            let is_last =
-                self.options.fail_fast && record.as_ref().is_ok_and(|one| self.options.fails(one));
             let mut progress = lock();
-            let added =
-                record.and_then(|one| progress.add(Record { run: Some(plan.clone()), ..one }));
-            if is_last || added.is_err() {
-                progress.queue.clear();
-            }
-            if progress.outcome.is_ok() {
-                progress.outcome = added;
-            }
+            let outcome = judged.and_then(|(record, correction)| {
+                let fails = correction.iter().chain([&record]).any(|one| self.options.fails(one));
+                if self.options.fail_fast && fails {
+                    progress.queue.clear();
+                }
+                correction.map_or(Ok(()), |earlier| progress.correct(planned(earlier)))?;
+                progress.add(planned(record))
+            });
+            progress.stop_on_error(outcome);
+        }
+        if let Some(last) = self.finish(&mut sequence).filter(|_| !interrupted()) {
+            let mut progress = lock();
+            let outcome = progress.correct(planned(last));
+            progress.stop_on_error(outcome);
         }
     }
 
-    fn judge(
+    /// The result of a case, and a new one for the case before if that turned out to have failed.
+    pub fn judge(
         &self,
-        runner: &mut CaseRunner,
+        sequence: &mut Sequence,
         case: &Case,
         illegal: Option<String>,
-    ) -> Result<Record> {
-        let is_run = illegal.is_none();
-        let mut record = match illegal {
-            Some(_) => Record { status: Status::Wrong, reason: illegal, ..runner.blank(case) },
-            None => runner.run(case)?,
-        };
-        self.known.apply(&mut record);
-        if is_run && (self.options.fails(&record) || record.status == Status::KnownFailure) {
-            let mut rerun = self.sources.rerun(case, runner);
-            if let (Status::UnexpectedPass, Some(path)) =
-                (record.status, &self.options.known_failures)
-            {
-                rerun +=
-                    &format!(" --known-failures {}", shell_words::quote(&path.to_string_lossy()));
-            }
-            record.rerun = Some(rerun);
+    ) -> Result<(Record, Option<Record>)> {
+        if let Some(reason) = illegal {
+            let mut record = sequence.runner.blank(case);
+            record.stop(Status::Wrong, reason);
+            self.known.apply(&mut record);
+            return Ok((record, None));
         }
-        Ok(record)
+        let Turn { record, correction } = sequence.run(case)?;
+        let runner = &sequence.runner;
+        let correction =
+            correction.map(|Correction { case, record }| self.complete(&case, record, runner));
+        Ok((self.complete(case, record, runner), correction))
+    }
+
+    /// Ends the worker, and returns a new result for its last case if that turned out to have failed.
+    pub fn finish(&self, sequence: &mut Sequence) -> Option<Record> {
+        let Correction { case, record } = sequence.finish()?;
+        Some(self.complete(&case, record, &sequence.runner))
+    }
+
+    /// Applies the known failures, and gives a failure the command that repeats it.
+    fn complete(&self, case: &Case, mut record: Record, runner: &CaseRunner) -> Record {
+        self.known.apply(&mut record);
+        if !self.options.fails(&record) && record.status != Status::KnownFailure {
+            return record;
+        }
+        let mut flags = Vec::new();
+        match (record.status, &self.options.known_failures) {
+            (Status::Unsupported, _) => flags.push("--deny-unsupported".into()),
+            (Status::UnexpectedPass, Some(path)) => {
+                flags.extend(["--known-failures".into(), path.display().to_string()]);
+            }
+            _ => {}
+        }
+        let after = if record.after.is_empty() { &self.options.after } else { &record.after };
+        let seed = record.seed.unwrap_or_default();
+        let rerun = Rerun { case, seed, after, flags };
+        record.rerun = Some(rerun.command(self.sources, runner));
+        record
     }
 }
 
@@ -276,10 +335,36 @@ impl Progress<'_> {
         self.records.push(record);
         Ok(())
     }
+
+    /// Puts a record in the place of the earlier one of the same case.
+    fn correct(&mut self, record: Record) -> Result<()> {
+        let at = self.records.iter().rposition(|old| old.key() == record.key());
+        let at = at.with_context(|| format!("{} has no result to correct", record.id))?;
+        self.jsonl.correct(&self.records[at..], &record)?;
+        self.terminal.show(&record);
+        self.records[at] = record;
+        Ok(())
+    }
+
+    /// Keeps the first error, and leaves no work for any job after it.
+    fn stop_on_error(&mut self, outcome: Result<()>) {
+        if outcome.is_err() && self.outcome.is_ok() {
+            self.queue.clear();
+            self.outcome = outcome;
+        }
+    }
 }
 
 impl Options {
-    fn fails(&self, record: &Record) -> bool {
+    pub fn fails(&self, record: &Record) -> bool {
         record.status.fails(self.deny_unsupported)
+    }
+
+    /// Refuses the flags that decide which case runs when, since pytest does that.
+    pub fn check_fits_pytest(&self) -> Result<()> {
+        ensure!(!self.resume, "--resume does not work under pytest; use pytest's --last-failed");
+        ensure!(!self.fail_fast, "--fail-fast does not work under pytest; use pytest's -x");
+        ensure!(self.jobs == 1, "--jobs does not work under pytest, which runs one test at a time");
+        Ok(())
     }
 }

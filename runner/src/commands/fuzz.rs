@@ -6,13 +6,15 @@ use indicatif::ProgressBar;
 use kernproof_cases::{Case, Catalog, Space};
 use kernproof_reference::Operation;
 
+use super::rerun::Rerun;
 use super::{BackendArgs, Changes, Sources, seconds, shrink};
 use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::report::{Record, Status, say};
+use crate::sequence::{Correction, Sequence, Turn};
 use crate::worker::interrupted;
 
-/// After so many draws without one legal call, the arguments are at fault.
+/// After this number of draws without one legal call, the arguments are at fault.
 const MAX_FRUITLESS_DRAWS: u64 = 500;
 
 #[derive(clap::Args)]
@@ -27,7 +29,7 @@ pub struct Args {
     /// How long to draw cases
     #[arg(long, value_name = "N", default_value = "1", value_parser = minutes)]
     minutes: Duration,
-    /// Stop after so many draws, if there is time left
+    /// Stop after this number of draws, if there is time left
     #[arg(long, value_name = "COUNT")]
     draws: Option<u64>,
     /// The seed of the first draw; each later one has the next
@@ -48,17 +50,28 @@ struct Tally {
     left_out: u64,
 }
 
+impl Tally {
+    /// Takes back the pass of a case whose worker went wrong after its reply.
+    fn correct(&mut self, correction: Correction) -> (Case, Record) {
+        self.passed = self.passed.saturating_sub(1);
+        (correction.case, correction.record)
+    }
+}
+
 pub fn execute(args: &Args) -> Result<Exit> {
-    let (catalog, spaces) = (Catalog::load(&[])?, spaces_of(&args.operations)?);
-    let mut runner = CaseRunner::new(args.backend.start()?, args.seed);
-    let (start, progress, mut tally) =
-        (Instant::now(), ProgressBar::new_spinner(), Tally::default());
+    let catalog = Catalog::load(&[])?;
+    let spaces = spaces_of(&args.operations)?;
+    let mut sequence = Sequence::new(CaseRunner::new(args.backend.start()?, args.seed));
+    let start = Instant::now();
+    let progress = ProgressBar::new_spinner();
+    let mut tally = Tally::default();
     let mut failure = None;
     for draw in (0..args.draws.unwrap_or(u64::MAX)).take_while(|_| start.elapsed() < args.minutes) {
-        runner.seed = args.seed.wrapping_add(draw);
-        let id = spaces[(runner.seed % spaces.len() as u64) as usize].draw(runner.seed);
+        let seed = args.seed.wrapping_add(draw);
+        sequence.runner.seed = seed;
+        let id = spaces[(seed % spaces.len() as u64) as usize].draw(seed);
         progress.set_message(format!("{} pass; {id}", tally.passed));
-        let outcome = attempt(args, &catalog, &mut runner, &id)?;
+        let outcome = attempt(args, &catalog, &mut sequence, &id)?;
         if interrupted() {
             break;
         }
@@ -69,22 +82,32 @@ pub fn execute(args: &Args) -> Result<Exit> {
                 );
             }
             Err(_) => tally.left_out += 1,
-            Ok((_, Record { status: Status::Pass, .. })) => tally.passed += 1,
-            Ok((_, Record { status: Status::Unsupported, .. })) => tally.unsupported += 1,
-            Ok(found) => {
-                failure = Some(found);
-                break;
+            Ok((_, Turn { correction: Some(earlier), .. })) => {
+                failure = Some(tally.correct(earlier));
             }
+            Ok((case, Turn { record, .. })) => match record.status {
+                Status::Pass => tally.passed += 1,
+                Status::Unsupported => tally.unsupported += 1,
+                _ => failure = Some((case, record)),
+            },
+        }
+        if failure.is_some() {
+            break;
         }
     }
+    let failure = failure.or_else(|| Some(tally.correct(sequence.finish()?)));
     progress.finish_and_clear();
 
-    let (Tally { passed, unsupported, left_out }, failed) = (tally, usize::from(failure.is_some()));
+    let Tally { passed, unsupported, left_out } = tally;
+    let failed = usize::from(failure.is_some());
     if let Some((case, mut record)) = failure {
-        record.rerun = Some(Sources::default().rerun(&case, &runner));
+        let runner = &mut sequence.runner;
+        runner.seed = record.seed.unwrap_or_default();
+        let rerun = Rerun { after: &record.after, ..Rerun::of(&case, runner) };
+        record.rerun = Some(rerun.command(&Sources::default(), runner));
         say(&record.describe());
         // The failure stands even if it cannot be saved.
-        if let Err(cause) = keep(args, &mut runner, &case, &record) {
+        if let Err(cause) = keep(args, runner, &case, &record) {
             say(&format!("not saved in full: {cause:#}"));
         }
     }
@@ -115,9 +138,10 @@ fn spaces_of(names: &[String]) -> Result<Vec<Space>> {
 fn attempt(
     args: &Args,
     catalog: &Catalog,
-    runner: &mut CaseRunner,
+    sequence: &mut Sequence,
     id: &str,
-) -> Result<Result<(Case, Record)>> {
+) -> Result<Result<(Case, Turn)>> {
+    let runner = &sequence.runner;
     let legal = || {
         let mut derived = args.changes.apply(catalog, vec![catalog.unlisted(id)?])?;
         let case = derived.pop().context("it has a tag that is skipped")?;
@@ -130,14 +154,15 @@ fn attempt(
         Ok(case) => case,
         Err(cause) => return Ok(Err(cause)),
     };
-    match runner.run(&case) {
+    match sequence.run(&case) {
         // Some values are refused only when the reference meets them.
         Err(cause) if cause.root_cause().is::<kernproof_reference::Error>() => Ok(Err(cause)),
-        record => Ok(Ok((case, record?))),
+        turn => Ok(Ok((case, turn?))),
     }
 }
 
 fn keep(args: &Args, runner: &mut CaseRunner, case: &Case, record: &Record) -> Result<()> {
+    ensure!(record.after.is_empty(), "a case that fails only after others is not shrunk");
     let smallest = shrink::search(runner, case, record, args.shrink_time)?;
     smallest.map_or(Ok(()), |smallest| {
         shrink::save(runner, &smallest, &Sources::default(), &args.output)

@@ -15,6 +15,7 @@ pub mod pytest;
 pub mod qualify;
 mod queue;
 pub mod report;
+mod rerun;
 pub mod run;
 pub mod shrink;
 pub mod tune;
@@ -27,9 +28,13 @@ use anyhow::{Result, bail, ensure};
 use kernproof_cases::{Case, Catalog, Model, Override, Tag, Tier};
 use kernproof_gpu::cuda::Capability;
 
+use self::rerun::Rerun;
 use crate::case_runner::CaseRunner;
-use crate::report::{printable, say};
+use crate::report::{note, say};
 use crate::worker::{BackendName, Builtin, Worker};
+
+/// How many seconds one call of a kernel may take, unless `--timeout` says otherwise.
+const DEFAULT_TIMEOUT: &str = "60";
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -82,8 +87,8 @@ pub struct BackendArgs {
     /// Make cuda choose and compile its kernels as an older GPU would, such as 8.6
     #[arg(long, value_name = "MAJOR.MINOR")]
     capability: Option<Capability>,
-    /// How long one call of a kernel may take; the first, which may compile, gets five times that
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    /// How long one call of a kernel may take; a call that compiles gets longer
+    #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT, value_parser = seconds)]
     timeout: Duration,
 }
 
@@ -109,7 +114,7 @@ impl Sources {
     fn catalog(&self) -> Result<Catalog> {
         let model =
             self.model.as_ref().map(|path| Model::read(path, self.tp.unwrap_or(1))).transpose()?;
-        model.iter().flat_map(Model::summary).for_each(|line| eprintln!("{}", printable(&line)));
+        model.iter().flat_map(Model::summary).for_each(|line| note(&line));
         Catalog::load_with(&self.suites, model.as_ref())
     }
 
@@ -121,22 +126,7 @@ impl Sources {
 
     /// A command that runs just this case again.
     fn rerun(&self, case: &Case, runner: &CaseRunner) -> String {
-        let mut words =
-            vec!["run".into(), case.id.clone(), "--backend".into(), runner.worker.name.to_string()];
-        let mut flag = |name: &str, value: String| words.extend([name.to_owned(), value]);
-        runner.worker.number.iter().for_each(|number| flag("--device", number.to_string()));
-        if runner.repeat != 1 {
-            flag("--repeat", runner.repeat.to_string());
-        }
-        if runner.seed != 0 {
-            flag("--seed", runner.seed.to_string());
-        }
-        if !case.is_built_in() {
-            self.suites.iter().for_each(|suite| flag("--cases", suite.display().to_string()));
-            self.model.iter().for_each(|model| flag("--model", model.display().to_string()));
-            self.tp.iter().for_each(|ranks| flag("--tp", ranks.to_string()));
-        }
-        own_command(words)
+        Rerun::of(case, runner).command(self, runner)
     }
 }
 
@@ -162,7 +152,7 @@ impl BackendArgs {
         announce(&worker).map(|()| worker)
     }
 
-    /// For a command that has a default other than a back end.
+    /// Whether any flag names a back end. Some commands use none by default.
     fn is_asked_for(&self) -> bool {
         self.backend.is_some() || self.device.is_some() || self.capability.is_some()
     }

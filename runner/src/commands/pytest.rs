@@ -1,15 +1,17 @@
-//! Runs the cases named on stdin, one id a line, on one worker. The pytest plug-in uses it.
+//! Runs the cases named on stdin, one name a line, on one worker. The pytest plug-in uses it.
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{BackendArgs, Selection};
-use crate::case_runner::CaseRunner;
+use super::execution::{Options, RunSetup};
+use super::{BackendArgs, Selection, count};
 use crate::cli::Exit;
-use crate::report::say_json;
-use crate::worker::interrupted;
+use crate::python::interpreter;
+use crate::report::{Record, say_json};
+use crate::sequence::Sequence;
+use crate::worker::{BackendName, interrupted};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,32 +19,64 @@ pub struct Args {
     selection: Selection,
     #[command(flatten)]
     backend: BackendArgs,
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
+    #[arg(long, default_value_t = 1, value_parser = count())]
+    repeat: u16,
+    #[command(flatten)]
+    options: Options,
 }
 
-/// The first line of output is the list of ids. The worker starts with the first case.
+/// The first line of output lists the tests' names, and each later one answers a line of input.
+/// An empty line ends the worker, which starts with the first case.
 pub fn execute(args: &Args) -> Result<Exit> {
-    let cases = args.selection.cases()?;
-    say_json(&Vec::from_iter(cases.iter().map(|case| &case.id)))?;
-    let cases: HashMap<_, _> = cases.iter().map(|case| (case.id.as_str(), case)).collect();
+    args.options.check_fits_pytest()?;
+    let sources = &args.selection.sources;
+    let catalog = sources.catalog()?;
+    let cases = args.selection.cases_of(&catalog)?;
+    let setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
+    let name = |&(seed, at): &(u64, usize)| match args.options.seeds {
+        1 => cases[at].id.clone(),
+        _ => format!("{}[seed{seed}]", cases[at].id),
+    };
+    let work = setup.work();
+    say_json(&Vec::from_iter(work.iter().map(name)))?;
+    let work: HashMap<_, _> = work.iter().map(|item| (name(item), *item)).collect();
 
-    let mut started = None;
-    for id in std::io::stdin().lines() {
-        let id = id?;
-        let case = cases.get(id.as_str()).with_context(|| format!("no case {id}"))?;
-        let start =
-            || args.backend.start_quietly().map(|worker| CaseRunner::new(worker, args.seed));
-        let runner = started.take().map_or_else(start, Ok)?;
-        let runner = started.insert(runner);
-        let mut record = runner.run(case)?;
+    let mut started: Option<Sequence> = None;
+    for line in std::io::stdin().lines() {
+        let line = line?;
+        if line.is_empty() {
+            let correction = started.as_mut().and_then(|sequence| setup.finish(sequence));
+            let correction = correction.map(|record| answer(args, record));
+            say_json(&json!({"correction": correction}))?;
+            continue;
+        }
+        let &(seed, at) = work.get(&line).with_context(|| format!("no case {line}"))?;
+        let start = || args.backend.start_quietly().map(|worker| setup.sequence(worker));
+        let sequence = started.take().map_or_else(start, Ok)?;
+        let sequence = started.insert(sequence);
+        sequence.runner.seed = seed;
+        let (record, correction) = setup.judge(sequence, &cases[at], None)?;
         if interrupted() {
             return Ok(Exit::Interrupted);
         }
-        record.rerun = Some(args.selection.sources.rerun(case, runner));
-        say_json(
-            &json!({"status": record.status, "reason": record.reason, "text": record.describe()}),
-        )?;
+        let mut result = answer(args, record);
+        result["correction"] = correction.map(|record| answer(args, record)).into();
+        say_json(&result)?;
     }
     Ok(Exit::Success)
+}
+
+fn answer(args: &Args, mut record: Record) -> serde_json::Value {
+    // The plug-in runs adapters under pytest's own interpreter, which need not be the one on PATH.
+    if let Some(BackendName::Python(_)) = args.backend.backend {
+        let setting = format!("KERNPROOF_PYTHON={}", interpreter().to_string_lossy());
+        let prefix = shell_words::join(["env", &setting]);
+        record.rerun = record.rerun.map(|command| format!("{prefix} {command}"));
+    }
+    json!({
+        "status": record.status,
+        "fails": args.options.fails(&record),
+        "reason": record.known.as_ref().or(record.reason.as_ref()),
+        "text": record.describe(),
+    })
 }

@@ -9,7 +9,7 @@ use kernproof_cases::{Case, Tier};
 use kernproof_reference::Operation;
 
 use super::execution::{Options, RunSetup};
-use super::{Selection, announce, count, seconds};
+use super::{DEFAULT_TIMEOUT, Selection, announce, count, seconds};
 use crate::cli::Exit;
 use crate::files;
 use crate::report::{Folder, JsonLines, Record, Summary, counts, say};
@@ -32,10 +32,10 @@ pub struct Args {
     /// The GPU's number in `kernproof devices`: that of cuda where it sees one, else that of wgpu
     #[arg(long, value_name = "NUMBER")]
     device: Option<usize>,
-    /// How long one call of a kernel may take; the first, which may compile, gets five times that
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    /// How long one call of a kernel may take; a call that compiles gets longer
+    #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT, value_parser = seconds)]
     timeout: Duration,
-    /// Make each call so many times, to expose races
+    /// Make each call this number of times, to expose races
     #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = count())]
     repeat: u16,
     #[command(flatten)]
@@ -43,13 +43,14 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let (sources, tier) = (&args.selection.sources, args.selection.tier.max(LEAST_TIER));
+    let sources = &args.selection.sources;
+    let tier = args.selection.tier.max(LEAST_TIER);
     let catalog = sources.catalog()?;
     let cases = with_tensors(args.selection.cases_of(&catalog)?);
     ensure!(!cases.is_empty(), "no case with tensors is left, and no other runs on a device");
     let required = with_tensors(catalog.select(&[], tier)?);
     let listed = HashSet::<_>::from_iter(required.iter().map(|case| &case.id));
-    // It would count toward a geometry in the place of a case that was skipped.
+    // An unlisted case would count toward a geometry in the place of one that was skipped.
     if let Some(Case { id, .. }) = cases.iter().find(|case| !listed.contains(&case.id)) {
         bail!(
             "{id} is not in the tier {tier}; `kernproof run` takes any case, and --cases adds a suite"
@@ -89,13 +90,16 @@ pub(super) fn conclude(folder: &Folder, summary: &mut Summary, records: &[Record
     say("verdicts, by operation and geometry:");
     for backend in &summary.backends {
         say(&format!("    {backend}: {}", summary.standings(backend)));
+        for (label, text) in backend.conditions.lines() {
+            say(&format!("        {label}: {text}"));
+        }
     }
     summary.caveats(records).iter().for_each(|caveat| say(caveat));
     say(&format!("report: {}\n{}", folder.page().display(), counts(records)));
     Ok(())
 }
 
-/// The back ends, each at rest until its turn, and why any other was left out.
+/// Returns the back ends, each at rest until its turn, and why any other was left out.
 fn start(args: &Args) -> Result<(Vec<Worker>, Vec<String>)> {
     if args.backends.is_empty() {
         return all_of_device(args.device, args.timeout);

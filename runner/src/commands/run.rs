@@ -6,6 +6,7 @@ use super::execution::{Options, RunSetup};
 use super::moe_config::Entries;
 use super::{BackendArgs, Selection, count};
 use crate::cli::Exit;
+use crate::files;
 use crate::report::{Documents, JsonLines, Summary};
 
 #[derive(clap::Args)]
@@ -22,7 +23,7 @@ pub struct Args {
     jsonl: Option<PathBuf>,
     #[command(flatten)]
     documents: Documents,
-    /// Make each call so many times, to expose races
+    /// Make each call this number of times, to expose races
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = count())]
     repeat: u16,
     #[command(flatten)]
@@ -31,8 +32,17 @@ pub struct Args {
 
 pub fn execute(args: &Args) -> Result<Exit> {
     ensure!(args.jsonl.is_some() || !args.options.resume, "--resume needs the run's --jsonl FILE");
-    let (sources, entries) =
-        (&args.selection.sources, args.moe_config.as_deref().map(Entries::read).transpose()?);
+    let jsonl = args.jsonl.as_deref();
+    let growing = jsonl.map(JsonLines::partial_path);
+    let written = jsonl.into_iter().chain(growing.as_deref()).map(|path| ("--jsonl", path));
+    let read = args.moe_config.as_deref().map(|path| ("--moe-config", path));
+    let read = read
+        .into_iter()
+        .chain(args.options.known_failures.as_deref().map(|path| ("--known-failures", path)));
+    files::check_different(read.chain(written).chain(args.documents.paths()))?;
+
+    let sources = &args.selection.sources;
+    let entries = args.moe_config.as_deref().map(Entries::read).transpose()?;
     let catalog = sources.catalog()?;
     let cases = match &entries {
         Some(entries) => entries.cases.clone(),
@@ -40,13 +50,14 @@ pub fn execute(args: &Args) -> Result<Exit> {
     };
     let setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
     args.documents.check()?;
-    let jsonl = JsonLines::create(args.jsonl.as_deref())?;
+    let jsonl = JsonLines::create(jsonl)?;
 
     let worker = args.backend.start()?;
     let illegal =
         entries.map(|entries| entries.illegalities(worker.capability)).unwrap_or_default();
     let mut run = setup.begin(std::slice::from_ref(&worker), jsonl)?;
-    let (outcome, plan) = (run.run(worker, &illegal), run.plan.clone());
+    let outcome = run.run(worker, &illegal);
+    let plan = run.plan.clone();
     run.finish(outcome, |records| {
         args.documents.write(&Summary::of_run(Some(plan), records), records)
     })

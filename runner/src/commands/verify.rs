@@ -1,13 +1,15 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use kernproof_cases::Catalog;
+use kernproof_judge::Evidence;
 
 use super::own_command;
 use crate::cli::{Exit, report_error};
-use crate::report::{self, JsonLines, Record, Terminal};
+use crate::report::{self, JsonLines, Record, Status, Terminal};
 use crate::tensor_file::TensorFile;
-use kernproof_judge::Evidence;
+use crate::{export_stamp, files};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,19 +25,33 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
+    // Each file comes with whether it was found in a folder, which should hold a whole export.
     let mut files = Vec::new();
     for path in &args.paths {
-        let known = files.len();
-        find(path, &mut files).with_context(|| path.display().to_string())?;
-        ensure!(files.len() > known, "{}: the folder has no .safetensors file", path.display());
+        let mut found = Vec::new();
+        find(path, &mut found).with_context(|| path.display().to_string())?;
+        ensure!(!found.is_empty(), "{}: the folder has no .safetensors file", path.display());
+        files.extend(found.into_iter().map(|file| (file, path.is_dir())));
+    }
+    for (file, _) in &files {
+        let jsonl = args.jsonl.as_deref().map(|path| ("--jsonl", path));
+        files::check_different(jsonl.into_iter().chain([("a file to verify", file.as_path())]))?;
     }
     let mut jsonl = JsonLines::create(args.jsonl.as_deref())?;
     let mut terminal = Terminal::new(files.len(), args.verbose);
-    let (mut records, mut bad_input) = (Vec::new(), None);
-    for file in files {
-        let name = file.display().to_string();
+    let mut catalog = None;
+    let mut stamps = Vec::new();
+    let mut records = Vec::new();
+    let mut bad_input = None;
+    for (path, is_in_folder) in &files {
+        let name = path.display().to_string();
         terminal.begin(&name);
-        match judge(&file, &name).context(name) {
+        let record = TensorFile::read(path).and_then(|file| {
+            stamps.extend(file.stamp.clone().filter(|_| *is_in_folder && !file.is_changed));
+            check_unchanged(&file, path, &mut catalog)?;
+            judge(&file, &name)
+        });
+        match record.context(name) {
             Ok(record) => {
                 jsonl.add(&record)?;
                 terminal.add(&record);
@@ -44,9 +60,30 @@ pub fn execute(args: &Args) -> Result<Exit> {
             Err(cause) => bad_input = Some(report_error(&cause)),
         }
     }
-    terminal.finish();
+    terminal.finish(&records);
     jsonl.finish()?;
+    let names = files.iter().filter_map(|(path, _)| Some(path.file_name()?.to_str()?.to_owned()));
+    export_stamp::check_none_missing(&stamps, &Vec::from_iter(names))?;
     Ok(bad_input.unwrap_or(report::exit(&records, false)))
+}
+
+/// Fails if an exported file no longer holds its case. The catalog is loaded when it is first needed.
+fn check_unchanged(file: &TensorFile, path: &Path, catalog: &mut Option<Catalog>) -> Result<()> {
+    const REMEDY: &str =
+        "copy the `in.*` tensors and the metadata as they were before the kernel ran";
+    ensure!(!file.is_changed, "its inputs or parameters have changed since export; {REMEDY}");
+    if let (None, Some((id, seed))) = (&file.stamp, &file.origin) {
+        let loaded = catalog.take().map_or_else(|| Catalog::load(&[]), Ok)?;
+        let catalog = catalog.insert(loaded);
+        if let Some(name) =
+            export_stamp::changed_input(catalog, id, *seed, path, &file.call, &file.memory)?
+        {
+            bail!(
+                "`in.{name}` has changed since export: it is not that of {id} with seed {seed}; {REMEDY}"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Links to folders are not followed below the top, so a loop cannot form.
@@ -67,17 +104,26 @@ fn find(path: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-fn judge(path: &Path, id: &str) -> Result<Record> {
+fn judge(file: &TensorFile, id: &str) -> Result<Record> {
     let start = Instant::now();
-    let TensorFile { memory, call, outputs, scope } = TensorFile::read(path)?;
+    let TensorFile { memory, call, outputs, scope, fixed, .. } = file;
     let returned = outputs.iter().map(|(name, view)| Ok((name.as_str(), memory.tensor(view)?)));
     let returned = returned.collect::<Result<_>>()?;
-    let evidence = Evidence::new(call.operation()?, &call.params, call.inputs(&memory)?, returned)?;
+    let evidence = Evidence::new(call.operation()?, &call.params, call.inputs(memory)?, returned)?;
 
     let mut record = Record::new(id, &call.op);
     record.judged_tokens = scope.max_tokens;
-    let verdict = evidence.judge_and_diagnose(evidence.expect(&scope)?, &scope)?;
+    record.fixed = fixed.clone();
+    record.note_outputs_not_returned(&evidence);
+    let verdict = evidence.judge_and_diagnose(evidence.expect(scope)?, scope)?;
     record.add_step(verdict, &scope.precision);
+    let is_empty = evidence.returned.values().all(|tensor| tensor.view.count() == 0);
+    if record.status == Status::Pass && is_empty {
+        record.stop(
+            Status::Unsupported,
+            "the outputs have no elements, so nothing was judged".into(),
+        );
+    }
     record.rerun = record.status.is_failure().then(|| own_command(["verify".into(), id.into()]));
     Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
 }

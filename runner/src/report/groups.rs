@@ -17,7 +17,8 @@ struct Group {
 impl Groups {
     /// Returns whether the failure is the first of its kind.
     pub fn add(&mut self, record: &Record) -> bool {
-        let (causes, symptom) = (&record.diagnosis.causes, symptom(record));
+        let causes = &record.diagnosis.causes;
+        let symptom = symptom(record);
         let explains = |cause: &Cause| causes.iter().any(|own| own.name == cause.name);
         let joined = self.0.iter_mut().find(|group| match causes.is_empty() {
             true => group.causes.is_empty() && group.symptom == symptom,
@@ -57,9 +58,9 @@ impl Groups {
 }
 
 /// The kind of failure, without the numbers that vary from case to case.
-fn symptom(record: &Record) -> String {
-    let (op, reason) =
-        (record.failed_step.as_ref().unwrap_or(&record.op), record.reason.as_deref());
+pub(super) fn symptom(record: &Record) -> String {
+    let op = record.failed_step.as_ref().unwrap_or(&record.op);
+    let reason = record.reason.as_deref();
     if let Some(known) = &record.known {
         return format!("{op}: {}: {known}", record.status);
     }

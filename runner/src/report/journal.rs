@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
+use super::Record;
 use super::stored::{self, Stored};
 use crate::files;
 
@@ -35,12 +36,17 @@ impl JsonLines {
         path.map(open).transpose().map(Self)
     }
 
+    /// The name under which a report grows.
+    pub fn partial_path(target: &Path) -> PathBuf {
+        target.with_added_extension("partial")
+    }
+
     /// Takes over the lines of an earlier run, finished or not, if `check` accepts them.
-    pub fn resume(&mut self, check: impl Fn(&Stored) -> Result<()>) -> Result<Vec<super::Record>> {
+    pub fn resume(&mut self, check: impl Fn(&Stored) -> Result<()>) -> Result<Vec<Record>> {
         let Some(journal @ Journal { partial: Some(_), .. }) = &mut self.0 else {
             bail!("--resume needs a report in a regular file");
         };
-        let partial = partial_of(&journal.target);
+        let partial = Self::partial_path(&journal.target);
         let was_killed = journal.file.metadata()?.len() > 0;
         let path = if was_killed { partial } else { journal.target.clone() };
         if !path.exists() {
@@ -71,6 +77,18 @@ impl JsonLines {
         journal.append(&stored::lines([line])?)
     }
 
+    /// Replaces the last lines, which are `old`, after the first of them turned out to be wrong.
+    /// A pipe cannot take a line back, so it gets the corrected one as well.
+    pub fn correct(&mut self, old: &[Record], corrected: &Record) -> Result<()> {
+        let Some(journal) = &mut self.0 else { return Ok(()) };
+        let mut text = stored::lines([corrected])?;
+        if journal.partial.is_some() {
+            journal.length -= stored::lines(old)?.len() as u64;
+            text += &stored::lines(&old[1..])?;
+        }
+        journal.append(&text)
+    }
+
     pub fn finish(self) -> Result<()> {
         let Some(Journal { file, target, partial: Some(partial), length, .. }) = &self.0 else {
             return Ok(());
@@ -87,7 +105,7 @@ impl JsonLines {
 impl Journal {
     fn open(path: &Path) -> Result<Self> {
         let regular = files::regular_target(path)?;
-        let partial = regular.as_deref().map(partial_of);
+        let partial = regular.as_deref().map(JsonLines::partial_path);
         let file =
             File::options().append(true).create(true).open(partial.as_deref().unwrap_or(path))?;
         // Some shared file systems have no locks, which is no reason to stop.
@@ -128,8 +146,4 @@ impl Drop for Journal {
             let _ = std::fs::remove_file(partial);
         }
     }
-}
-
-pub(super) fn partial_of(target: &Path) -> PathBuf {
-    target.with_added_extension("partial")
 }

@@ -12,6 +12,8 @@ use super::{Record, Status};
 use crate::worker::BackendName;
 
 const FORMAT_VERSION: i64 = 1;
+/// An entry with fewer matches is narrow, even if the run has no other cases.
+const FEW_CASES: usize = 10;
 
 #[derive(Default)]
 pub struct KnownFailures(Vec<Known>);
@@ -64,17 +66,32 @@ impl KnownFailures {
         known.collect::<Result<_>>().map(Self)
     }
 
-    /// Comments and layout do not change it.
+    /// A hash of the entries, which comments and layout do not change.
     pub fn hash(&self) -> Result<Option<String>> {
         let entries = serde_json::to_vec(&Vec::from_iter(self.0.iter().map(|known| &known.entry)))?;
         Ok((!self.0.is_empty()).then(|| format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&entries))))
     }
 
-    /// A warning for each entry that matches none of these ids.
-    pub fn unmatched(&self, ids: &[&str]) -> Vec<String> {
-        let idle = self.0.iter().filter(|known| !ids.iter().any(|id| known.case.matches(id)));
-        idle.map(|known| format!("{}: `{}` matches no case", known.place, known.entry.case))
-            .collect()
+    /// A warning for each entry that matches none of the ids, or so many that it would hide new faults.
+    pub fn warnings(&self, listed: &[&str], chosen: &[&str]) -> Vec<String> {
+        let warning = |known: &Known| {
+            let matching = |ids: &[&str]| ids.iter().filter(|id| known.case.matches(id)).count();
+            let too_many = |ids: &[&str], whose: &str| {
+                let count = matching(ids);
+                (count >= FEW_CASES && 2 * count > ids.len()).then(|| {
+                    format!(
+                        "{count} of {whose} {} cases, and hides any new fault in them",
+                        ids.len()
+                    )
+                })
+            };
+            let what = match matching(listed) + matching(chosen) {
+                0 => "no case".to_owned(),
+                _ => too_many(listed, "all").or_else(|| too_many(chosen, "this run's"))?,
+            };
+            Some(format!("{}: `{}` matches {what}", known.place, known.entry.case))
+        };
+        self.0.iter().filter_map(warning).collect()
     }
 
     /// Turns a listed failure into `known-failure`, and a listed pass into `unexpected-pass`.
@@ -119,7 +136,8 @@ impl Known {
     fn matches(&self, record: &Record) -> bool {
         let hardware = record.hardware.clone().unwrap_or_default();
         let name = record.hardware.as_ref().map(|own| &own.name).or(record.device.as_ref());
-        let (Entry { vendor, device, .. }, driver) = (&self.entry, version_in(&hardware.driver));
+        let Entry { vendor, device, .. } = &self.entry;
+        let driver = version_in(&hardware.driver);
         self.case.matches(&record.id)
             && self.backend.as_ref().is_none_or(|backend| backend == record.backend_name())
             && vendor.as_ref().is_none_or(|own| own.trim().eq_ignore_ascii_case(&hardware.vendor))
@@ -164,9 +182,10 @@ fn version_in(text: &str) -> Option<Vec<u64>> {
     words.find_map(|word| numbers(word.trim_matches('.')))
 }
 
-/// In either case, and with `*` for any text.
+/// Whether the pattern occurs in the name. Case does not matter, and `*` stands for any text.
 fn contains(name: &str, pattern: &str) -> bool {
-    let (name, pattern) = (name.to_lowercase(), pattern.trim().to_lowercase());
+    let name = name.to_lowercase();
+    let pattern = pattern.trim().to_lowercase();
     pattern
         .split('*')
         .try_fold(name.as_str(), |rest, part| Some(rest.split_once(part)?.1))

@@ -1,10 +1,12 @@
 //! The results of cases, and where they go.
 
+mod conditions;
 mod formats;
 mod groups;
 mod journal;
 mod known;
 mod plan;
+mod print;
 mod record;
 mod stored;
 mod summary;
@@ -19,12 +21,13 @@ pub use formats::{Documents, Folder};
 pub use journal::JsonLines;
 pub use known::KnownFailures;
 pub use plan::{RunPlan, Shard};
-pub use record::{Key, Record, Status};
+pub use print::{check_printed, note, printable, say, say_json, warn};
+pub use record::{Key, Loose, Record, Status};
 pub use stored::Stored;
 pub use summary::{BackEnd, Summary};
-pub use terminal::{Terminal, counts, printable, progress_bar, say, say_json};
+pub use terminal::{Terminal, counts, progress_bar};
 
-/// Of the lines of `--jsonl`, and of `qualification.json`.
+/// The version of the lines of `--jsonl`, and of `qualification.json`.
 pub const FORMAT_VERSION: u32 = 1;
 
 /// The exit code that these results call for.

@@ -9,18 +9,23 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::worker::Fingerprint;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RunPlan {
-    /// Its version.
+    /// The version of kernproof that made the run.
     pub kernproof: String,
     /// A hash of the chosen cases, in all shards together, and of the goldens.
     pub suite: String,
     pub backends: Vec<String>,
+    /// What each back end was, in the order of `backends`. Reports of 0.1.0 lack this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fingerprints: Option<Vec<Fingerprint>>,
     pub seed: u64,
     pub seeds: u16,
     /// How often each call is made.
     pub repeat: u16,
-    /// A hash of their entries.
+    /// A hash of the entries of the known failures.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub known_failures: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -30,7 +35,7 @@ pub struct RunPlan {
     pub lines: usize,
 }
 
-/// Written `2/4`. The first is number 1.
+/// One part of a run, written `2/4`. The first is number 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Shard {
@@ -41,8 +46,20 @@ pub struct Shard {
 impl RunPlan {
     /// Fails unless the two are the same run, or shards of one.
     pub fn check_same_run(&self, other: &Self) -> Result<()> {
-        let whole =
-            |plan: &Self| serde_json::to_value(Self { shard: None, lines: 0, ..plan.clone() });
+        self.check_same_work(other)?;
+        let pairs = self.fingerprints.iter().flatten().zip(other.fingerprints.iter().flatten());
+        for (name, (own, other)) in self.backends.iter().zip(pairs) {
+            if let Some(change) = own.difference(other) {
+                bail!("it is from another state of {name}: {change}");
+            }
+        }
+        Ok(())
+    }
+
+    fn check_same_work(&self, other: &Self) -> Result<()> {
+        let whole = |plan: &Self| {
+            serde_json::to_value(Self { shard: None, lines: 0, fingerprints: None, ..plan.clone() })
+        };
         let (own, other) = (whole(self)?, whole(other)?);
         let keys = [&own, &other].into_iter().filter_map(Value::as_object).flatten();
         let Some((key, _)) = keys.into_iter().find(|(key, _)| own[*key] != other[*key]) else {
@@ -62,11 +79,13 @@ impl Shard {
 
     /// The positions of this shard's cases. From the dearest down, each goes to the cheapest shard.
     pub fn pick(self, costs: &[u64]) -> Result<Vec<usize>> {
-        let (count, cases) = (usize::from(self.count), costs.len());
+        let count = usize::from(self.count);
+        let cases = costs.len();
         ensure!(count <= cases, "--shard {self}: there are only {cases} cases to share out");
         let mut order = Vec::from_iter(0..cases);
         order.sort_by_key(|at| std::cmp::Reverse(costs[*at]));
-        let (mut loads, mut own) = (vec![0_u64; count], Vec::new());
+        let mut loads = vec![0_u64; count];
+        let mut own = Vec::new();
         for at in order {
             let cheapest = (0..count).min_by_key(|shard| loads[*shard]).unwrap_or_default();
             loads[cheapest] = loads[cheapest].saturating_add(costs[at].max(1));

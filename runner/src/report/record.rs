@@ -1,16 +1,16 @@
 //! The result of one case: a line of a report.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use kernproof_cases::Tag;
 use kernproof_gpu::Hardware;
-use kernproof_judge::{Diagnosis, Measure, Verdict};
+use kernproof_judge::{Diagnosis, Evidence, LOOSE_ABOVE, Measure, Verdict};
 use kernproof_reference::{Params, Precision};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT_VERSION, RunPlan, terminal};
+use super::{FORMAT_VERSION, RunPlan, groups, terminal};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -25,6 +25,16 @@ pub enum Status {
     UnexpectedPass,
 }
 
+/// Why a pass could have caught next to nothing. Such a pass never counts toward "qualified".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Loose {
+    /// The declared precision is the reason, so the geometry is not covered.
+    Declaration,
+    /// The case is as loose without a declaration, so it does not count against the kernel either.
+    Case,
+}
+
 /// One line of a report.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Record {
@@ -33,7 +43,7 @@ pub struct Record {
     pub id: String,
     pub op: String,
     pub status: Status,
-    /// For every status but `pass`.
+    /// Why the status is not `pass`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     /// The reason in the entry of the known failures that matches.
@@ -52,8 +62,15 @@ pub struct Record {
     /// A call that was repeated did not give the same bits each time.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub varies: bool,
+    /// It passed, but so would a main output that is 50% off. The value says why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loose: Option<Loose>,
+    /// What was declared for the last step that was judged.
     #[serde(default)]
     pub precision: Precision,
+    /// What was declared for the steps of other operations, by operation.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub earlier_precision: BTreeMap<String, Precision>,
     /// Parameters that the back end put in the place of the case's.
     #[serde(default, skip_serializing_if = "Params::is_empty")]
     pub fixed: Params,
@@ -62,6 +79,12 @@ pub struct Record {
     /// What the adapter did in the kernel's place, such as `paging`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub not_tested: BTreeSet<String>,
+    /// The optional outputs that the kernel did not return, and that were therefore not judged.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub not_returned: BTreeSet<String>,
+    /// The cases that must run first, in the same process, for this one to fail.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<String>,
     /// The end of what the kernel printed.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub log: String,
@@ -80,7 +103,7 @@ pub struct Record {
     /// The operation has no tensors, and kernproof's own planner answered, not a kernel.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub own_planner: bool,
-    /// For the whole case, the reference included.
+    /// The time that the whole case took, the reference included.
     #[serde(default)]
     pub seconds: f64,
     /// The kernel's own time, if it was timed.
@@ -103,17 +126,17 @@ fn is_zero(count: &usize) -> bool {
 }
 
 impl Status {
-    /// Those that do not depend on a list of known failures.
+    /// The statuses that do not depend on a list of known failures.
     pub(super) const OBSERVED: [Self; 5] =
         [Self::Pass, Self::Wrong, Self::Crash, Self::Timeout, Self::Unsupported];
     pub(super) const LISTED: [Self; 2] = [Self::KnownFailure, Self::UnexpectedPass];
 
-    /// It fails the run.
+    /// Whether this status fails the run.
     pub fn is_failure(self) -> bool {
         matches!(self, Self::Wrong | Self::Crash | Self::Timeout | Self::UnexpectedPass)
     }
 
-    /// The same, where a refusal may count too.
+    /// Whether this status fails a run in which a refusal may count as a failure.
     pub fn fails(self, deny_unsupported: bool) -> bool {
         self.is_failure() || (deny_unsupported && self == Self::Unsupported)
     }
@@ -141,14 +164,36 @@ impl Record {
             self.stop(Status::Wrong, verdict.findings.join("\n"));
             self.diagnosis = verdict.diagnosis;
         }
-        self.precision = precision.clone();
+        let last_precision = std::mem::replace(&mut self.precision, precision.clone());
+        if let (Some(last), Some(new)) = (self.outputs.last(), verdict.outputs.first())
+            && last.op != new.op
+            && last_precision != Precision::default()
+        {
+            self.earlier_precision.insert(last.op.clone(), last_precision);
+        }
         self.outputs.extend(verdict.outputs);
+        let is_loose = self.detectable_error().is_some_and(|error| error > LOOSE_ABOVE);
+        let is_declared = self.main_outputs().any(|main| main.is_loose_by_declaration);
+        let reason = if is_declared { Loose::Declaration } else { Loose::Case };
+        self.loose = (self.status == Status::Pass && is_loose).then_some(reason);
+    }
+
+    pub fn note_outputs_not_returned(&mut self, evidence: &Evidence) {
+        let optional = evidence.outputs.iter().filter(|output| output.optional);
+        let absent = optional.filter(|output| !evidence.returned.contains_key(output.name));
+        self.not_returned.extend(absent.map(|output| output.name.to_owned()));
     }
 
     /// Gives the case a status other than `pass`.
     pub fn stop(&mut self, status: Status, reason: String) {
         self.status = status;
         self.reason = Some(reason);
+        self.loose = None;
+    }
+
+    /// What a failure looks like, without the numbers that vary from case to case.
+    pub fn symptom(&self) -> String {
+        groups::symptom(self)
     }
 
     /// The record as the terminal shows it.
@@ -176,5 +221,29 @@ impl Record {
     /// The largest share of a bound or an RMS limit that an output used.
     pub fn budget_used(&self) -> Option<f64> {
         self.outputs.iter().map(Measure::used).reduce(f64::max)
+    }
+
+    /// The smallest relative error that the case would catch in each of its main outputs.
+    pub fn detectable_error(&self) -> Option<f64> {
+        self.main_outputs().filter_map(|main| main.detectable_error).reduce(f64::max)
+    }
+
+    /// The first output of each operation, if it has a budget. Of several calls of one operation,
+    /// the most sensitive counts.
+    fn main_outputs(&self) -> impl Iterator<Item = &Measure> {
+        let operations = BTreeSet::from_iter(self.outputs.iter().map(|output| &output.op));
+        operations.into_iter().filter_map(|op| {
+            let own = self.outputs.iter().filter(|output| output.op == *op);
+            let main = &own.clone().next()?.name;
+            let calls = own.filter(|output| output.name == *main);
+            let errors = calls.filter_map(|output| Some((output.detectable_error?, output)));
+            errors.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, output)| output)
+        })
+    }
+
+    /// The declared precision of each operation that was judged.
+    pub fn precisions(&self) -> impl Iterator<Item = (&String, &Precision)> {
+        let last = self.outputs.last().map(|output| (&output.op, &self.precision));
+        self.earlier_precision.iter().chain(last)
     }
 }

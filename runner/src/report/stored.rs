@@ -8,8 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::journal::partial_of;
-use super::{FORMAT_VERSION, Folder, Record, RunPlan, Summary};
+use super::{FORMAT_VERSION, Folder, JsonLines, Record, RunPlan, Summary};
 use crate::files;
 use kernproof_judge::Diagnosis;
 
@@ -18,7 +17,7 @@ const MAX_FILE_MIB: u64 = 1024;
 pub struct Stored {
     pub path: PathBuf,
     pub records: Vec<Record>,
-    /// Of a qualification.
+    /// The summary, if the report is the folder of a qualification.
     pub qualification: Option<Summary>,
     /// The number of the last line, if it stops in the middle.
     torn_line: Option<usize>,
@@ -30,7 +29,8 @@ impl Stored {
         let qualification = folder.as_ref().map(|folder| read_summary(&folder.summary()));
         let qualification = qualification.transpose()?;
         let file = folder.map_or(path.into(), |folder| folder.results());
-        let file = Some(partial_of(&file)).filter(|p| !file.exists() && p.exists()).unwrap_or(file);
+        let partial = JsonLines::partial_path(&file);
+        let file = if !file.exists() && partial.exists() { partial } else { file };
         let stored = Self::parse(&file, read_bytes(&file)?)?;
         if stored.records.is_empty() {
             stored.check_whole()?;
@@ -42,7 +42,8 @@ impl Stored {
     pub(super) fn parse(path: &Path, bytes: Vec<u8>) -> Result<Self> {
         let text = files::lines_as_text(bytes).with_context(|| path.display().to_string())?;
         let mut lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-        let (mut records, mut torn_line) = (Vec::new(), None);
+        let mut records = Vec::new();
+        let mut torn_line = None;
         while let Some((number, line)) = lines.next() {
             let place = || format!("{}:{number}", path.display());
             match serde_json::from_str(line) {
@@ -70,7 +71,8 @@ impl Stored {
 
     /// Fails if the file was cut short, or its run was.
     pub fn check_whole(&self) -> Result<()> {
-        let (path, lines) = (self.path.display(), self.records.len());
+        let path = self.path.display();
+        let lines = self.records.len();
         if let Some(number) = self.torn_line {
             bail!("{path}:{number}: the report is cut off in this line, after {lines} results");
         }

@@ -11,7 +11,8 @@ use kernproof_gpu::Hardware;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT_VERSION, Record, RunPlan, Status};
+use super::conditions::Conditions;
+use super::{FORMAT_VERSION, Loose, Record, RunPlan, Status};
 use crate::worker::Worker;
 
 /// What ran on which hardware, and what can be trusted there.
@@ -30,23 +31,32 @@ pub struct Summary {
     pub backends: Vec<BackEnd>,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct BackEnd {
     pub name: String,
     pub device: String,
     pub hardware: Option<Hardware>,
-    /// By operation, then by geometry.
+    /// The verdicts by operation, then by geometry.
     pub operations: BTreeMap<String, BTreeMap<String, Cell>>,
+    /// What the verdicts of each operation rest on, and what they leave out.
+    #[serde(default)]
+    pub conditions: Conditions,
 }
 
-/// The counts are of lines: a case counts once for each seed.
+/// The verdict of one geometry. The counts are of lines, so a case counts once for each seed.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Cell {
     pub verdict: Standing,
     /// How many must pass, whether or not they were chosen to run.
     pub cases: usize,
     pub passed: usize,
-    /// Known failures and unexpected passes included.
+    /// How many passes the declared precision made too loose to count. One leaves it not covered.
+    #[serde(default)]
+    pub loose: usize,
+    /// How many passes are too loose for any kernel. They count neither for it nor against it.
+    #[serde(default)]
+    pub always_loose: usize,
+    /// This includes known failures and unexpected passes.
     pub failed: usize,
     pub unsupported: usize,
     /// The largest share of a budget in a case that passed.
@@ -63,7 +73,7 @@ pub enum Standing {
 }
 
 impl Summary {
-    /// Of a plain run, which is held only to the cases that it has results for.
+    /// Sums up a plain run, which is held only to the cases that it has results for.
     pub fn of_run(run: Option<RunPlan>, records: &[Record]) -> Self {
         let mut backends: Vec<BackEnd> = Vec::new();
         for record in records {
@@ -74,13 +84,20 @@ impl Summary {
             });
             backends[at].cell(&record.op, &record.id).cases += 1;
         }
-        let (version, date, notes) = (FORMAT_VERSION, String::new(), Vec::new());
-        let mut summary = Self { version, date, tier: None, run, finished: false, notes, backends };
+        let mut summary = Self {
+            version: FORMAT_VERSION,
+            date: String::new(),
+            tier: None,
+            run,
+            finished: false,
+            notes: Vec::new(),
+            backends,
+        };
         summary.tally(records);
         summary
     }
 
-    /// Of a qualification that has no results yet. Each back end must pass all of `required`.
+    /// Begins a qualification that has no results yet. Each back end must pass all of `required`.
     pub fn of_qualification(
         run: RunPlan,
         tier: Tier,
@@ -127,7 +144,7 @@ impl Summary {
         }
     }
 
-    /// Such as "290 qualified, 1 failed, 2 not covered".
+    /// Counts the geometries of each verdict, as in "290 qualified, 1 failed, 2 not covered".
     pub fn standings(&self, backend: &BackEnd) -> String {
         let count = |standing| format!("{} {}", backend.count(standing), self.word(standing));
         Standing::ALL.map(count).join(", ")
@@ -153,19 +170,14 @@ impl Summary {
     pub fn caveats(&self, records: &[Record]) -> Vec<String> {
         let mut caveats = Vec::new();
         if let Some(run) = self.run.as_ref().filter(|_| !self.finished) {
-            let (done, planned) = (records.len(), run.lines);
+            let done = records.len();
+            let planned = run.lines;
             caveats.push(format!("The run is unfinished: it has {done} of {planned} results."));
         }
         for backend in &self.backends {
             let name = &backend.name;
             if backend.hardware.as_ref().is_some_and(|hardware| hardware.software) {
                 caveats.push(format!("{name} ran on a software adapter, not on a GPU."));
-            }
-            let fixed = backend.own(records).flat_map(|record| &record.fixed);
-            let fixed = fixed.map(|(key, value)| format!("{key} = {value}"));
-            let fixed = Vec::from_iter(std::collections::BTreeSet::from_iter(fixed)).join(", ");
-            if !fixed.is_empty() {
-                caveats.push(format!("{name} was judged only with its fixed parameters: {fixed}."));
             }
         }
         caveats.extend(self.notes.iter().cloned());
@@ -175,8 +187,12 @@ impl Summary {
 
 impl BackEnd {
     pub fn of_worker(worker: &Worker) -> Self {
-        let (name, device) = (worker.name.to_string(), worker.device.clone());
-        Self { name, device, hardware: worker.hardware.clone(), operations: BTreeMap::new() }
+        Self {
+            name: worker.name.to_string(),
+            device: worker.device.clone(),
+            hardware: worker.hardware.clone(),
+            ..Self::default()
+        }
     }
 
     pub fn of_record(record: &Record) -> Self {
@@ -184,7 +200,7 @@ impl BackEnd {
             name: record.backend_name().to_owned(),
             device: record.device.clone().unwrap_or_default(),
             hardware: record.hardware.clone(),
-            operations: BTreeMap::new(),
+            ..Self::default()
         }
     }
 
@@ -238,6 +254,7 @@ impl BackEnd {
         for record in Vec::from_iter(self.own(records)) {
             self.cell(&record.op, &record.id).add(record);
         }
+        self.conditions = Conditions::of(self.own(records));
     }
 }
 
@@ -253,25 +270,32 @@ impl Cell {
         match record.status {
             Status::Pass => {
                 self.passed += 1;
+                self.loose += usize::from(record.loose == Some(Loose::Declaration));
+                self.always_loose += usize::from(record.loose == Some(Loose::Case));
                 self.budget_used = self.budget_used.max(record.budget_used().unwrap_or_default());
             }
             Status::Unsupported => self.unsupported += 1,
             _ => self.failed += 1,
         }
+        let is_shown = self.loose == 0 && self.passed > self.always_loose;
         self.verdict = if self.failed > 0 {
             Standing::Failed
-        } else if self.passed == self.cases && self.unsupported == 0 {
+        } else if self.passed == self.cases && self.unsupported == 0 && is_shown {
             Standing::Qualified
         } else {
             Standing::NotCovered
         };
     }
 
-    /// Such as "3 of 7 passed, 1 failed, 3 not run".
+    /// Counts the cases, as in "3 of 7 passed, 1 failed, 3 not run".
     pub fn describe(&self) -> String {
         let not_run = self.cases.saturating_sub(self.passed + self.failed + self.unsupported);
-        let others =
-            [(self.failed, "failed"), (self.unsupported, "unsupported"), (not_run, "not run")];
+        let others = [
+            (self.loose.saturating_add(self.always_loose), "of them too loose to count"),
+            (self.failed, "failed"),
+            (self.unsupported, "unsupported"),
+            (not_run, "not run"),
+        ];
         let others = others.into_iter().filter(|(count, _)| *count > 0);
         let others: String = others.map(|(count, what)| format!(", {count} {what}")).collect();
         format!("{} of {} passed{others}", self.passed, self.cases)

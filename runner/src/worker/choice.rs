@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{BackendName, Builtin, Worker};
 
-/// `cuda`, else `wgpu` on a real GPU, else `cpu`.
+/// Starts `cuda`, else `wgpu` on a real GPU, else `cpu`.
 pub(super) fn best(device: Option<usize>, timeout: Duration) -> Result<Worker> {
     let no_cuda = match on_gpu(Builtin::Cuda, device, timeout) {
         Ok(worker) => return Ok(worker.because("the best one present".into())),

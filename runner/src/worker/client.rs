@@ -1,26 +1,26 @@
-//! The runner's side of the protocol.
+//! A back end as the runner sees it: a process that is started, called, and replaced after a fault.
 
 use std::collections::HashSet;
-use std::io::Read;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_gpu::Hardware;
 use kernproof_reference::call::Call;
-use kernproof_reference::{Memory, Operation, Params, Precision};
+use kernproof_reference::{Memory, Operation};
 
+use super::call::{Done, Outcome, talk};
 use super::declared::Declarations;
-use super::process::{Lost, Pipes, Process};
-use super::protocol::{self, Adapter, BufferShape, CallRequest, Hello, Reply};
+use super::fingerprint::{self, Fingerprint};
+use super::patience::{Deadline, Patience};
+use super::process::{Loss, Lost, Pipes, Process};
+use super::protocol::{self, Adapter, Hello};
 use super::{BackendName, choice};
 use crate::python::Package;
 use crate::report::Status;
-use kernproof_judge::KernelResult;
 
 /// Starting may mean importing a framework, however short the calls are meant to be.
 const LEAST_START_TIMEOUT: Duration = Duration::from_secs(120);
-/// A process's first call of an operation may compile it, and gets this many times the timeout.
-const FIRST_CALL_FACTOR: u32 = 5;
 
 /// A back end. Its process is started again after a crash or a hang.
 pub struct Worker {
@@ -33,40 +33,43 @@ pub struct Worker {
     /// Why this back end was taken.
     pub reason: String,
     pub declarations: Declarations,
-    /// It changes when the kernels do.
-    pub fingerprint: Option<String>,
+    pub fingerprint: Fingerprint,
     pub adapter: Option<Adapter>,
-    timeout: Duration,
-    /// The operations that the live process has run.
-    compiled: HashSet<String>,
-    /// The operations that used up the longer timeout too. They hang, and do not get it again.
-    hanging: HashSet<String>,
-    process: Option<Process>,
+    /// How many calls have been sent, over all of its processes.
+    pub calls: usize,
+    /// Whose fault it was, if the latest call lost the process.
+    pub blame: Blame,
+    /// The files that make up an `exec:` command.
+    files: Vec<PathBuf>,
+    patience: Patience,
+    live: Option<Live>,
     package: Option<Package>,
 }
 
-pub enum Outcome {
-    Done(Box<Done>),
-    /// Any status but `pass`, and why.
-    Stopped(Status, String),
+/// A process that has greeted.
+struct Live {
+    process: Process,
+    has_replied: bool,
+    /// The operations that it has run, and so has had time to compile.
+    compiled: HashSet<String>,
 }
 
-#[derive(Default)]
-pub struct Done {
-    pub after: KernelResult,
-    pub precision: Precision,
-    pub not_tested: Vec<String>,
-    pub ms: Option<f64>,
-    pub result: Option<Params>,
+/// A worker can die, hang or print after its reply. That shows only in the next call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blame {
+    ThisCall,
+    CallBefore,
+    /// The worker broke the protocol, and what it said may have been left over from the call before.
+    Either,
 }
 
 impl Worker {
-    /// The named back end, or else the best one present.
+    /// Starts the named back end, or else the best one present.
     pub fn start(name: Option<&BackendName>, timeout: Duration) -> Result<Self> {
         Self::start_on(name, None, timeout)
     }
 
-    /// The same, on the GPU of this number.
+    /// Starts the back end on the GPU of this number.
     pub fn start_on(
         name: Option<&BackendName>,
         number: Option<usize>,
@@ -78,8 +81,7 @@ impl Worker {
             "--device is for the back ends cuda and wgpu, not {name}"
         );
         let mut worker = Self::unstarted(name, number, timeout);
-        let spawned = worker.spawn();
-        worker.process = Some(spawned.with_context(|| format!("back end {name} is unavailable"))?);
+        worker.start_first().with_context(|| format!("back end {name} is unavailable"))?;
         Ok(worker)
     }
 
@@ -92,12 +94,13 @@ impl Worker {
             capability: None,
             reason: "as asked".into(),
             declarations: Declarations::default(),
-            fingerprint: None,
+            fingerprint: Fingerprint::default(),
             adapter: None,
-            timeout,
-            compiled: HashSet::new(),
-            hanging: HashSet::new(),
-            process: None,
+            calls: 0,
+            blame: Blame::ThisCall,
+            files: Vec::new(),
+            patience: Patience::new(timeout),
+            live: None,
             package: None,
         }
     }
@@ -110,7 +113,9 @@ impl Worker {
             capability: self.capability,
             declarations: self.declarations.clone(),
             fingerprint: self.fingerprint.clone(),
-            ..Self::unstarted(&self.name, self.number, self.timeout)
+            adapter: self.adapter.clone(),
+            files: self.files.clone(),
+            ..Self::unstarted(&self.name, self.number, self.timeout())
         }
     }
 
@@ -118,58 +123,70 @@ impl Worker {
         Self { reason, ..self }
     }
 
-    /// Without its process, so that it holds no GPU memory until its first call.
+    /// Ends the process, so that the worker holds no GPU memory until its first call.
     pub fn at_rest(self) -> Self {
-        Self { process: None, ..self }
+        Self { live: None, ..self }
     }
 
-    /// When a GPU is lost, the next adapter takes its number, and must not be judged in its name.
-    fn respawn(&mut self) -> Result<Process> {
-        let (device, hardware) = (self.device.clone(), self.hardware.clone());
-        let process = self.spawn()?;
-        ensure!(self.hardware == hardware, "{device} is gone, and {} took its place", self.device);
-        Ok(process)
+    pub fn timeout(&self) -> Duration {
+        self.patience.timeout
     }
 
-    fn spawn(&mut self) -> Result<Process> {
+    fn start_first(&mut self) -> Result<()> {
+        if let BackendName::Exec(words) = &self.name {
+            self.files = fingerprint::files_of_command(words);
+        }
+        let (live, hello) = self.spawn()?;
+        self.fingerprint = Fingerprint::new(hello.fingerprint, &self.files, &hello.operations)?;
+        self.device = hello.device;
+        if hello.hardware.as_ref().is_some_and(|own| own.software)
+            && !self.device.contains("software")
+        {
+            self.device += ", a software adapter";
+        }
+        self.hardware = hello.hardware;
+        self.capability = hello.capability;
+        self.declarations = hello.operations;
+        self.adapter = hello.adapter;
+        self.live = Some(live);
+        Ok(())
+    }
+
+    /// Starts another process, which must be the same kernel on the same hardware as the first.
+    fn respawn(&mut self) -> Result<Live> {
+        let (live, hello) = self.spawn()?;
+        // When a GPU is lost, the next adapter takes its number.
+        let is_same_gpu = hello.hardware == self.hardware;
+        ensure!(is_same_gpu, "{} is gone, and {} took its place", self.device, hello.device);
+        let fingerprint = Fingerprint::new(hello.fingerprint, &self.files, &hello.operations)?;
+        if let Some(change) = self.fingerprint.difference(&fingerprint) {
+            bail!("{change} since the run began");
+        }
+        Ok(live)
+    }
+
+    fn spawn(&mut self) -> Result<(Live, Hello)> {
         let mut process = Process::spawn(self.name.command(self.number, &mut self.package)?)?;
-        let timeout = self.timeout.max(LEAST_START_TIMEOUT);
-        let greeting = process.exchange(timeout, |pipes| {
+        let timeout = self.timeout().max(LEAST_START_TIMEOUT);
+        let greeting = process.exchange(&mut Deadline::after(timeout), |pipes| {
             let hello: Hello =
                 protocol::receive(&mut pipes.output)?.context("it exited without a greeting")?;
-            let (spoken, known) = (hello.protocol, protocol::VERSION);
             ensure!(
-                spoken == known,
-                "it speaks version {spoken}, and this kernproof version {known}"
+                hello.protocol == protocol::VERSION,
+                "it speaks version {}, and this kernproof version {}",
+                hello.protocol,
+                protocol::VERSION
             );
             Ok(hello)
         });
         match greeting {
             Ok(Hello { unavailable: Some(cause), .. }) => bail!(cause),
-            Ok(Hello {
-                mut device,
-                hardware,
-                capability,
-                operations,
-                fingerprint,
-                adapter,
-                ..
-            }) => {
-                operations.validate()?;
-                if hardware.as_ref().is_some_and(|own| own.software) && !device.contains("software")
-                {
-                    device += ", a software adapter";
-                }
-                self.hardware = hardware;
-                self.device = device;
-                self.capability = capability;
-                self.declarations = operations;
-                self.fingerprint = fingerprint;
-                self.adapter = adapter;
-                self.compiled.clear();
-                Ok(process)
+            Ok(hello) => {
+                hello.operations.validate()?;
+                process.note_greeting();
+                Ok((Live { process, has_replied: false, compiled: HashSet::new() }, hello))
             }
-            Err(lost) => Err(anyhow!(last_words(process, describe(lost, timeout).1))),
+            Err(lost) => Err(anyhow!(last_words(process, describe(&lost.how, timeout), ""))),
         }
     }
 
@@ -181,114 +198,137 @@ impl Worker {
 
     /// An error means that the worker could not be started again.
     pub fn call(&mut self, call: &Call, memory: &Memory, time: bool) -> Result<Outcome> {
+        self.blame = Blame::ThisCall;
         if self.leaves_to_planner(call) {
             let result = Some(call.operation()?.answer_or_refusal(&call.params));
             return Ok(Outcome::Done(Box::new(Done { result, ..Done::default() })));
         }
-        let process = self.process.take().map_or_else(|| self.respawn(), Ok);
-        let mut process =
-            process.with_context(|| format!("back end {} did not start again", self.name))?;
-        let may_compile = !self.compiled.contains(&call.op) && !self.hanging.contains(&call.op);
-        let timeout =
-            if may_compile { self.timeout.saturating_mul(FIRST_CALL_FACTOR) } else { self.timeout };
-        let declared = self.declarations.of(&call.op).map(|declared| declared.precision.clone());
-
-        process.take_stderr();
-        let talk =
-            |pipes: &mut Pipes| talk(pipes, call, memory, time, declared.unwrap_or_default());
-        let (status, reason) = match process.exchange(timeout, talk) {
-            Ok((Outcome::Stopped(status, reason), false)) => (status, reason),
-            Ok((outcome, _)) => {
-                if matches!(outcome, Outcome::Done(_)) {
-                    self.compiled.insert(call.op.clone());
-                }
-                self.process = Some(process);
-                return Ok(outcome);
-            }
-            Err(lost) => describe(lost, timeout),
-        };
-        if status == Status::Timeout && may_compile {
-            self.hanging.insert(call.op.clone());
+        self.calls += 1;
+        if let Some(reason) = self.fault_while_idle() {
+            self.blame = Blame::CallBefore;
+            return Ok(Outcome::Stopped(Status::Crash, reason));
         }
-        Ok(Outcome::Stopped(status, last_words(process, reason)))
+        let timeout = self.timeout();
+        let is_first = self.live.as_ref().is_none_or(|live| !live.compiled.contains(&call.op));
+        let (outcome, took) = self.send(call, memory, time, None)?;
+        if is_first || took <= timeout || !matches!(outcome, Outcome::Done(_)) {
+            return Ok(outcome);
+        }
+        // A kernel is compiled once. If the same call is slow again, the kernel itself is.
+        self.calls += 1;
+        match self.send(call, memory, time, Some(timeout))?.0 {
+            Outcome::Done(_) => Ok(outcome),
+            stopped => Ok(stopped),
+        }
     }
 
-    /// The next call gets a fresh process.
+    /// Sends a call once, and also returns how long it took. A `limit` leaves no time to compile.
+    fn send(
+        &mut self,
+        call: &Call,
+        memory: &Memory,
+        time: bool,
+        limit: Option<Duration>,
+    ) -> Result<(Outcome, Duration)> {
+        let live = self.live.take().map_or_else(|| self.respawn(), Ok);
+        let mut live =
+            live.with_context(|| format!("back end {} did not start again", self.name))?;
+        let is_first = !live.compiled.contains(&call.op);
+        let declared = self.declarations.of(&call.op).map(|declared| declared.precision.clone());
+
+        let printed_while_idle = live.process.take_stderr();
+        let mut deadline =
+            limit.map_or_else(|| self.patience.deadline(&call.op, is_first), Deadline::after);
+        let talk =
+            |pipes: &mut Pipes| talk(pipes, call, memory, time, declared.unwrap_or_default());
+        let answer = live.process.exchange(&mut deadline, talk);
+        let took = deadline.elapsed();
+        let (status, reason) = match answer {
+            Ok((Outcome::Stopped(status, reason), false)) => (status, reason),
+            Ok((outcome, _)) => {
+                if matches!(outcome, Outcome::Done(_)) && live.compiled.insert(call.op.clone()) {
+                    self.patience.note_first_answer(&call.op, took);
+                }
+                self.live = Some(Live { has_replied: true, ..live });
+                return Ok((outcome, took));
+            }
+            // A worker that exits without an error between two calls has done no harm.
+            Err(Lost { how: Loss::Left(_), before_request: true }) if live.has_replied => {
+                return self.send(call, memory, time, limit);
+            }
+            Err(Lost { how, before_request }) => {
+                let mut reason = describe(&how, self.timeout());
+                if let Loss::TimedOut = how {
+                    self.patience.note_hang(&call.op, &deadline);
+                }
+                if live.has_replied && before_request {
+                    self.blame = Blame::CallBefore;
+                    reason = after_reply(&reason);
+                } else if live.has_replied && matches!(how, Loss::Broke(_)) {
+                    self.blame = Blame::Either;
+                }
+                let is_hang = matches!(how, Loss::TimedOut);
+                (if is_hang { Status::Timeout } else { Status::Crash }, reason)
+            }
+        };
+        let earlier = if self.blame == Blame::CallBefore { &printed_while_idle[..] } else { "" };
+        Ok((Outcome::Stopped(status, last_words(live.process, reason, earlier)), took))
+    }
+
+    /// What the process has done wrong since its last reply. Such a process is stopped.
+    pub fn fault_while_idle(&mut self) -> Option<String> {
+        let loss =
+            self.live.as_mut().filter(|live| live.has_replied)?.process.fault_while_idle()?;
+        let reason = after_reply(&describe(&loss, self.timeout()));
+        Some(last_words(self.live.take()?.process, reason, ""))
+    }
+
+    /// Ends the process, and says what went wrong if it did not exit cleanly.
+    pub fn fault_at_exit(&mut self) -> Option<String> {
+        let mut live = self.live.take().filter(|live| live.has_replied)?;
+        let reason = describe(&live.process.fault_at_exit()?, self.timeout());
+        Some(last_words(live.process, reason, ""))
+    }
+
+    /// Whether the next call is the first of its process.
+    pub fn is_fresh(&self) -> bool {
+        self.live.as_ref().is_none_or(|live| !live.has_replied)
+    }
+
+    /// Makes sure that the next call is the first of its process.
     pub fn restart(&mut self) {
-        self.process = None;
+        if !self.is_fresh() {
+            self.live = None;
+        }
     }
 
     /// The end of what the last call printed.
     pub fn take_log(&mut self) -> String {
-        self.process.as_mut().map(Process::take_stderr).unwrap_or_default()
+        self.live.as_mut().map(|live| live.process.take_stderr()).unwrap_or_default()
     }
 }
 
-fn describe(lost: Lost, timeout: Duration) -> (Status, String) {
-    match lost {
-        Lost::TimedOut => {
-            (Status::Timeout, format!("no answer within {timeout:?}; --timeout sets the limit"))
-        }
-        Lost::Broke(reason) => (Status::Crash, reason),
+fn describe(loss: &Loss, timeout: Duration) -> String {
+    match loss {
+        Loss::TimedOut => format!(
+            "no answer within {timeout:?}, nor in the time allowed for compiling; --timeout sets the limit"
+        ),
+        Loss::Died(status) => format!("the worker died ({status})"),
+        Loss::Left(cause) | Loss::Broke(cause) => format!("the worker broke the protocol: {cause}"),
     }
 }
 
-fn last_words(mut process: Process, reason: String) -> String {
+/// Words a fault as one that followed a call.
+pub fn after_reply(reason: &str) -> String {
+    const PREFIX: &str = "after its reply, ";
+    format!("{PREFIX}{}", reason.trim_start_matches(PREFIX))
+}
+
+/// Stops the process, and adds its stderr to the reason. `earlier` is what was already read of it.
+fn last_words(mut process: Process, reason: String, earlier: &str) -> String {
     process.stop();
-    match process.take_stderr() {
-        stderr if stderr.is_empty() => reason,
+    match format!("{earlier}\n{}", process.take_stderr()).trim_matches('\n') {
+        "" => reason,
         stderr => format!("{reason}\nits stderr ends with:\n{stderr}"),
     }
-}
-
-/// The outcome, and whether the worker can take another call.
-fn talk(
-    pipes: &mut Pipes,
-    call: &Call,
-    memory: &Memory,
-    time: bool,
-    declared: Precision,
-) -> Result<(Outcome, bool)> {
-    let outputs = call.describe_outputs(memory)?.into_iter();
-    let optional = outputs.filter(|one| one.optional).map(|one| one.name.to_owned()).collect();
-    // Only the buffers that this call uses travel, numbered from 0.
-    let mut call = call.clone();
-    let mut sent = Vec::new();
-    for view in call.inputs.values_mut().chain(call.outputs.values_mut()) {
-        view.buffer = sent.iter().position(|index| *index == view.buffer).unwrap_or_else(|| {
-            sent.push(view.buffer);
-            sent.len() - 1
-        });
-    }
-    let buffers = || sent.iter().map(|index| &memory.buffers()[*index]);
-    let request =
-        CallRequest { call, buffers: buffers().map(BufferShape::of).collect(), optional, time };
-    protocol::send(&mut pipes.input, &request, buffers())
-        .context("it stopped reading the request")?;
-
-    Ok(match protocol::receive(&mut pipes.output)?.context("it exited without a reply")? {
-        Reply::Unsupported { reason } => (Outcome::Stopped(Status::Unsupported, reason), true),
-        Reply::Wrong { reason } => (Outcome::Stopped(Status::Wrong, reason), true),
-        Reply::Failed { reason, healthy } => (Outcome::Stopped(Status::Crash, reason), healthy),
-        Reply::Done { buffers, retyped, omitted, not_tested, precision, ms, result } => {
-            let precision = precision.unwrap_or(declared);
-            precision.validate()?;
-            let mut after = KernelResult { omitted, ..KernelResult::default() };
-            for at in buffers {
-                let Some(shape) = request.buffers.get(at) else {
-                    bail!("the request has no buffer {at}")
-                };
-                let repeated =
-                    after.buffers.insert(sent[at], shape.receive(&mut pipes.output)?).is_some();
-                ensure!(!repeated, "buffer {at} is listed twice");
-            }
-            for (name, dtype) in retyped {
-                let view = after.apart.add_poisoned(dtype, &request.call.output(&name)?.shape)?;
-                let bytes = &mut after.apart.buffers_mut()[view.buffer].bytes_mut()[view.offset..];
-                pipes.output.read_exact(&mut bytes[..view.count() * dtype.size()])?;
-                after.retyped.insert(name, view);
-            }
-            (Outcome::Done(Box::new(Done { after, precision, not_tested, ms, result })), true)
-        }
-    })
 }

@@ -4,7 +4,7 @@ use std::io::{PipeWriter, Read, Write};
 use std::sync::mpsc::{self, Receiver};
 
 const KEPT_BYTES: usize = 4000;
-/// Written into the pipe from this side: everything before it has then been read.
+/// The runner writes this into the pipe. When it comes out, all that came before has been read.
 const MARK: &[u8] = b"\0kernproof\xFFmark\0";
 
 pub struct Tail {
@@ -15,9 +15,11 @@ pub struct Tail {
 impl Tail {
     /// Also returns the end that the process writes to.
     pub fn new() -> std::io::Result<(Self, PipeWriter)> {
-        let ((mut reader, writer), (sender, marked)) = (std::io::pipe()?, mpsc::channel());
+        let (mut reader, writer) = std::io::pipe()?;
+        let (sender, marked) = mpsc::channel();
         std::thread::spawn(move || {
-            let (mut kept, mut piece) = (Vec::new(), [0; 1 << 14]);
+            let mut kept = Vec::new();
+            let mut piece = [0; 1 << 14];
             while let Ok(count @ 1..) = reader.read(&mut piece) {
                 kept.extend(&piece[..count]);
                 if let Some(at) = kept.windows(MARK.len()).position(|window| window == MARK) {

@@ -175,3 +175,38 @@ fn eval_answers_each_line_of_a_jsonl_file() {
     let bad = scratch.file("bad.jsonl", "{\"op\": \"cast\"}\n{\"op\"");
     kernproof!("eval", bad).finish().expect(2, &["bad.jsonl:2: not JSON"]);
 }
+
+#[cfg(target_os = "linux")]
+#[rstest]
+#[case(&["list", "cast"])]
+#[case(&["run", "cast/e2m1", "--backend=cpu"])]
+fn output_that_is_lost_is_an_error(#[case] arguments: &[&str]) {
+    let full = std::fs::File::create("/dev/full").unwrap();
+    kernproof!(arguments[0])
+        .args(&arguments[1..])
+        .stdout(full)
+        .finish()
+        .expect(2, &["cannot write to stdout"]);
+}
+
+#[rstest]
+#[case(&["list", "cast"], 0)]
+#[case(&["list", "nothing"], 2)]
+fn a_reader_that_has_gone_changes_no_exit_code(#[case] arguments: &[&str], #[case] code: i32) {
+    let (_, closed) = std::io::pipe().unwrap();
+    let mut command = kernproof!(arguments[0]);
+    command.args(&arguments[1..]).stdout(closed.try_clone().unwrap()).stderr(closed);
+    assert_eq!(command.status().unwrap().code(), Some(code));
+}
+
+#[rstest]
+#[case("--jsonl x --html x", "--jsonl and --html are both x")]
+#[case("--junit x --markdown ./x", "--junit and --markdown are both")]
+#[case("--jsonl x --html x.partial", "--jsonl and --html are both")]
+#[case("--known-failures x --html x", "--known-failures and --html are both")]
+fn two_files_with_one_path_are_refused(#[case] arguments: &str, #[case] phrase: &str) {
+    let scratch = Scratch::new();
+    let mut command = kernproof!("run", "cast");
+    command.args(arguments.split(' ')).current_dir(scratch.path("")).finish().expect(2, &[phrase]);
+    assert_eq!(scratch.path("").read_dir().unwrap().count(), 0);
+}

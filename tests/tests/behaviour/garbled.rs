@@ -149,9 +149,9 @@ fn garbled_line(rng: &mut Rng, mut message: Value) -> Vec<u8> {
     line
 }
 
-/// The Nth process prints the file `N` of the folder, and nothing more.
+/// The Nth process prints the file `N` of the folder, and nothing more. After the last comes the first.
 fn playback(scratch: &Scratch) -> String {
-    let script = r#"cd "$0"; read -r n <next; echo $((n + 1)) >next; cat $n; exec cat >/dev/null"#;
+    let script = r#"cd "$0"; read -r n <next; [ -e $n ] || n=0; echo $((n + 1)) >next; cat $n; exec cat >/dev/null"#;
     scratch.file("next", "0\n");
     format!("exec:{}", shell_words::join(["sh", "-c", script, scratch.path("").to_str().unwrap()]))
 }
@@ -170,7 +170,9 @@ fn replies_of_a_worker() {
     for seed in 0..=count {
         let rng = &mut Rng::with_seed(seed);
         let reply = rng.choice(&replies).unwrap().clone();
-        let mut payload = vec![0; rng.usize(..20_000)];
+        // Bytes after a refusal would make it a crash.
+        let most_bytes = if reply["status"] == "unsupported" { 0 } else { 20_000 };
+        let mut payload = vec![0; rng.usize(..=most_bytes)];
         rng.fill(&mut payload);
         let stream = [b"{\"protocol\": 1}\n".to_vec(), garbled_line(rng, reply), payload];
         scratch.file(&seed.to_string(), stream.concat());

@@ -1,11 +1,13 @@
 //! Tests of the product as its users meet it.
 
+mod attribution;
 mod bad_cases;
 mod bad_tensors;
 mod commands;
 mod coverage;
 mod deriving;
 mod diagnosis;
+mod exports;
 mod fuzzing;
 mod garbled;
 mod linear;
@@ -61,6 +63,23 @@ fn run_model(id: &str, quirks: &str, precision: &str) -> Finished {
 fn planner(result: &str) -> String {
     let script = r#"echo '{"protocol": 1}'; while read -r call; do echo "{\"status\": \"done\", \"result\": $0}"; done"#;
     format!("exec:{}", shell_words::join(["sh", "-c", script, result]))
+}
+
+/// A back end in the shell that is right about calls without tensors. It runs the two commands before
+/// and after each reply, and keeps a file in the current folder.
+fn shell_worker(before: &str, after: &str) -> String {
+    let reply = r#"printf '%s\n' "$call" >$$.jsonl; echo "{\"status\": \"done\", \"result\": $("$0" eval $$.jsonl)}""#;
+    let script = format!(
+        "echo '{{\"protocol\": 1}}'; while read -r call; do\n{before}\n{reply}\n{after}\ndone; true"
+    );
+    let words = ["sh", "-c", &script, env!("CARGO_BIN_EXE_kernproof-under-test")];
+    format!("exec:{}", shell_words::join(words))
+}
+
+/// Runs the command that a line of a report gives for its case.
+fn rerun(scratch: &Scratch, record: &serde_json::Value) -> Finished {
+    let words = shell_words::split(record["rerun"].as_str().unwrap()).unwrap();
+    Command::new(&words[0]).args(&words[1..]).current_dir(scratch.path("")).report()
 }
 
 fn build(id: &str) -> Instance {

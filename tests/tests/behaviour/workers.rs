@@ -1,12 +1,12 @@
 //! A worker that crashes, hangs or misbehaves costs one case.
 
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kernproof_tests::{Run, kernproof, read_lines};
 use rstest::rstest;
 
-use crate::{Scratch, model};
+use crate::{Scratch, model, rerun, shell_worker};
 
 /// Only the second is f16.
 const IDS: [&str; 3] = [
@@ -18,10 +18,10 @@ const IDS: [&str; 3] = [
 #[rstest]
 #[case("abort-f16", "crash", &["SIGABRT", "last words"])]
 #[case("fail-f16", "crash", &["illegal address"])]
-#[case("hang-f16", "timeout", &["no answer within 3s"])]
+#[case("hang-f16", "timeout", &["no answer within 1s"])]
 #[case("chatter-f16", "crash", &["broke the protocol", "belongs on stderr"])]
 fn the_run_goes_on(#[case] quirk: &str, #[case] status: &str, #[case] phrases: &[&str]) {
-    let run = crate::run(&IDS, &model(quirk, "{}")).arg("--timeout=3").report().expect(1, phrases);
+    let run = crate::run(&IDS, &model(quirk, "{}")).arg("--timeout=1").report().expect(1, phrases);
     assert_eq!(run.statuses(), ["pass", status, "pass"]);
     assert!(!run.stdout.contains('\u{1b}'));
 }
@@ -62,12 +62,87 @@ fn without_a_gpu_the_default_is_cpu_but_cuda_does_not_fall_back() {
     run().arg("--backend=cuda").finish().expect(2, &["cuda is unavailable"]);
 }
 
-#[test]
-fn the_rerun_command_reproduces_the_failure() {
-    let run = crate::run(&IDS[..1], &model("scale-off", "{}")).arg("--seed=7").report();
-    let words = shell_words::split(run.records[0]["rerun"].as_str().unwrap()).unwrap();
-    let again = Command::new(&words[0]).args(&words[1..]).report().expect(1, &[]);
+#[rstest]
+#[case("scale-off", "--seed=7")]
+#[case("hang-f16", "--timeout=0.2")]
+#[case("zeros@2", "--repeat=2")]
+#[case("refuse", "--deny-unsupported")]
+fn the_rerun_command_reproduces_the_failure(#[case] quirk: &str, #[case] flag: &str) {
+    let run = crate::run(&IDS[1..2], &model(quirk, "{}")).arg(flag).report().expect(1, &[]);
+    let again = rerun(&Scratch::new(), &run.records[0]).expect(1, &[]);
     assert_eq!(again.records[0]["reason"], run.records[0]["reason"]);
+}
+
+/// Runs two cases on a worker that runs `command` before its reply to the second.
+fn delaying(scratch: &Scratch, command: &str) -> Command {
+    let before = format!(r#"calls=$((calls + 1)); if [ $calls -gt 1 ]; then {command}; fi"#);
+    let mut run = crate::run(&["mla_page_bytes"], &shell_worker(&before, ""));
+    run.current_dir(scratch.path(""));
+    run
+}
+
+#[cfg(target_os = "linux")]
+#[rstest]
+#[case::compiles_once("[ -e built ] || sleep 1.5; : >built", "1", "pass")]
+#[case::is_always_slow("sleep 1.5", "1", "timeout")]
+#[case::runs_a_compiler("[ -e built ] || timeout 4 yes >/dev/null; : >built", "0.6", "pass")]
+#[case::waits_for_nothing("[ -e built ] || sleep 4; : >built", "0.6", "timeout")]
+fn time_to_compile_is_no_timeout(
+    #[case] command: &str,
+    #[case] timeout: &str,
+    #[case] status: &str,
+) {
+    let run = delaying(&Scratch::new(), command).args(["--timeout", timeout]).report();
+    assert_eq!(run.statuses(), ["pass", status]);
+}
+
+#[test]
+fn only_the_first_hang_gets_the_time_to_compile() {
+    let ids = [3, 4].map(|tokens| format!("attention/2q1kv-d8/prefill-{tokens}/f16/normal"));
+    let run = crate::run(&[], &model("hang-f16", "{}")).args(ids).arg("--timeout=0.6").report();
+    assert_eq!(run.statuses(), ["timeout"; 2]);
+    let seconds = |at: usize| run.records[at]["seconds"].as_f64().unwrap();
+    assert!(seconds(0) >= 3.0 && seconds(1) < 3.0, "{:?}", run.records);
+}
+
+#[cfg(target_os = "linux")]
+#[rstest]
+#[case("exit 1", "crash")]
+#[case("exec sleep 30", "timeout")]
+fn a_detached_child_that_keeps_the_pipes_does_not_hold_up_the_run(
+    #[case] end: &str,
+    #[case] status: &str,
+) {
+    let scratch = Scratch::new();
+    // The child ends by itself once the test's folder is gone.
+    let child = "setsid -f sh -c 'while [ -e held ]; do sleep 0.1; done'";
+    scratch.file("held", "");
+    let run = delaying(&scratch, &format!("{child}; {end}")).arg("--timeout=0.5").report();
+    assert_eq!(run.statuses(), ["pass", status]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn no_process_outlives_a_runner_that_is_killed() {
+    let scratch = Scratch::new();
+    let hang =
+        "sleep 60 & near=$!; setsid sleep 60 & echo $$ $near $! >ids.tmp; mv ids.tmp ids; wait";
+    let mut runner = delaying(&scratch, hang).stdout(Stdio::null()).spawn().unwrap();
+    let within_20_seconds = |is_so: &dyn Fn() -> bool| {
+        let start = Instant::now();
+        while !is_so() {
+            assert!(start.elapsed() < Duration::from_secs(20));
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    };
+    within_20_seconds(&|| scratch.path("ids").exists());
+    runner.kill().unwrap();
+    runner.wait().unwrap();
+    // A process that has ended but is not yet reaped has an empty command line.
+    let has_ended =
+        |id| std::fs::read(format!("/proc/{id}/cmdline")).unwrap_or_default().is_empty();
+    let ids = std::fs::read_to_string(scratch.path("ids")).unwrap();
+    within_20_seconds(&|| ids.split_whitespace().all(has_ended));
 }
 
 #[cfg(target_os = "linux")]

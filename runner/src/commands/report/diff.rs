@@ -2,11 +2,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use kernproof_judge::percent;
 
 use crate::cli::Exit;
-use crate::report::{Key, Record, Stored, Summary, say};
+use crate::report::{Key, Loose, Record, Stored, Summary, say, warn};
 
 const MOST_LISTED: usize = 20;
+/// A case is judged less strictly if the smallest error that it catches grew by more than this factor.
+const LOOSER_FACTOR: f64 = 2.0;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,6 +20,9 @@ pub struct Args {
     /// The share of its budget that a passing case must gain to be listed
     #[arg(long, value_name = "SHARE", default_value = "0.1", value_parser = share)]
     threshold: f64,
+    /// Fail if a case is no longer judged, or is judged less strictly
+    #[arg(long)]
+    deny_lost_coverage: bool,
     /// List every case, not only the first of each kind of change
     #[arg(long, short)]
     verbose: bool,
@@ -29,21 +35,23 @@ enum Change {
     Moved,
     NewlyFailing,
     NoLongerJudged,
+    LessStrict,
     NewlyPassing,
     StillFailing,
     Unchanged,
 }
 
-/// A case in A and in B.
+/// The results of one case in A and in B.
 type Pair<'a> = [Option<&'a Record>; 2];
 
 impl Change {
-    const ALL: [(Self, &str); 8] = [
+    const ALL: [(Self, &str); 9] = [
         (Self::Broke, "broke"),
         (Self::Mended, "mended"),
         (Self::Moved, "moved toward the limit"),
         (Self::NewlyFailing, "newly judged and failing"),
         (Self::NoLongerJudged, "no longer judged"),
+        (Self::LessStrict, "judged less strictly"),
         (Self::NewlyPassing, "newly judged and passing"),
         (Self::StillFailing, "still failing"),
         (Self::Unchanged, "unchanged"),
@@ -66,6 +74,8 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let has_common = pairs.values().any(|pair| pair.iter().all(Option::is_some));
     ensure!(has_common, "the reports have no case on the same back end and seed in common");
 
+    let judged_in_a = pairs.values().filter_map(|pair| pair[0]?.status.is_right()).count();
+
     let mut changes: BTreeMap<Change, Vec<(f64, String)>> = BTreeMap::new();
     for ((id, backend, seed), pair) in pairs {
         let (change, rank, what) = compare(pair, args.threshold);
@@ -84,7 +94,19 @@ pub fn execute(args: &Args) -> Result<Exit> {
 
     // What a cut-off report does hold has been shown, but its silence proves nothing.
     reports.iter().try_for_each(Stored::check_whole)?;
-    let is_worse = [Change::Broke, Change::NewlyFailing].iter().any(|c| changes.contains_key(c));
+    let total = |kinds: [Change; 2]| -> usize {
+        kinds.iter().filter_map(|change| changes.get(change)).map(Vec::len).sum()
+    };
+    let lost = total([Change::NoLongerJudged, Change::LessStrict]);
+    if lost > 0 {
+        let hint =
+            if args.deny_lost_coverage { "" } else { "; --deny-lost-coverage makes that fail" };
+        warn(&format!(
+            "lost coverage: B judges {lost} of A's {judged_in_a} cases less strictly or not at all{hint}"
+        ));
+    }
+    let is_worse =
+        total([Change::Broke, Change::NewlyFailing]) > 0 || (args.deny_lost_coverage && lost > 0);
     Ok(if is_worse { Exit::Failed } else { Exit::Success })
 }
 
@@ -123,6 +145,11 @@ fn compare(pair: Pair, threshold: f64) -> (Change, f64, String) {
         [Some(true), Some(true)] | [None, None] => Change::Unchanged,
     };
     if let (Change::Unchanged, [Some(a), Some(b)]) = (change, pair)
+        && let Some(what) = lost_strictness(a, b)
+    {
+        return (Change::LessStrict, 0.0, what);
+    }
+    if let (Change::Unchanged, [Some(a), Some(b)]) = (change, pair)
         && let Some((what, from, to)) =
             largest_rise(a, b).filter(|(_, from, to)| to - from >= threshold)
     {
@@ -139,6 +166,23 @@ fn compare(pair: Pair, threshold: f64) -> (Change, f64, String) {
         0.0,
         format!("{from} -> {to}{}", why.map(|why| format!(" ({why})")).unwrap_or_default()),
     )
+}
+
+/// What a pass in B no longer shows.
+fn lost_strictness(a: &Record, b: &Record) -> Option<String> {
+    let names =
+        |record: &Record| BTreeSet::from_iter(record.outputs.iter().map(|one| one.name.clone()));
+    if let Some(name) = names(a).difference(&names(b)).next() {
+        return Some(format!("`{name}` is no longer returned"));
+    }
+    // A report of 0.1.0 has no such figure, and does not say what was left untested.
+    let (before, now) = a.detectable_error().zip(b.detectable_error())?;
+    if let Some(feature) = b.not_tested.difference(&a.not_tested).next() {
+        return Some(format!("{feature} is no longer tested"));
+    }
+    let is_looser = a.precision != b.precision && now > LOOSER_FACTOR * before;
+    (is_looser || (b.loose == Some(Loose::Declaration) && a.loose != b.loose))
+        .then(|| format!("smallest error caught {} -> {}", percent(before), percent(now)))
 }
 
 /// Bounds and RMS limits are compared apart, since rounding ties keep the first near 1.

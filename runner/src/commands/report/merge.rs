@@ -5,8 +5,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::cli::Exit;
 use crate::commands::qualify::conclude;
+use crate::files;
 use crate::report::{
-    self, Documents, Folder, Record, RunPlan, Shard, Stored, Summary, Terminal, say,
+    self, Documents, Folder, Record, RunPlan, Shard, Stored, Summary, Terminal, say, warn,
 };
 
 #[derive(clap::Args)]
@@ -30,6 +31,7 @@ pub struct Args {
 pub fn execute(args: &Args) -> Result<Exit> {
     let parts = args.parts.iter().map(|path| Stored::read(path));
     let mut parts = parts.collect::<Result<Vec<_>>>()?;
+    check_paths(args, &parts)?;
     parts.iter().try_for_each(Stored::check_whole)?;
     let plan = joint_plan(&parts)?;
     let qualification = parts[0].qualification.take();
@@ -47,7 +49,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
         say(&format!("back end: {backend}"));
         let mut terminal = Terminal::new(0, false);
         backend.own(&records).for_each(|record| terminal.add(record));
-        terminal.finish();
+        terminal.finish(backend.own(&records));
     }
     args.jsonl.iter().try_for_each(|path| Record::write_all(path, &records))?;
     args.documents.write(&summary, &records)?;
@@ -63,9 +65,26 @@ pub fn execute(args: &Args) -> Result<Exit> {
     Ok(report::exit(&records, args.deny_unsupported))
 }
 
+/// No output may overwrite another, and no document a part. A joined report may replace a part.
+fn check_paths(args: &Args, parts: &[Stored]) -> Result<()> {
+    let joined = match (&args.output, &parts[0].qualification) {
+        (Some(path), Some(_)) => vec![Folder::at(path).results(), Folder::at(path).summary()],
+        (path, _) => Vec::from_iter(path.clone()),
+    };
+    let joined = joined.iter().map(|path| ("--output", path.as_path()));
+    let jsonl = args.jsonl.as_deref().map(|path| ("--jsonl", path));
+    files::check_different(joined.chain(jsonl).chain(args.documents.paths()))?;
+    parts.iter().try_for_each(|part| {
+        files::check_different(args.documents.paths().chain([("a part", part.path.as_path())]))
+    })
+}
+
 /// The plan of the whole run, if the parts are exactly its shards. One report alone needs none.
 fn joint_plan(parts: &[Stored]) -> Result<Option<RunPlan>> {
-    let first = &parts[0];
+    // The others are compared with a part that has fingerprints, if there is one.
+    let has_fingerprints =
+        |part: &Stored| part.plan().is_ok_and(|plan| plan.fingerprints.is_some());
+    let first = parts.iter().find(|part| has_fingerprints(part)).unwrap_or(&parts[0]);
     if parts.len() == 1 && first.records.iter().all(|record| record.run.is_none()) {
         ensure!(
             first.qualification.is_none(),
@@ -78,7 +97,8 @@ fn joint_plan(parts: &[Stored]) -> Result<Option<RunPlan>> {
     let count = plan.shard.unwrap_or(Shard::WHOLE).count;
     let mut found = BTreeMap::new();
     for part in parts {
-        let (path, first_path) = (part.path.display(), first.path.display());
+        let path = part.path.display();
+        let first_path = first.path.display();
         let shard = shard_of(part, first).with_context(|| match std::ptr::eq(part, first) {
             true => path.to_string(),
             false => format!("{path} cannot be joined with {first_path}"),
@@ -95,7 +115,13 @@ fn joint_plan(parts: &[Stored]) -> Result<Option<RunPlan>> {
     let missing = Vec::from_iter(missing.map(|number| Shard { number, count }.to_string()));
     ensure!(missing.is_empty(), "a shard is missing: {}", missing.join(", "));
     let lines = parts.iter().map(|part| part.records.len()).sum();
-    Ok(Some(RunPlan { shard: None, lines, ..plan.clone() }))
+    let unchecked = parts.iter().find(|part| !has_fingerprints(part));
+    if let Some(part) = unchecked.filter(|_| parts.len() > 1) {
+        let path = part.path.display();
+        warn(&format!("{path} has no fingerprint, so an edit of the kernel would go unnoticed"));
+    }
+    let fingerprints = plan.fingerprints.clone().filter(|_| unchecked.is_none());
+    Ok(Some(RunPlan { shard: None, lines, fingerprints, ..plan.clone() }))
 }
 
 /// Fails unless `part` is of the same run as `first`, on the same kind of device.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use kernproof_judge::{describe_sensitivity, percent};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{failures, plot, refusals};
@@ -15,7 +16,8 @@ const POLICY: &str =
 const OPEN_FAILURES: usize = 3;
 
 pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
-    let (title, failures) = (printable(&summary.title()), failures(records));
+    let title = printable(&summary.title());
+    let failures = failures(records);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -82,6 +84,7 @@ fn card(summary: &Summary, backend: &BackEnd, records: &[Record]) -> Markup {
     html! {
         section.card {
             h2 { (printable(&backend.name)) }
+            p.hint { "Geometries:" }
             div.totals {
                 @for standing in Standing::ALL {
                     @let count = backend.count(standing);
@@ -90,6 +93,9 @@ fn card(summary: &Summary, backend: &BackEnd, records: &[Record]) -> Markup {
             }
             (facts(backend.facts()))
             p.hint { "Cases: " (counts(backend.own(records))) }
+            @for (label, text) in backend.conditions.lines() {
+                p.condition { b { (label) ": " } (printable(&text)) }
+            }
         }
     }
 }
@@ -129,7 +135,8 @@ fn matrix(summary: &Summary) -> Markup {
                 @if let Some(tier) = summary.tier {
                     "A geometry is qualified only if all of its cases in the tier " (tier) " ran and passed. "
                 }
-                "Choose a geometry to see its cases."
+                "Choose a geometry to see its cases. \"Error caught\" is the smallest relative error of "
+                "the main output that would fail a case: the median over the passing cases, and the worst."
             }
             table {
                 thead { tr {
@@ -145,6 +152,8 @@ fn matrix(summary: &Summary) -> Markup {
                             @for (name, cell) in backend.operations.get(op).into_iter().flatten() {
                                 (chip(summary, op, name, cell))
                             }
+                            @let caught = backend.conditions.error_caught(op);
+                            @if !caught.is_empty() { div.hint { "error caught: " (caught) } }
                         }
                     }
                 } } }
@@ -154,12 +163,14 @@ fn matrix(summary: &Summary) -> Markup {
 }
 
 fn chip(summary: &Summary, op: &str, geometry: &str, cell: &Cell) -> Markup {
-    let (word, used) = (summary.word(cell.verdict), cell.budget_used);
+    let word = summary.word(cell.verdict);
+    let used = cell.budget_used;
+    let counted = cell.passed.saturating_sub(cell.loose);
     html! {
         button.item.(class(cell.verdict)) data-cell=(printable(&format!("{op}/{geometry}/")))
             title=(format!("{word}: {}; budget used {used:.2}", cell.describe())) {
             (printable(geometry))
-            @if cell.verdict != Standing::Qualified { small { (cell.passed) "/" (cell.cases) } }
+            @if cell.verdict != Standing::Qualified { small { (counted) "/" (cell.cases) } }
         }
     }
 }
@@ -169,7 +180,8 @@ fn cell_of(record: &Record) -> String {
 }
 
 fn failure(at: usize, record: &Record) -> Markup {
-    let (diagnosis, backend) = (&record.diagnosis, printable(record.backend_name()));
+    let diagnosis = &record.diagnosis;
+    let backend = printable(record.backend_name());
     html! {
         details.item.bad id={ "failure-" (at) } open[at < OPEN_FAILURES]
             data-backend=(backend) data-cell=(cell_of(record)) {
@@ -192,6 +204,9 @@ fn failure(at: usize, record: &Record) -> Markup {
                     @for (at, cause) in diagnosis.causes.iter().enumerate() {
                         dt { @if at == 0 { "why" } @else { "or" } }
                         dd { b { (printable(&cause.name)) } ": " (printable(&cause.explanation)) }
+                    }
+                    @if let Some(line) = describe_sensitivity(&record.outputs) {
+                        dt { "budget" } dd { (printable(&line)) }
                     }
                     @if !record.log.is_empty() { dt { "printed" } dd { (printable(&record.log)) } }
                     @if let Some(rerun) = &record.rerun {
@@ -248,13 +263,17 @@ fn cases(records: &[Record], failures: &[&Record]) -> Markup {
 }
 
 fn case(record: &Record, failure: Option<usize>) -> Markup {
-    let (outputs, backend) = (&record.outputs, printable(record.backend_name()));
+    let outputs = &record.outputs;
+    let backend = printable(record.backend_name());
     html! {
         tr.item.(class_of(record.status)) data-backend=(backend) data-cell=(cell_of(record)) {
             td {
                 span.id { (printable(&record.title())) }
                 @if record.status == Status::Unsupported {
                     div.hint { (printable(record.reason.as_deref().unwrap_or_default())) }
+                }
+                @if let Some(error) = record.detectable_error().filter(|_| record.loose.is_some()) {
+                    div.hint { "too loose to count: the smallest error caught is " (percent(error)) }
                 }
                 @if record.varies { div.hint { "the bits differ from run to run" } }
             }

@@ -17,6 +17,16 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
         for (label, value) in summary.facts().into_iter().chain(backend.facts()) {
             suite.add_property((label, printable(&value).as_str()));
         }
+        for (label, text) in backend.conditions.lines() {
+            suite.add_property((label, printable(&text).as_str()));
+        }
+        for op in backend.operations.keys() {
+            let caught = backend.conditions.error_caught(op);
+            if !caught.is_empty() {
+                let label = printable(&format!("error caught in {op}"));
+                suite.add_property((label.as_str(), caught.as_str()));
+            }
+        }
         suite.add_test_cases(backend.own(records).map(test_case));
         report.add_test_suite(suite);
     }
@@ -47,6 +57,9 @@ fn test_case(record: &Record) -> TestCase {
 
     let mut case = TestCase::new(printable(&record.title()), status);
     case.set_classname(printable(&format!("{}.{}", record.backend_name(), record.op)));
+    if record.loose.is_some() {
+        case.set_system_out(printable(&record.describe()));
+    }
     case.set_time(Duration::from_secs_f64(record.seconds.clamp(0.0, MAX_SECONDS)));
     case
 }

@@ -12,7 +12,7 @@ use crate::report::{BackEnd, Record, Summary, counts, printable};
 
 /// GitHub takes 65,536 characters in a comment.
 const MAX_BYTES: usize = 60_000;
-const MAX_SPAN_CHARS: usize = 300;
+const MAX_SPAN_CHARS: usize = 500;
 const MAX_BLOCK_CHARS: usize = 3000;
 const MAX_LISTED: usize = 30;
 
@@ -26,11 +26,13 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
     parts.push(format!("**{}**\n\n{}\n\n", counts(records), facts(summary.facts())));
     parts.extend(summary.backends.iter().map(|backend| back_end(summary, backend)));
 
-    let (failures, mut groups) = (failures(records), Groups::default());
+    let failures = failures(records);
+    let mut groups = Groups::default();
     let shown =
         Vec::from_iter(failures.iter().filter(|record| groups.add(record)).take(MAX_LISTED));
     if !failures.is_empty() {
-        let (shown, all) = (shown.len(), failures.len());
+        let shown = shown.len();
+        let all = failures.len();
         parts.push(format!("### Failures\n\n{shown} of {all} are shown, one for each cause.\n\n"));
     }
     parts.extend(shown.iter().map(|record| block(&record.describe())));
@@ -72,21 +74,26 @@ fn back_end(summary: &Summary, backend: &BackEnd) -> String {
         let [qualified, failed, not_covered] = Standing::ALL.map(count);
         let failed = if failed > 0 { format!("**{failed}**") } else { failed.to_string() };
         let sum = |of: fn(&Cell) -> usize| cells.values().map(of).fold(0, usize::saturating_add);
-        let (passed, cases) = (sum(|cell| cell.passed), sum(|cell| cell.cases));
+        let passed = sum(|cell| cell.passed);
+        let cases = sum(|cell| cell.cases);
+        let caught = backend.conditions.error_caught(op);
         let used = cells.values().map(|cell| cell.budget_used).fold(0.0, f64::max);
         // A bar ends a table's cell even inside code.
         let op = code(&op.replace('|', "¦"));
         format!(
-            "| {op} | {qualified} | {failed} | {not_covered} | {passed} of {cases} | {used:.2} |\n"
+            "| {op} | {qualified} | {failed} | {not_covered} | {passed} of {cases} | {used:.2} | {caught} |\n"
         )
     };
+    let conditions = backend.conditions.lines().into_iter().take(MAX_LISTED);
+    let conditions = conditions.map(|(label, text)| format!("**{label}:** {}\n\n", code(&text)));
     format!(
-        "### {}: {}\n\n{}\n\n\
-         | operation | geometries {} | failed | not covered | cases passed | budget used |\n\
-         | --- | --: | --: | --: | --: | --: |\n{}\n",
+        "### {}: {}\n\n{}\n\n{}\
+         | operation | geometries {} | failed | not covered | cases passed | budget used | error caught |\n\
+         | --- | --: | --: | --: | --: | --: | --: |\n{}\n",
         code(&backend.name),
         summary.standings(backend),
         facts(backend.facts()),
+        String::from_iter(conditions),
         summary.word(Standing::Qualified),
         String::from_iter(backend.operations.iter().map(row)),
     )

@@ -41,6 +41,13 @@ impl Documents {
         all.into_iter().filter_map(|(path, render)| Some((path.as_deref()?, render)))
     }
 
+    /// Each flag that was given, with its path.
+    pub fn paths(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let all =
+            [("--junit", &self.junit), ("--markdown", &self.markdown), ("--html", &self.html)];
+        all.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
+    }
+
     /// Fails now, not after the run, if one cannot be written.
     pub fn check(&self) -> Result<()> {
         self.wanted().try_for_each(|(path, _)| AtomicFile::check(path))

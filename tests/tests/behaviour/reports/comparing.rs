@@ -34,7 +34,32 @@ fn a_case_that_is_now_skipped_is_not_mended() {
     let scratch = Scratch::new();
     scratch.qualify("-o a").quirks("fail-f16").finish().expect(1, &[]);
     scratch.qualify("-o b").quirks("refuse-f16").finish().expect(0, &[]);
-    scratch.report("diff a b").finish().expect(0, &["0 mended", "2 no longer judged"]);
+    let phrases = ["0 mended", "2 no longer judged", "lost coverage: B judges 2 of A's 7 cases"];
+    scratch.report("diff a b").finish().expect(0, &phrases);
+    scratch.report("diff a b --deny-lost-coverage").finish().expect(1, &phrases);
+    scratch.report("diff b b --deny-lost-coverage").finish().expect(0, &[]);
+}
+
+#[test]
+fn a_weaker_declaration_is_lost_coverage() {
+    let scratch = Scratch::new();
+    for (name, precision) in [("a", "{}"), ("b", r#"{"p": "e5m2"}"#)] {
+        let mut run = crate::run(
+            &["attention/3q1kv-d8/prefill-9/f16/normal"],
+            &crate::model("plain", precision),
+        );
+        run.arg("--jsonl").arg(scratch.path(name)).finish().expect(0, &[]);
+    }
+    let phrases = ["1 judged less strictly", "smallest error caught"];
+    scratch.report("diff a b --deny-lost-coverage").finish().expect(1, &phrases);
+    scratch.report("diff b a --deny-lost-coverage").finish().expect(0, &[]);
+}
+
+#[test]
+fn a_report_that_is_torn_within_a_character_is_only_cut_off() {
+    let scratch = Scratch::new();
+    scratch.file("a", &FIRST_RELEASE.as_bytes()[..=FIRST_RELEASE.find('±').unwrap()]);
+    scratch.report("merge a").finish().expect(2, &["a:2: the report is cut off in this line"]);
 }
 
 #[test]
@@ -64,6 +89,7 @@ fn utf16(text: &str) -> Vec<u8> {
 #[rstest]
 #[case::bom_and_crlf(format!("\u{feff}{}", FIRST_RELEASE.replace('\n', "\r\n")).into())]
 #[case::blank_lines(FIRST_RELEASE.replace('\n', " \n\n").into())]
+#[case::cr_alone(FIRST_RELEASE.replace('\n', "\r").into())]
 #[case::no_last_newline(FIRST_RELEASE.trim_end().into())]
 #[case::powershell(utf16(FIRST_RELEASE))]
 fn a_report_is_read_as_people_save_it(#[case] bytes: Vec<u8>) {

@@ -15,7 +15,8 @@ const CONTROLS: &str = "\u{0}\u{1b}[31m\u{7f}\u{ffff}\n```\n# e";
 
 #[test]
 fn names_and_messages_stay_text() {
-    let (scratch, text) = (Scratch::new(), format!("{MARKUP}{CONTROLS}"));
+    let scratch = Scratch::new();
+    let text = format!("{MARKUP}{CONTROLS}");
     let run = run_saying(&scratch, &text);
     assert_eq!(read_lines(&scratch.path("jsonl"))[0]["reason"], text);
     for document in [run, scratch.text("junit"), scratch.text("markdown"), scratch.text("html")] {
@@ -29,7 +30,9 @@ fn names_and_messages_stay_text() {
     assert!(error.text().unwrap().contains(MARKUP));
     assert!(junit.descendants().all(|node| !node.has_tag_name("img")));
 
-    let (markdown, mut in_block, mut as_code) = (scratch.text("markdown"), false, 0);
+    let markdown = scratch.text("markdown");
+    let mut in_block = false;
+    let mut as_code = 0;
     for event in Parser::new_ext(&markdown, Options::all()) {
         match event {
             Event::Start(Tag::CodeBlock(_)) => in_block = true,
@@ -58,7 +61,8 @@ fn run_saying(scratch: &Scratch, text: &str) -> String {
 
 #[test]
 fn printed_json_stays_json() {
-    let (scratch, op) = (Scratch::new(), "a\u{7f}\u{85}\u{ffff}");
+    let scratch = Scratch::new();
+    let op = "a\u{7f}\u{85}\u{ffff}";
     let run = kernproof!("eval", scratch.file("a.jsonl", json!({"op": op}).to_string())).finish();
     let answer: Value = serde_json::from_str(&run.stdout).unwrap();
     assert!(answer["error"].as_str().unwrap().contains(op) && run.stdout.is_ascii());
@@ -112,7 +116,7 @@ fn the_page_filters_sorts_and_explains() {
         "by_backend": {"matrix": ["good"], "cases": 4, "failures": 0},
         "by_click": {"matrix": ["bad"], "cases": 4, "failures": 1},
         "dearest": wrong,
-        "labels": ["what", "where", "why", "rerun"],
+        "labels": ["what", "where", "why", "budget", "rerun"],
         "heat_is_drawn": true,
     });
     assert_eq!(seen["page"], expected);

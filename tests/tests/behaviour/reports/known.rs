@@ -54,6 +54,7 @@ fn a_known_failure_is_not_qualified() {
 #[case("case = 'cast'\nstatus = 'pass'", 2, "expected wrong, crash or timeout")]
 #[case("case = ''", 2, "`case` is empty")]
 #[case("", 2, "`case`")]
+#[case("case = '*'\nvendor = 'amd'", 0, "cases, and hides any new fault")]
 #[case("case = 'atention'", 0, "`atention` matches no case")]
 fn a_bad_entry_is_named(#[case] keys: &str, #[case] code: i32, #[case] phrase: &str) {
     run(&with_entry(keys), "").expect(code, &["known.toml:", phrase]);

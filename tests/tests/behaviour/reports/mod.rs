@@ -1,8 +1,10 @@
 //! Qualification, and what is done with reports.
 
 mod comparing;
+mod conditions;
 mod devices;
 mod documents;
+mod fingerprints;
 mod known;
 mod qualifying;
 mod splitting;
@@ -53,7 +55,7 @@ impl Scratch {
         command
     }
 
-    /// On all of `SUITE`.
+    /// Runs all of `SUITE`.
     fn run(&self, arguments: &str) -> Command {
         self.command("run", &format!("attention/[35]q1kv-d8/* --tier=full {arguments}"))
     }
@@ -76,7 +78,7 @@ impl Scratch {
         serde_json::from_str(&self.text(&format!("{folder}/qualification.json"))).unwrap()
     }
 
-    /// Of `GEOMETRIES`.
+    /// The verdicts of `GEOMETRIES`.
     fn verdicts(&self, folder: &str) -> [Value; 2] {
         let attention = &self.summary(folder)["backends"][0]["operations"]["attention"];
         GEOMETRIES.map(|geometry| attention[geometry]["verdict"].clone())

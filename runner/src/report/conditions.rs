@@ -1,0 +1,205 @@
+//! What a back end's verdicts rest on and what they leave out: its declarations, the outputs and
+//! features that were not judged, and how small an error the cases would have caught.
+
+use std::collections::BTreeMap;
+
+use kernproof_judge::{LOOSE_ABOVE, percent};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Loose, Record, Status};
+
+/// A longer list of operations is cut short in a line of text.
+const MOST_NAMED: usize = 4;
+
+/// The conditions of each operation.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Conditions(BTreeMap<String, OfOperation>);
+
+/// Each key, with every value that it had in some case.
+type Values = BTreeMap<String, Vec<Value>>;
+/// Each name, with its number of cases.
+type Counts = BTreeMap<String, usize>;
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+struct OfOperation {
+    /// Each key of the declared precision, with every value that it had.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    declared: Values,
+    /// The parameters that replaced those of the cases.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    fixed: Values,
+    /// Each optional output that the kernel did not return, with its number of cases.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    not_returned: Counts,
+    /// Each feature that the adapter handled in the kernel's place, with its number of cases.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    not_tested: Counts,
+    /// How many passes the declared precision made too loose to count toward "qualified".
+    loose: usize,
+    /// How many passes are too loose for any kernel.
+    always_loose: usize,
+    /// The smallest relative error of the main output that a passing case would have caught.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detectable_error: Option<Spread>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+struct Spread {
+    best: f64,
+    median: f64,
+    worst: f64,
+}
+
+impl Conditions {
+    pub fn of<'a>(records: impl IntoIterator<Item = &'a Record>) -> Self {
+        let mut all: BTreeMap<String, OfOperation> = BTreeMap::new();
+        let mut errors: BTreeMap<&String, Vec<f64>> = BTreeMap::new();
+        for record in records.into_iter().filter(|record| record.status != Status::Unsupported) {
+            for (op, precision) in record.precisions() {
+                if let Ok(Value::Object(keys)) = serde_json::to_value(precision) {
+                    add_values(&mut all.entry(op.clone()).or_default().declared, &keys);
+                }
+            }
+            let own = all.entry(record.op.clone()).or_default();
+            add_values(&mut own.fixed, &record.fixed);
+            add_counts(&mut own.not_returned, &record.not_returned);
+            add_counts(&mut own.not_tested, &record.not_tested);
+            if record.status == Status::Pass {
+                own.loose += usize::from(record.loose == Some(Loose::Declaration));
+                own.always_loose += usize::from(record.loose == Some(Loose::Case));
+                errors.entry(&record.op).or_default().extend(record.detectable_error());
+            }
+        }
+        for (op, errors) in errors {
+            all.entry(op.clone()).or_default().detectable_error = Spread::of(errors);
+        }
+        Self(all)
+    }
+
+    /// The median and the worst of an operation's detectable errors, as text. It is empty if the
+    /// operation's main output must be exact, or no case passed.
+    pub fn error_caught(&self, op: &str) -> String {
+        let Some(spread) = self.0.get(op).and_then(|own| own.detectable_error) else {
+            return String::new();
+        };
+        let median = percent(spread.median);
+        match percent(spread.worst) {
+            worst if worst == median => median,
+            worst => format!("{median}, at worst {worst}"),
+        }
+    }
+
+    /// A few lines for a reader, each with its label. Operations that are alike share one.
+    pub fn lines(&self) -> Vec<(&'static str, String)> {
+        let mut lines = Vec::new();
+        let mut add = |label, texts: Vec<String>| {
+            lines.extend(texts.into_iter().map(|text| (label, text)));
+        };
+        add("declared", self.shared_values(|own| &own.declared));
+        add("fixed", self.shared_values(|own| &own.fixed));
+        for (name, cases) in self.cases_by_name(|own| own.not_returned.clone()) {
+            add(
+                "not judged",
+                vec![format!("`{name}`, which the kernel did not return, in {cases}")],
+            );
+        }
+        for (name, cases) in self.cases_by_name(|own| own.not_tested.clone()) {
+            add(
+                "not tested",
+                vec![format!("{name}, which the adapter did for the kernel, in {cases}")],
+            );
+        }
+        let error = percent(LOOSE_ABOVE);
+        for (_, cases) in self.cases_by_name(|own| [(String::new(), own.loose)].into()) {
+            let text = format!(
+                "{cases} would pass with an error of {error} under this declaration, which keeps a geometry from being qualified"
+            );
+            add("too loose", vec![text]);
+        }
+        for (_, cases) in self.cases_by_name(|own| [(String::new(), own.always_loose)].into()) {
+            let text = format!(
+                "{cases} would pass with an error of {error} even with no declaration, and count neither way"
+            );
+            add("too loose", vec![text]);
+        }
+        lines
+    }
+
+    /// One text for each set of values, followed by the operations that have it.
+    fn shared_values(&self, values: fn(&OfOperation) -> &Values) -> Vec<String> {
+        let mut operations: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+        for (op, own) in self.0.iter().filter(|(_, own)| !values(own).is_empty()) {
+            let keys = values(own).iter().map(|(key, values)| {
+                format!("{key} = {}", Vec::from_iter(values.iter().map(show)).join(" or "))
+            });
+            operations.entry(Vec::from_iter(keys).join(", ")).or_default().push(op);
+        }
+        operations.iter().map(|(text, ops)| format!("{text} ({})", list(ops))).collect()
+    }
+
+    /// Each name that has cases, with a text such as "12 cases of attention".
+    fn cases_by_name(&self, counts: fn(&OfOperation) -> Counts) -> Vec<(String, String)> {
+        let mut totals: BTreeMap<String, (usize, Vec<&str>)> = BTreeMap::new();
+        for (op, own) in &self.0 {
+            for (name, count) in counts(own).into_iter().filter(|(_, count)| *count > 0) {
+                let (total, ops) = totals.entry(name).or_default();
+                *total += count;
+                ops.push(op);
+            }
+        }
+        let describe = |(name, (total, ops)): (String, (usize, Vec<&str>))| {
+            let noun = if total == 1 { "case" } else { "cases" };
+            (name, format!("{total} {noun} of {}", list(&ops)))
+        };
+        totals.into_iter().map(describe).collect()
+    }
+}
+
+impl Spread {
+    fn of(mut errors: Vec<f64>) -> Option<Self> {
+        errors.sort_by(f64::total_cmp);
+        let best = *errors.first()?;
+        Some(Self { best, median: errors[errors.len() / 2], worst: *errors.last()? })
+    }
+}
+
+/// The values stay sorted, so that the order of the cases does not show.
+fn add_values<'a>(all: &mut Values, new: impl IntoIterator<Item = (&'a String, &'a Value)>) {
+    for (key, value) in new {
+        let values = all.entry(key.clone()).or_default();
+        if !values.contains(value) {
+            values.push(value.clone());
+            values.sort_by_cached_key(Value::to_string);
+        }
+    }
+}
+
+fn add_counts<'a>(all: &mut Counts, names: impl IntoIterator<Item = &'a String>) {
+    for name in names {
+        *all.entry(name.clone()).or_default() += 1;
+    }
+}
+
+/// A name is shown without quotes, and a small power of two by its exponent.
+fn show(value: &Value) -> String {
+    match (value.as_str(), value.as_f64().map(f64::log2)) {
+        (Some(name), _) => name.to_owned(),
+        (_, Some(exponent)) if exponent <= -4.0 && exponent.fract() == 0.0 => {
+            format!("2^{exponent}")
+        }
+        _ => value.to_string(),
+    }
+}
+
+fn list(operations: &[&str]) -> String {
+    match operations.len() {
+        ..=MOST_NAMED => operations.join(", "),
+        count => {
+            let named = MOST_NAMED - 1;
+            format!("{} and {} more", operations[..named].join(", "), count - named)
+        }
+    }
+}
