@@ -6,6 +6,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use encoding_rs::{DecoderResult, UTF_8};
 use tempfile::TempPath;
 
 pub fn read(path: &Path, limit_mib: u64) -> Result<Vec<u8>> {
@@ -20,13 +21,19 @@ pub fn read(path: &Path, limit_mib: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The text of a JSONL file. One that was cut off within a character is only torn, not binary.
-pub fn lines_as_text(mut bytes: Vec<u8>) -> Result<String> {
-    if let Some(torn) = std::str::from_utf8(&bytes).err().filter(|e| e.error_len().is_none()) {
-        bytes.truncate(torn.valid_up_to());
-    }
-    let text = kernproof_cases::decode_text(bytes)?;
-    Ok(if text.contains('\n') { text } else { text.replace('\r', "\n") })
+/// Decodes a JSONL file, and ends each of its lines with a line feed.
+///
+/// The file may have been cut off within a character. It is therefore decoded as the start of a
+/// stream, in which an unfinished last character is no error.
+pub fn lines_as_text(bytes: Vec<u8>) -> Result<String> {
+    let mut decoder = UTF_8.new_decoder();
+    let room = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+    let mut text = String::with_capacity(room.context("the file is too large")?);
+    let (result, _) = decoder.decode_to_string_without_replacement(&bytes, &mut text, false);
+    let is_text = result == DecoderResult::InputEmpty && !text.contains('\0');
+    ensure!(is_text, "not UTF-8 text; save it as UTF-8");
+    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    Ok(lines.flat_map(|line| [line, "\n"]).collect())
 }
 
 pub fn cannot_write(path: &Path) -> String {
