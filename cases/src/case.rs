@@ -2,9 +2,13 @@
 
 use anyhow::{Context, Result};
 use kernproof_reference::{Operation, Params};
+use serde_json::Value;
 
-use crate::settings::Settings;
-use crate::{Instance, Tag, Tier, build};
+use crate::description::Description;
+use crate::footprint::Demand;
+use crate::knobs::{PARAMS, assign};
+use crate::step::Step;
+use crate::{Instance, Tag, Tier, instance, released};
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -12,31 +16,50 @@ pub struct Case {
     pub op: &'static str,
     pub tier: Tier,
     pub purpose: String,
-    /// The suite that names it, and the line there.
+    /// The suite that lists it.
     pub(crate) file: String,
+    /// The line of that suite, or 0 if no suite lists it.
     pub(crate) line: usize,
-    pub(crate) settings: Settings,
+    pub(crate) description: Description,
     /// It is exactly what a built-in id stands for, so a golden of that id describes it.
     pub(crate) built_in: bool,
 }
 
 impl Case {
-    /// Generates the inputs.
+    /// Generates the inputs. A case that is too large to hold, or for the reference to judge, is
+    /// refused before anything is built.
     pub fn build(&self, seed: u64) -> Result<Instance> {
-        let place =
-            if self.line == 0 { String::new() } else { format!("{}:{}: ", self.file, self.line) };
-        build::instance(&self.id, self.op, &self.settings, seed)
-            .with_context(|| format!("{place}case {}", self.id))
+        self.build_within(seed, Demand::check_all)
     }
 
-    /// Changes with the id and with any setting.
+    /// Generates the inputs for a caller that will not ask the reference, whose limits do not apply.
+    pub fn build_unjudged(&self, seed: u64) -> Result<Instance> {
+        self.build_within(seed, Demand::check_memory)
+    }
+
+    fn build_within(&self, seed: u64, check: fn(&Demand) -> Result<()>) -> Result<Instance> {
+        let build = || {
+            // `with_params` may have made the description illegal.
+            let description = Description::new(self.op, self.description.table().clone())?;
+            check(&Demand::of(self.op, &description)?)?;
+            instance::build(&self.id, self.op, &description, seed)
+        };
+        build().with_context(|| format!("{}case {}", self.place(), self.id))
+    }
+
+    /// `file:line: ` if a suite lists the case.
+    pub(crate) fn place(&self) -> String {
+        if self.line == 0 { String::new() } else { format!("{}:{}: ", self.file, self.line) }
+    }
+
+    /// A hash that changes with the id and with any key.
     pub fn hash(&self) -> Result<u64> {
-        Ok(xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(&(&self.id, &self.settings))?))
+        released::hash(&self.id, self.op, &self.description)
     }
 
     /// How many tokens are judged, if not all.
     pub fn judged_tokens(&self) -> Option<usize> {
-        self.settings.judged_tokens
+        self.description.common().judged_tokens
     }
 
     pub fn is_built_in(&self) -> bool {
@@ -45,47 +68,78 @@ impl Case {
 
     /// The operation of each step.
     pub fn steps(&self) -> Vec<&str> {
-        self.settings.step_names(self.op)
+        self.description.recipes(self.op).into_iter().map(|recipe| recipe.name()).collect()
     }
 
-    /// The runs that `then` puts into one process, each as a case of its own.
+    /// The variants that `then` puts into one process, each as a case of its own.
     pub fn variants(&self) -> Vec<Self> {
-        let runs = self.settings.runs().unwrap_or_else(|_| vec![self.settings.clone()]);
-        runs.into_iter().map(|settings| self.changed(settings)).collect()
+        match self.description.variants() {
+            Ok(variants) if variants.len() > 1 => {
+                variants.iter().map(|variant| self.with_table(variant.table().clone())).collect()
+            }
+            _ => vec![self.clone()],
+        }
     }
 
-    pub fn tags(&self) -> Vec<Tag> {
-        let runs = self.variants();
-        Tag::ALL
-            .into_iter()
-            .filter(|tag| runs.iter().any(|run| tag.lifted(run).settings != run.settings))
-            .collect()
-    }
-
-    /// The same case with these parameters replaced.
+    /// The same case with these parameters replaced, in every step and variant.
     pub fn with_params(&self, params: &Params) -> Self {
-        let mut settings = self.settings.clone();
-        params.iter().for_each(|(name, value)| settings.set(name, value));
-        settings
-            .steps
-            .iter_mut()
-            .for_each(|step| step.params.retain(|key, _| !params.contains_key(key)));
-        let later =
-            settings.then.iter_mut().filter_map(|change| change.get_mut("params")?.as_object_mut());
-        later.for_each(|changed| changed.retain(|key, _| !params.contains_key(key)));
-        self.changed(settings)
+        let recipes = self.description.recipes(self.op);
+        let mut table = self.description.table().clone();
+        for (name, value) in params {
+            let knob = recipes.iter().find_map(|recipe| recipe.knob_for(name));
+            match knob {
+                // Null leaves a size to the case.
+                Some(_) if value.is_null() => {}
+                Some(knob) => assign(&mut table, knob, Some(value.clone())),
+                None => assign(&mut table, &format!("{PARAMS}{name}"), Some(value.clone())),
+            }
+        }
+        for list in ["steps", "then"] {
+            let entries = table.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+            for own in entries.filter_map(|entry| entry.get_mut("params")?.as_object_mut()) {
+                own.retain(|name, _| !params.contains_key(name));
+            }
+        }
+        self.with_table(table)
     }
 
-    pub(crate) fn changed(&self, settings: Settings) -> Self {
-        Self { built_in: self.built_in && settings == self.settings, settings, ..self.clone() }
+    /// The same id with other keys. If they are illegal, `build` says why.
+    pub(crate) fn with_table(&self, table: Params) -> Self {
+        if table == *self.description.table() {
+            return self.clone();
+        }
+        let checked = Description::new(self.op, table.clone());
+        let description = checked.or_else(|_| Description::parse(table));
+        self.with_description(description.expect("the common keys stay legal"))
     }
 
-    /// The settings and parameters as a step of `op` meets them, with defaults resolved.
+    pub(crate) fn with_description(&self, description: Description) -> Self {
+        let built_in = self.built_in && description == self.description;
+        Self { built_in, description, ..self.clone() }
+    }
+
+    /// For each step, its operation and all that an adapter's `supports` may name, as that step really
+    /// gets it. A pipeline may call one operation twice, with other parameters.
+    pub fn step_facts(&self) -> Vec<(&'static str, Params)> {
+        self.real_steps().iter().map(|step| (step.recipe.name(), self.facts_of(step))).collect()
+    }
+
+    /// The keys and parameters as the first step of `op` meets them, with defaults resolved. What
+    /// `steps` sets for that step alone is left out.
     pub fn facts(&self, op: &Operation) -> Params {
-        let mut facts = self.settings.facts();
-        facts.insert("lossy".into(), self.tags().contains(&Tag::Lossy).into());
-        facts.extend(op.defaults());
-        facts.extend(self.settings.params_of(op));
+        let first = self.real_steps().into_iter().find(|step| step.recipe.name() == op.name());
+        let description = first.map_or_else(|| self.description.clone(), |step| step.description);
+        Step::new(op.name(), &description).map(|step| self.facts_of(&step)).unwrap_or_default()
+    }
+
+    /// A pipeline that cannot be made still names its steps. Building it reports the fault.
+    fn real_steps(&self) -> Vec<Step> {
+        self.description.steps(self.op).unwrap_or_else(|_| self.description.steps_unjoined(self.op))
+    }
+
+    fn facts_of(&self, step: &Step) -> Params {
+        let mut facts = step.facts();
+        facts.insert("lossy".into(), self.has_tag(Tag::Lossy).into());
         facts
     }
 }

@@ -1,21 +1,22 @@
-//! All known cases: the embedded suites, and the user's.
+//! All known cases: those of the built-in suites, and the user's.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use include_dir::{Dir, include_dir};
-use kernproof_reference::{Operation, typed};
-use serde_json::Value;
+use kernproof_reference::{Params, typed};
 
-use crate::segment::{Override, Segment, merge};
-use crate::settings::Settings;
+use crate::description::Description;
+use crate::recipe::AnyRecipe;
+use crate::segment::{Segment, merge_tables};
 use crate::suite::{Source, Suite};
-use crate::{Case, Model, Tier, pattern};
+use crate::{Case, Model, Override, Tier, ops, pattern, released};
 
 static SUITES: Dir = include_dir!("$CARGO_MANIFEST_DIR/suites");
 
-/// In an id, the variants after this word change the case for one more run.
+/// In an id, the segments after this word make one more variant of the case.
 pub(crate) const THEN: &str = "then";
 
 #[derive(Default)]
@@ -23,6 +24,10 @@ pub struct Catalog {
     pub(crate) segments: Vec<Segment>,
     pub(crate) cases: Vec<Case>,
     pub(crate) workloads: Vec<Workload>,
+    /// The name of the suite that was derived from a model's config.
+    pub(crate) model_file: Option<String>,
+    /// What has been warned of, so that each warning is given once.
+    pub(crate) warned: Mutex<HashSet<String>>,
 }
 
 /// A case that `bench` times beside a peer.
@@ -34,36 +39,43 @@ pub struct Workload {
     pub times_reference: bool,
 }
 
+/// One segment of an id, looked up.
+pub(crate) struct Resolved {
+    /// Its place among the catalog's segments. `key=value` has none.
+    pub segment: Option<usize>,
+    pub table: Params,
+}
+
 impl Catalog {
-    /// The embedded suites, plus the given files and the `.toml` files of the given folders.
+    /// The built-in suites, plus the given files and the `.toml` files of the given folders.
     pub fn load(extra: &[PathBuf]) -> Result<Self> {
         Self::load_with(extra, None)
     }
 
-    /// With a model, its cases take the place of the embedded ones.
+    /// With a model, its cases take the place of the built-in ones.
     pub fn load_with(extra: &[PathBuf], model: Option<&Model>) -> Result<Self> {
-        let embedded = SUITES.files().map(|file| Source {
-            name: file.path().display().to_string(),
-            text: String::from_utf8_lossy(file.contents()).into_owned(),
-        });
-        let mut sources: Vec<Source> = embedded.collect();
-        sources.sort_by(|a, b| a.name.cmp(&b.name));
-        let first_listed = if model.is_some() { sources.len() } else { 0 };
-        sources.extend(model.map(Model::suite).transpose()?);
+        let built_in = parse_all(built_in_sources())?;
+        let mut sources = Vec::from_iter(model.map(Model::suite).transpose()?);
+        let model_file = sources.first().map(|source| source.name.clone());
         for path in extra {
             for file in suite_files(path)? {
                 sources.push(Source::read(&file)?);
             }
         }
-        let suites = sources.iter().map(Source::parse).collect::<Result<Vec<_>>>()?;
+        let added = parse_all(sources)?;
+        check_added(&added)?;
 
-        let (mut catalog, mut positions) = (Self::default(), HashMap::new());
-        for (source, suite) in sources.iter().zip(&suites) {
+        let mut catalog = Self { model_file, ..Self::default() };
+        for (source, suite) in built_in.iter().chain(&added) {
             catalog.add_segments(source, suite)?;
         }
-        for (source, suite) in sources.iter().zip(&suites).skip(first_listed) {
-            catalog.add_cases(source, suite, &mut positions)?;
+        if model.is_none() {
+            catalog.add_cases(&built_in)?;
+            let positions = released::positions();
+            let position = |case: &Case| positions.get(case.id.as_str()).copied();
+            catalog.cases.sort_by_cached_key(|case| position(case).unwrap_or(usize::MAX));
         }
+        catalog.add_cases(&added)?;
         Ok(catalog)
     }
 
@@ -73,125 +85,218 @@ impl Catalog {
             [("geometry", geometry), ("shape", shape), ("variant", variant), ("input", input)];
         for (kind, segments) in kinds {
             for (name, table) in segments {
-                let (place, name) = (source.place(name.span().start), name.get_ref());
-                let segment = Segment::new(kind, name, &source.name, table);
-                self.segments.push(segment.with_context(|| format!("{place}: [{kind}.{name}]"))?);
+                let place = || format!("{}: [{kind}.{name}]", source.place(name.span().start));
+                let segment = Segment::new(kind, name.get_ref(), &source.name, table);
+                self.segments.push(segment.with_context(place)?);
             }
         }
         Ok(())
     }
 
-    fn add_cases(
-        &mut self,
-        source: &Source,
-        suite: &Suite,
-        positions: &mut HashMap<String, usize>,
-    ) -> Result<()> {
-        for (group, ids) in suite.cases.iter().flat_map(|g| g.ids.iter().map(move |ids| (g, ids))) {
-            let (place, line) = (source.place(ids.span().start), source.line(ids.span().start));
-            for id in pattern::expand(ids.get_ref()).with_context(|| place.clone())? {
-                let case =
-                    self.case(&source.name, &id).with_context(|| format!("{place}: case {id}"))?;
-                let case = Case { tier: group.tier, purpose: group.purpose.clone(), line, ..case };
-                let at = *positions.entry(id).or_insert(self.cases.len());
+    fn add_cases(&mut self, suites: &[(Source, Suite)]) -> Result<()> {
+        let mut positions: HashMap<String, usize> =
+            self.ids().map(str::to_owned).zip(0..).collect();
+        for (source, suite) in suites {
+            for case in self.listed_cases(source, suite)? {
+                let at = *positions.entry(case.id.clone()).or_insert(self.cases.len());
                 match self.cases.get_mut(at) {
                     None => self.cases.push(case),
-                    Some(known) if case.tier < known.tier || case.settings != known.settings => {
-                        *known = case
-                    }
+                    Some(known) if case.tier < known.tier => *known = case,
+                    Some(known) if case.description != known.description => *known = case,
                     Some(_) => {}
                 }
             }
-            let limit = pattern::MAX_CASES;
-            ensure!(self.cases.len() <= limit, "{place}: past the limit of {limit} cases");
-        }
-        for bench in &suite.bench {
-            let case = self.case(&source.name, bench.case.get_ref());
-            let case = case.with_context(|| source.place(bench.case.span().start))?;
-            self.workloads.push(Workload {
-                id: bench.id.clone(),
-                peer: bench.peer.clone(),
-                case,
-                target: bench.target,
-                times_reference: bench.times_reference,
-            });
+            for bench in &suite.bench {
+                let case = self.case(&source.name, bench.case.get_ref());
+                self.workloads.push(Workload {
+                    id: bench.id.clone(),
+                    peer: bench.peer.clone(),
+                    case: case.with_context(|| source.place(bench.case.span().start))?,
+                    target: bench.target,
+                    times_reference: bench.times_reference,
+                });
+            }
         }
         Ok(())
+    }
+
+    /// The cases of one suite. An id that it lists again is left out, unless its tier is then lower.
+    fn listed_cases(&self, source: &Source, suite: &Suite) -> Result<Vec<Case>> {
+        let mut cases = Vec::new();
+        let mut tiers: HashMap<String, Tier> = HashMap::new();
+        for group in &suite.cases {
+            for ids in &group.ids {
+                let line = source.line(ids.span().start);
+                let place = || format!("{}:{line}", source.name);
+                for id in pattern::expand(ids.get_ref()).with_context(place)? {
+                    if tiers.get(&id).is_some_and(|tier| *tier <= group.tier) {
+                        continue;
+                    }
+                    let case = self.case(&source.name, &id);
+                    let case = case.with_context(|| format!("{}: case {id}", place()))?;
+                    cases.push(Case {
+                        tier: group.tier,
+                        purpose: group.purpose.clone(),
+                        line,
+                        ..case
+                    });
+                    tiers.insert(id, group.tier);
+                }
+            }
+        }
+        Ok(cases)
     }
 
     /// The case that an id stands for when `file` names it.
     pub(crate) fn case(&self, file: &str, id: &str) -> Result<Case> {
-        let names: Vec<&str> = id.split('/').collect();
-        let [op, geometry, shape, variants @ .., input] = &names[..] else {
-            bail!("an id has the form operation/geometry/shape/variant.../input");
+        let (recipe, variants) = self.resolve(file, id)?;
+        let mut segments = variants.iter().flatten().filter_map(|resolved| resolved.segment);
+        let built_in = segments.all(|at| is_built_in(&self.segments[at].file));
+        let merged = |segments: Vec<Resolved>| {
+            let mut table = Params::new();
+            segments.into_iter().for_each(|resolved| merge_tables(&mut table, resolved.table));
+            table
         };
-        let op = Operation::named(op)?.name();
-        let (mut runs, mut built_in) = (Vec::new(), true);
-        for (run, variants) in variants.split(|name| *name == THEN).enumerate() {
-            let mut named = Vec::from_iter(variants.iter().map(|name| ("variant", name)));
-            if run == 0 {
-                named.splice(..0, [("geometry", geometry), ("shape", shape)]);
-                named.push(("input", input));
-            }
-            let mut merged = Value::Object(Default::default());
-            for (kind, name) in named {
-                let (settings, embedded) = self.segment(file, kind, name)?;
-                merge(&mut merged, settings);
-                built_in &= embedded;
-            }
-            runs.push(merged);
+        let mut tables = Vec::from_iter(variants.into_iter().map(merged));
+        let mut table = tables.remove(0);
+        if !tables.is_empty() {
+            table.insert(THEN.to_owned(), tables.into());
         }
-        let mut merged = runs.remove(0);
-        if !runs.is_empty() {
-            merged[THEN] = runs.into();
-        }
-        let settings = Settings::parse(merged)?;
-        settings.validate(op)?;
-        let (id, file) = (id.to_owned(), file.to_owned());
         Ok(Case {
-            id,
-            op,
+            id: id.to_owned(),
+            op: recipe.name(),
             tier: Tier::Stress,
             purpose: String::new(),
-            file,
+            file: file.to_owned(),
             line: 0,
-            settings,
+            description: Description::new(recipe.name(), table)?,
             built_in,
         })
     }
 
-    /// A segment's settings, and whether it is built in. An id's own file is searched first, then
-    /// the user's other files, so that a suite keeps its meaning when a release takes one of its
-    /// names. Embedded ids never see the user's segments.
-    pub(crate) fn segment(&self, file: &str, kind: &str, name: &str) -> Result<(Value, bool)> {
-        if kind == "variant" && name.contains('=') {
-            return Ok((name.parse::<Override>()?.settings(), true));
+    /// An id's recipe, and the segments of its first variant and of each one that `then` adds.
+    pub(crate) fn resolve(
+        &self,
+        file: &str,
+        id: &str,
+    ) -> Result<(&'static AnyRecipe, Vec<Vec<Resolved>>)> {
+        let names: Vec<&str> = id.split('/').collect();
+        let [op, geometry, shape, middle @ .., input] = &names[..] else {
+            bail!("an id has the form operation/geometry/shape/variant.../input");
+        };
+        let recipe = ops::recipe(op)?;
+        let mut variants = Vec::new();
+        for names in middle.split(|name| *name == THEN) {
+            let mut named = Vec::from_iter(names.iter().map(|name| ("variant", name)));
+            if variants.is_empty() {
+                named.splice(..0, [("geometry", geometry), ("shape", shape)]);
+                named.push(("input", input));
+            }
+            let segments =
+                named.into_iter().map(|(kind, name)| self.segment(recipe, file, kind, name));
+            variants.push(segments.collect::<Result<_>>()?);
         }
-        let of_kind = || self.segments.iter().filter(|segment| segment.kind == kind);
-        let own = of_kind().filter(|segment| segment.file == file);
-        let is_users = !SUITES.contains(file);
-        let users = of_kind().filter(|segment| is_users && !SUITES.contains(&segment.file));
-        let mut candidates = own.chain(users).chain(of_kind());
-        let found = candidates
-            .find_map(|segment| Some((segment.named(name)?, SUITES.contains(&segment.file))));
-        let known = of_kind().map(|segment| segment.name.as_str());
-        Ok(found.ok_or_else(|| typed::unknown(kind, name, known))?)
+        Ok((recipe, variants))
+    }
+
+    /// Looks a segment up. An id's own file is searched first, then the user's other files, so that a
+    /// suite keeps its meaning when a release takes one of its names. Built-in ids never see the
+    /// user's segments.
+    pub(crate) fn segment(
+        &self,
+        recipe: &AnyRecipe,
+        file: &str,
+        kind: &str,
+        name: &str,
+    ) -> Result<Resolved> {
+        if kind == "variant" && name.contains('=') {
+            let table = Override::split(name)?.for_recipe(recipe).table();
+            return Ok(Resolved { segment: None, table });
+        }
+        let of_kind =
+            || self.segments.iter().enumerate().filter(|(_, segment)| segment.kind == kind);
+        let is_users = !is_built_in(file);
+        let rank = |segment: &Segment| match is_built_in(&segment.file) {
+            _ if segment.file == file => 0,
+            false if is_users => 1,
+            _ => 2,
+        };
+        let matching = of_kind().filter_map(|(at, segment)| Some((at, segment.named(name)?)));
+        match matching.min_by_key(|(at, _)| rank(&self.segments[*at])) {
+            Some((at, table)) => Ok(Resolved { segment: Some(at), table }),
+            None => bail!(typed::unknown(kind, name, of_kind().map(|(_, it)| it.name.as_str()))),
+        }
     }
 }
 
-fn suite_files(path: &Path) -> Result<Vec<PathBuf>> {
-    // The `./` keeps a user's `attention.toml` apart from the embedded one.
-    if !path.is_dir() {
-        return Ok(vec![if SUITES.contains(path) {
-            Path::new(".").join(path)
-        } else {
-            path.into()
-        }]);
+pub(crate) fn is_built_in(file: &str) -> bool {
+    SUITES.get_file(file).is_some()
+}
+
+/// One suite for each family, and then the generated ones in the subfolders.
+pub(crate) fn built_in_sources() -> Vec<Source> {
+    let sources_in = |folder: &Dir| {
+        let source = |file: &include_dir::File| Source {
+            name: file.path().display().to_string(),
+            text: String::from_utf8_lossy(file.contents()).into_owned(),
+        };
+        let mut sources = Vec::from_iter(folder.files().map(source));
+        sources.sort_by(|a, b| a.name.cmp(&b.name));
+        sources
+    };
+    std::iter::once(&SUITES).chain(SUITES.dirs()).flat_map(sources_in).collect()
+}
+
+fn parse_all(sources: Vec<Source>) -> Result<Vec<(Source, Suite)>> {
+    sources.into_iter().map(|source| source.parse().map(|suite| (source, suite))).collect()
+}
+
+/// Checks the user's suites as a whole, before any id is looked up.
+fn check_added(suites: &[(Source, Suite)]) -> Result<()> {
+    let limit = pattern::MAX_CASES;
+    let mut distinct = HashSet::new();
+    for (source, suite) in suites {
+        ensure!(suite.space.is_empty(), "{}: only a built-in suite has a `space`", source.name);
+        for ids in suite.cases.iter().flat_map(|group| &group.ids) {
+            let place = || source.place(ids.span().start);
+            distinct.extend(pattern::expand(ids.get_ref()).with_context(place)?);
+            ensure!(distinct.len() <= limit, "{}: past the limit of {limit} cases", place());
+        }
     }
-    let entries = path.read_dir().and_then(|dir| dir.map(|entry| Ok(entry?.path())).collect());
-    let mut files: Vec<PathBuf> = entries.with_context(|| path.display().to_string())?;
-    files.retain(|file| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml")));
-    ensure!(!files.is_empty(), "{}: the folder has no .toml file", path.display());
-    files.sort();
+    Ok(())
+}
+
+fn suite_files(path: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = vec![path.to_owned()];
+    if path.is_dir() {
+        let entries = path.read_dir().and_then(|dir| dir.map(|entry| Ok(entry?.path())).collect());
+        files = entries.with_context(|| path.display().to_string())?;
+        files.retain(|file| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml")));
+        ensure!(!files.is_empty(), "{}: the folder has no .toml file", path.display());
+        files.sort();
+    }
+    // The `./` keeps a user's `attention.toml` apart from the built-in one.
+    for file in files.iter_mut().filter(|file| SUITES.contains(file)) {
+        *file = Path::new(".").join(&file);
+    }
     Ok(files)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A new family must not take a name that a released id already uses for something else.
+    #[test]
+    fn no_two_built_in_segments_go_by_one_name() {
+        let segments = Catalog::load(&[]).unwrap().segments;
+        for segment in &segments {
+            for name in [1, 2, 4, 16].map(|number| pattern::example(&segment.name, number)) {
+                let same_kind = segments.iter().filter(|other| other.kind == segment.kind);
+                let matching = same_kind.filter(|other| other.named(&name).is_some());
+                let files = Vec::from_iter(matching.map(|other| &other.file));
+                assert_eq!(files.len(), 1, "the {} `{name}` is in {files:?}", segment.kind);
+            }
+        }
+    }
 }

@@ -5,27 +5,34 @@ use std::ops::Range;
 use anyhow::Result;
 use kernproof_reference::{DType, GUARD_BYTES, Memory, View, element_count};
 
-use crate::settings::Strides;
+use crate::common::Strides;
 
 /// Padding keeps every row on a 16-byte boundary, as kernels may require.
-const PAD_ELEMENTS: usize = 16;
+pub const PAD_ELEMENTS: usize = 16;
 
 /// A tensor's strides, before it has a buffer.
-pub struct Plan {
+pub struct Layout {
     view: View,
 }
 
-impl Plan {
+impl Strides {
+    /// Whether a tensor with this number of axes has gaps.
+    pub fn pads(self, rank: usize) -> bool {
+        match self {
+            Self::Padded => rank >= 3,
+            Self::PaddedRows | Self::Mixed => rank >= 2,
+            Self::Packed | Self::Transposed | Self::Fused => false,
+        }
+    }
+}
+
+impl Layout {
     /// `variety` gives the tensors of one case different padding.
     pub fn new(dtype: DType, shape: &[usize], strides: Strides, variety: usize) -> Result<Self> {
         element_count(shape)?;
         let mut view = View::packed(0, GUARD_BYTES, dtype, shape);
         let rank = shape.len();
-        let is_padded = match strides {
-            Strides::Padded => rank >= 3,
-            Strides::PaddedRows | Strides::Mixed => rank >= 2,
-            _ => false,
-        };
+        let is_padded = strides.pads(rank);
         let kinds = if strides == Strides::Mixed { 16 } else { 3 };
         // From the innermost axis outward.
         let mut axes = Vec::from_iter((0..rank).rev());
@@ -42,12 +49,12 @@ impl Plan {
         Ok(Self { view })
     }
 
-    /// Elements from one token or page to the next.
+    /// The number of elements from one token or page to the next.
     pub fn pitch(&self) -> usize {
         self.view.strides[0]
     }
 
-    /// A poisoned tensor. If `used` is given, only those entries of the first axis exist.
+    /// Adds the tensor, poisoned. If `used` is given, only those entries of the first axis exist.
     pub fn place(self, memory: &mut Memory, used: Option<&[Range<usize>]>) -> Result<View> {
         let mut view = self.view;
         let ends = view.shape.iter().zip(&view.strides).map(|(size, stride)| size * stride);
@@ -65,9 +72,9 @@ impl Plan {
     }
 }
 
-/// K and V. Fused, they alternate along the first axis of one buffer.
+/// Adds K and V. With fused strides they alternate along the first axis of one buffer.
 pub fn place_pair(
-    [k, v]: [Plan; 2],
+    [mut k, v]: [Layout; 2],
     strides: Strides,
     memory: &mut Memory,
     used: Option<&[Range<usize>]>,
@@ -75,10 +82,13 @@ pub fn place_pair(
     if strides != Strides::Fused {
         return Ok([k.place(memory, used)?, v.place(memory, used)?]);
     }
-    let (k_pitch, pitch) = (k.pitch(), k.pitch() + v.pitch());
-    let (mut k, mut v) = (k, v.view);
-    (k.view.strides[0], v.strides[0]) = (pitch, pitch);
+    let k_pitch = k.pitch();
+    let pitch = k_pitch + v.pitch();
+    let mut v = v.view;
+    k.view.strides[0] = pitch;
+    v.strides[0] = pitch;
     let k = k.place(memory, used)?;
-    (v.buffer, v.offset) = (k.buffer, k.offset + k_pitch * k.dtype.size());
+    v.buffer = k.buffer;
+    v.offset = k.offset + k_pitch * k.dtype.size();
     Ok([k, v])
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use crate::batch::{Lengths, Packing};
 use crate::random::Random;
-use crate::settings::Lengths;
 
 #[derive(Clone)]
 pub struct Paging {
@@ -35,13 +35,10 @@ impl Paging {
         far_page: Option<usize>,
         random: Random,
     ) -> Self {
-        let cached = |lengths: &Lengths| lengths.k.saturating_sub(lengths.q);
-        let shareable = |lengths: &Lengths| shared_prefix.min(cached(lengths)) / page_size;
-        let shared =
-            |b: usize| if b == 0 { 0 } else { shareable(&lengths[0]).min(shareable(&lengths[b])) };
-        let own = |b: usize| shared(b)..lengths[b].k.div_ceil(page_size);
+        let shared = |sequence: usize| shared_pages(lengths, sequence, page_size, shared_prefix);
+        let own = |sequence: usize| shared(sequence)..lengths[sequence].k.div_ceil(page_size);
 
-        let used: usize = (0..lengths.len()).map(|b| own(b).len()).sum();
+        let used = Self::least_pages(lengths, page_size, shared_prefix) - 1;
         let count = used + 2 + used / 32;
         let near = count / 4 + 1;
         let far_start = far_page.map_or(near, |far| far.saturating_sub(count / 8).max(near));
@@ -64,10 +61,19 @@ impl Paging {
         Self { page_size, tables, pages, resident }
     }
 
-    /// Each sequence has a run of pages, the last sequence first. Page 0 is unused.
+    /// The pages that the sequences fill, and the one that is left unused in every pool.
+    pub fn least_pages(lengths: &[Lengths], page_size: usize, shared_prefix: usize) -> usize {
+        let own = |sequence: usize| {
+            lengths[sequence].k.div_ceil(page_size)
+                - shared_pages(lengths, sequence, page_size, shared_prefix)
+        };
+        1 + (0..lengths.len()).map(own).sum::<usize>()
+    }
+
+    /// Gives each sequence consecutive pages, the last sequence first. Page 0 is unused.
     pub fn consecutive(lengths: &[Lengths], page_size: usize) -> Self {
-        let (mut pages, mut tables) =
-            (vec![Page { id: 0, owner: None }], vec![Vec::new(); lengths.len()]);
+        let mut pages = vec![Page { id: 0, owner: None }];
+        let mut tables = vec![Vec::new(); lengths.len()];
         for (sequence, table) in tables.iter_mut().enumerate().rev() {
             for first in (0..lengths[sequence].k).step_by(page_size) {
                 table.push(pages.len());
@@ -111,7 +117,28 @@ impl Paging {
         self.resident[1].end
     }
 
+    /// The slot that each query token is written to. With `holes`, a quarter of them are -1.
+    pub fn slots_of_new_tokens(
+        &self,
+        new: &Packing,
+        lengths: &[Lengths],
+        holes: Option<Random>,
+    ) -> Vec<f64> {
+        let slot = |token: usize| {
+            let place = new.place(token, 1).among_keys(lengths);
+            let is_skipped = holes.is_some_and(|holes| holes.below(token, 4) == 0);
+            if is_skipped { -1.0 } else { self.slot(place.sequence, place.token) as f64 }
+        };
+        (0..new.tokens()).map(slot).collect()
+    }
+
     pub fn slot(&self, sequence: usize, key: usize) -> usize {
         self.tables[sequence][key / self.page_size] * self.page_size + key % self.page_size
     }
+}
+
+/// The number of pages that a sequence shares with the first one. Only cached keys are shared.
+fn shared_pages(lengths: &[Lengths], sequence: usize, page_size: usize, prefix: usize) -> usize {
+    let shareable = |lengths: Lengths| prefix.min(lengths.k.saturating_sub(lengths.q)) / page_size;
+    if sequence == 0 { 0 } else { shareable(lengths[0]).min(shareable(lengths[sequence])) }
 }

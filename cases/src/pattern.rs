@@ -6,10 +6,11 @@ use serde_json::Value;
 pub const MAX_CASES: usize = 100_000;
 const MAX_ID_BYTES: usize = 2000;
 
-/// The pattern as a run of choices. Plain text is a choice of one.
+/// Splits a pattern into a list of choices. Text outside braces is a choice of one.
 pub fn choices(pattern: &str) -> Result<Vec<Vec<&str>>> {
     ensure!(pattern.len() <= MAX_ID_BYTES, "an id is past the limit of {MAX_ID_BYTES} bytes");
-    let (mut choices, mut rest) = (Vec::new(), pattern);
+    let mut choices = Vec::new();
+    let mut rest = pattern;
     while !rest.is_empty() {
         let (text, alternatives, after) = match rest.split_once('{') {
             None => (rest, "", ""),
@@ -42,10 +43,11 @@ pub fn captures<'a>(mut template: &'a str, mut name: &str) -> Option<Vec<(&'a st
         let close = open + template[open..].find('>')? + 1;
         name = name.strip_prefix(&template[..open])?;
         let (digits, after) = name.split_at(name.bytes().take_while(u8::is_ascii_digit).count());
-        // One spelling for each number, so that a case has one id.
+        // Each number has one spelling, so that a case has one id.
         let number = digits.parse().ok().filter(|number: &u64| number.to_string() == digits)?;
         found.push((&template[open..close], number));
-        (template, name) = (&template[close..], after);
+        template = &template[close..];
+        name = after;
     }
     (template == name).then_some(found)
 }
@@ -91,7 +93,7 @@ mod tests {
     }
 
     #[test]
-    fn placeholders_take_plain_numbers() {
+    fn placeholders_take_numbers_in_one_spelling() {
         assert_eq!(captures("chunk-<q>of<k>", "chunk-5of70"), Some(vec![("<q>", 5), ("<k>", 70)]));
         assert_eq!(example("chunk-<q>of<k>", 8), "chunk-8of8");
         for name in ["paged016", "paged", "paged16x", "paged-1"] {

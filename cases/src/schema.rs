@@ -1,11 +1,15 @@
 //! The JSON Schema of a suite file.
 
-use kernproof_reference::Operation;
+use std::borrow::Cow;
+
 use schemars::generate::SchemaSettings;
 use schemars::transform::{RecursiveTransform, Transform};
-use schemars::{Schema, SchemaGenerator};
-use serde_json::{Value, json};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Map, Value, json};
 
+use crate::description::{all_knob_sets, common_knobs};
+use crate::knobs::KnobSet;
+use crate::ops;
 use crate::suite::Suite;
 
 pub fn suite_schema() -> Schema {
@@ -19,23 +23,52 @@ pub fn suite_schema() -> Schema {
     schema
 }
 
-/// Every parameter of every operation. One name may mean different things to different operations.
-pub(crate) fn params(_: &mut SchemaGenerator) -> Schema {
+/// Stands for a segment in the schema. It may hold any key of any operation.
+pub struct SegmentSchema;
+
+impl JsonSchema for SegmentSchema {
+    fn schema_name() -> Cow<'static, str> {
+        "Segment".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let mut keys = Map::new();
+        for (key, knob) in all_knob_sets().flat_map(KnobSet::own) {
+            let mut meaning = knob.schema.clone();
+            // What a knob means, and its default, depend on the operation.
+            if let Some(meaning) =
+                meaning.as_object_mut().filter(|_| common_knobs().get(key).is_none())
+            {
+                meaning.retain(|keyword, _| keyword != "description" && keyword != "default");
+            }
+            add_meaning(&mut keys, key, meaning);
+        }
+        keys["params"] = all_params();
+        keys["then"] = json!({"type": "array", "items": generator.subschema_for::<Self>()});
+        json_schema!({"type": "object", "properties": keys, "additionalProperties": false})
+    }
+}
+
+fn all_params() -> Value {
     let mut generator = SchemaSettings::draft2020_12()
         .with(|settings| settings.inline_subschemas = true)
         .into_generator();
-    let mut properties = json!({});
-    for op in Operation::all() {
-        let schema = op.params_schema(&mut generator);
-        for (name, meaning) in
-            schema.get("properties").and_then(Value::as_object).into_iter().flatten()
-        {
-            let mut meanings = properties[name]["anyOf"].as_array().cloned().unwrap_or_default();
-            meanings.extend((!meanings.contains(meaning)).then(|| meaning.clone()));
-            properties[name] = json!({"anyOf": meanings});
+    let mut params = Map::new();
+    for recipe in ops::recipes() {
+        let schema = recipe.operation.params_schema(&mut generator).to_value();
+        for name in recipe.settable_params() {
+            add_meaning(&mut params, name, schema["properties"][name].clone());
         }
     }
-    schemars::json_schema!({"type": "object", "properties": properties, "additionalProperties": false})
+    json!({"type": "object", "properties": params, "additionalProperties": false})
+}
+
+/// One name may mean different things to different operations.
+fn add_meaning(properties: &mut Map<String, Value>, name: &str, meaning: Value) {
+    let property = properties.entry(name).or_insert(json!({"anyOf": []}));
+    if let Some(meanings) = property["anyOf"].as_array_mut().filter(|all| !all.contains(&meaning)) {
+        meanings.push(meaning);
+    }
 }
 
 /// `"<n>"` may stand for a number.

@@ -1,18 +1,19 @@
-//! Picks cases from the catalog, and derives them again with other settings.
+//! Picks cases from the catalog, and derives them again with other keys.
 
 use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Context, Result, bail};
-use kernproof_reference::{Operation, typed};
+use kernproof_reference::typed;
 
 use crate::catalog::THEN;
 use crate::filter::Filter;
 use crate::segment::hides;
-use crate::{Case, Catalog, Override, Tier, Workload, pattern};
+use crate::{Case, Catalog, Override, Tier, Workload, ops, pattern};
 
 impl Catalog {
     /// The cases of a tier that match any filter. A filter that matches none is an error.
     /// A whole id selects its case whatever the tier, and even if no suite lists it.
+    /// Keys that no step reads are named in a warning on stderr.
     pub fn select(&self, filters: &[String], tier: Tier) -> Result<Vec<Case>> {
         let mut chosen: Vec<bool> =
             self.cases.iter().map(|case| filters.is_empty() && case.tier <= tier).collect();
@@ -32,10 +33,12 @@ impl Catalog {
             inside.into_iter().for_each(|(_, chosen)| *chosen = true);
         }
         let listed = self.cases.iter().zip(chosen).filter(|(_, chosen)| *chosen);
-        Ok(listed.map(|(case, _)| case.clone()).chain(unlisted).collect())
+        let cases = Vec::from_iter(listed.map(|(case, _)| case.clone()).chain(unlisted));
+        self.warn_of_unread_keys(&cases);
+        Ok(cases)
     }
 
-    /// Of the cases in every tier.
+    /// The ids of the cases in every tier.
     pub fn ids(&self) -> impl Iterator<Item = &str> {
         self.cases.iter().map(|case| case.id.as_str())
     }
@@ -57,9 +60,14 @@ impl Catalog {
         Ok(self.workloads.iter().filter(wanted).collect())
     }
 
-    /// The cases with these settings, under ids that say so. Cases that become equal count once.
+    /// The cases with these keys replaced, under ids that say so. Cases that become equal count once.
+    /// An override that has no effect on any of them is named in a warning on stderr.
     pub fn derive(&self, cases: Vec<Case>, overrides: &[Override]) -> Result<Vec<Case>> {
-        let (mut derived, mut seen) = (Vec::new(), HashSet::new());
+        if overrides.is_empty() {
+            return Ok(cases);
+        }
+        let mut derived = Vec::new();
+        let mut seen = HashSet::new();
         for case in cases {
             let id = overrides
                 .iter()
@@ -74,6 +82,7 @@ impl Catalog {
                 });
             }
         }
+        self.warn_of_idle_overrides(&derived, overrides);
         Ok(derived)
     }
 
@@ -92,23 +101,28 @@ impl Catalog {
         self.case("the command line", id)
     }
 
+    /// The id that has this override among its variants.
     fn id_with(&self, case: &Case, id: String, set: &Override) -> Result<String> {
-        if !case.steps().into_iter().flat_map(Operation::named).any(|op| set.concerns(op)) {
+        let recipe = ops::recipe(case.op)?;
+        let set = set.for_recipe(recipe);
+        if !case.description.recipes(case.op).iter().any(|recipe| set.applies_to(recipe)) {
             return Ok(id);
         }
-        let settings = set.settings();
-        let variant =
-            |name: &str| self.segment(&case.file, "variant", name).map(|found| found.0).ok();
+        // A variant that means just this is preferred to `key=value`.
+        let table = set.table();
+        let variant = |name: &str| {
+            self.segment(recipe, &case.file, "variant", name).map(|found| found.table).ok()
+        };
         let variants = self.segments.iter().filter(|segment| segment.kind == "variant");
         let mut names = variants
             .map(|segment| pattern::example(&segment.name, set.value.as_u64().unwrap_or(1)));
         let name =
-            names.find(|name| variant(name).as_ref() == Some(&settings)).unwrap_or(set.to_string());
+            names.find(|name| variant(name).as_ref() == Some(&table)).unwrap_or(set.to_string());
 
         // The new variant takes the place of the last one that it makes void.
         let mut names: Vec<&str> = id.split('/').collect();
         let before_input = names.iter().position(|name| *name == THEN).unwrap_or(names.len() - 1);
-        let is_void = |name: &str| variant(name).is_some_and(|earlier| hides(&settings, &earlier));
+        let is_void = |name: &str| variant(name).is_some_and(|earlier| hides(&table, &earlier));
         let voided: Vec<usize> = (3..before_input).filter(|at| is_void(names[*at])).collect();
         let without_void = |at: &usize| !voided.contains(at);
 
@@ -118,15 +132,15 @@ impl Catalog {
         names.insert(before_input, &name);
         let appended = join(&names);
         let Some(&place) = voided.last() else {
-            let unchanged =
-                self.case(&case.file, &appended)?.settings == self.case(&case.file, &id)?.settings;
+            let unchanged = self.case(&case.file, &appended)?.description
+                == self.case(&case.file, &id)?.description;
             return Ok(if unchanged { id } else { appended });
         };
         let moved = names.remove(before_input);
         names.insert(place + 1, moved);
         let in_place = join(&names);
-        let same = self.case(&case.file, &in_place)?.settings
-            == self.case(&case.file, &appended)?.settings;
+        let same = self.case(&case.file, &in_place)?.description
+            == self.case(&case.file, &appended)?.description;
         Ok(if same { in_place } else { appended })
     }
 

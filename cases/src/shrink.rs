@@ -1,43 +1,101 @@
 //! Simpler relatives of a case, for finding the smallest one that still fails.
 
 use anyhow::Result;
-use serde_json::Value;
+use kernproof_reference::Params;
+use serde_json::{Value, json};
 
 use crate::Case;
-use crate::settings::{Lengths, Sequences, Settings};
+use crate::batch::Lengths;
+use crate::description::Description;
+use crate::knobs::{keys_of, lookup};
+
+/// New values for some keys of a case. Null puts a key back to its default.
+pub type Change = Vec<(&'static str, Value)>;
+
+/// Sizes below `size`, from `least` upward in halving steps.
+pub fn below(size: usize, least: usize) -> impl Iterator<Item = usize> {
+    let cuts = std::iter::successors(Some(size.saturating_sub(least)), |cut| Some(cut / 2));
+    cuts.take_while(|cut| *cut > 0).map(move |cut| size - cut)
+}
+
+/// Makes one size smaller, if it is set. A parameter's key has the form `params.NAME`.
+pub fn fewer(key: &'static str, size: impl Into<Option<usize>>, least: usize) -> Vec<Change> {
+    below(size.into().unwrap_or(0), least).map(|size| vec![(key, size.into())]).collect()
+}
+
+/// Makes a number of channels a smaller power of two, from 16 on, as kernels mostly need.
+pub fn narrower(key: &'static str, size: usize) -> Vec<Change> {
+    let sizes = (4..usize::BITS).map(|bits| 1 << bits).take_while(|less: &usize| *less < size);
+    sizes.map(|less| vec![(key, less.into())]).collect()
+}
+
+/// Makes the side of a matrix smaller. Powers of two come first, for kernels that refuse other sizes.
+pub fn any_or_aligned(key: &'static str, size: usize) -> Vec<Change> {
+    [narrower(key, size), fewer(key, size, 1)].concat()
+}
 
 impl Case {
-    /// The same settings under the id that [`Self::to_suite`] gives them. The id seeds the values.
+    /// The same keys under the id that [`Self::to_suite`] gives them. The id seeds the values.
     pub fn renamed_for_shrinking(&self) -> Self {
         let id = format!("{}/shrunk/shrunk/shrunk", self.op);
         Self { id, line: 0, built_in: false, ..self.clone() }
     }
 
-    /// Cases that are smaller or plainer in one respect, the largest steps first.
+    /// Cases that are smaller or simpler in one respect, the largest steps first.
     pub fn simpler(&self) -> Vec<Self> {
-        let shorter = |runs: usize| Settings {
-            then: self.settings.then[..runs].to_vec(),
-            ..self.settings.clone()
-        };
-        let mut found = Vec::from_iter((0..self.settings.then.len()).map(shorter));
-        found.extend(self.variants().into_iter().skip(1).map(|run| run.settings));
-        found.extend(batches(&self.settings));
-        found.extend(plainer(&self.settings));
-        found.extend(narrower(&self.settings));
-        found.retain(|settings| *settings != self.settings && settings.validate(self.op).is_ok());
-        found.into_iter().map(|settings| self.changed(settings)).collect()
+        let description = &self.description;
+        let changed = |change: Change| description.table_with(&change);
+        let mut tables = self.fewer_variants();
+        tables.push(self.without_unread_keys());
+        tables.extend(shorter_batches(&description.common().lengths()).into_iter().map(changed));
+        tables.extend(self.one_key_at_its_default());
+        tables.extend(smaller_sizes(self.op, description).into_iter().map(changed));
+
+        let mut found: Vec<Description> = Vec::new();
+        for candidate in tables.into_iter().flat_map(|table| Description::new(self.op, table)) {
+            if candidate != *description && !found.contains(&candidate) {
+                found.push(candidate);
+            }
+        }
+        found.into_iter().map(|description| self.with_description(description)).collect()
     }
 
-    /// The settings that differ from the defaults, as a TOML table.
-    pub fn settings_table(&self) -> Result<toml::Table> {
-        let (defaults, mut settings) =
-            (serde_json::to_value(Settings::default())?, self.settings.clone());
-        settings.params.retain(|_, value| !value.is_null());
-        let Value::Object(mut changed) = serde_json::to_value(settings)? else {
-            unreachable!("a struct")
+    /// The case with only its first variants, and then each later variant alone.
+    fn fewer_variants(&self) -> Vec<Params> {
+        let then = &self.description.common().then;
+        let first = |count: usize| self.description.table_with(&[("then", json!(then[..count]))]);
+        let later = self.description.variants().unwrap_or_default().into_iter().skip(1);
+        (0..then.len()).map(first).chain(later.map(|variant| variant.table().clone())).collect()
+    }
+
+    fn without_unread_keys(&self) -> Params {
+        let read = self.description.read_keys(self.op);
+        let keys = keys_of(self.description.table());
+        let unread = keys.iter().filter(|key| !read.contains(*key));
+        self.description.table_with(&Vec::from_iter(unread.map(|key| (key.as_str(), Value::Null))))
+    }
+
+    /// Each key back at its default. A size that could be shrunk again from there is left as it is, or
+    /// shrinking would undo its own work and never end.
+    fn one_key_at_its_default(&self) -> Vec<Params> {
+        let reset = |key: String| {
+            let without = self.description.with(&[(&key, Value::Null)]).ok()?;
+            let mut sizes = smaller_sizes(self.op, &without).into_iter().flatten();
+            let is_size = sizes.any(|(size, value)| size == key && !value.is_null());
+            (!is_size).then(|| without.table().clone())
         };
-        changed.retain(|key, value| defaults[key] != *value);
-        Ok(toml::Table::try_from(changed)?)
+        let keys = keys_of(self.description.table()).into_iter();
+        keys.filter(|key| key != "batch").filter_map(reset).collect()
+    }
+
+    /// The keys that differ from their defaults, as a TOML table.
+    pub fn settings_table(&self) -> Result<toml::Table> {
+        let table = self.description.table();
+        let keys = keys_of(table);
+        // TOML has no null, and leaving such a key out means the same.
+        let nulls = keys.iter().filter(|key| lookup(table, key) == Some(&Value::Null));
+        let nulls = Vec::from_iter(nulls.map(|key| (key.as_str(), Value::Null)));
+        Ok(toml::Table::try_from(self.description.table_with(&nulls))?)
     }
 
     /// A suite file that holds this case under its id, on which its values depend. `None` if
@@ -58,14 +116,13 @@ impl Case {
     }
 }
 
-/// Sizes below `size`, from `least` upward in halving steps.
-fn below(size: usize, least: usize) -> impl Iterator<Item = usize> {
-    let cuts = std::iter::successors(Some(size.saturating_sub(least)), |cut| Some(cut / 2));
-    cuts.take_while(|cut| *cut > 0).map(move |cut| size - cut)
+fn smaller_sizes(op: &str, description: &Description) -> Vec<Change> {
+    let steps = description.steps_unjoined(op);
+    steps.iter().flat_map(|step| (step.recipe.smaller)(step).unwrap_or_default()).collect()
 }
 
-fn batches(settings: &Settings) -> Vec<Settings> {
-    let all = settings.lengths();
+/// Batches with fewer sequences, or with one shorter sequence.
+fn shorter_batches(all: &[Lengths]) -> Vec<Change> {
     let mut batches: Vec<Vec<Lengths>> = Vec::new();
     if all.len() > 1 {
         let (front, back) = all.split_at(all.len() / 2);
@@ -82,58 +139,47 @@ fn batches(settings: &Settings) -> Vec<Settings> {
         batches.extend(both.chain(fewer_queries).chain(fewer_keys).map(replaced));
     }
     batches.retain(|batch| batch.iter().any(|lengths| lengths.q > 0));
-    let with = |batch: Vec<Lengths>| Settings {
-        batch: batch.into_iter().map(Sequences::from).collect(),
-        ..settings.clone()
-    };
-    batches.into_iter().map(with).collect()
+    batches.into_iter().map(|batch| vec![("batch", json!(batch))]).collect()
 }
 
-/// One setting or parameter back at its default.
-fn plainer(settings: &Settings) -> Vec<Settings> {
-    let Ok(Value::Object(table)) = serde_json::to_value(settings) else { return Vec::new() };
-    let resettable =
-        table.keys().filter(|key| !["batch", "params", "head_size"].contains(&key.as_str()));
-    let reset = resettable.filter_map(|key| {
-        let mut table = table.clone();
-        table.remove(key);
-        Settings::parse(Value::Object(table)).ok()
-    });
-    let dropped = settings.params.keys().map(|key| {
-        let mut settings = settings.clone();
-        settings.params.remove(key);
-        settings
-    });
-    reset.chain(dropped).collect()
-}
+#[cfg(test)]
+mod tests {
+    use kernproof_reference::GUARD_BYTES;
 
-fn narrower(settings: &Settings) -> Vec<Settings> {
-    let group = settings.q_heads / settings.kv_heads;
-    let heads = |kv_heads: usize, group: usize| Settings {
-        kv_heads,
-        q_heads: kv_heads * group,
-        ..settings.clone()
-    };
-    let mut found: Vec<Settings> =
-        below(settings.kv_heads, 1).map(|fewer| heads(fewer, group)).collect();
-    found.extend(below(group, 1).map(|fewer| heads(settings.kv_heads, fewer)));
-    let sizes = [16, 32, 64, 128, 256].into_iter().filter(|size| *size < settings.head_size);
-    found.extend(sizes.map(|head_size| Settings {
-        head_size,
-        v_head_size: None,
-        ..settings.clone()
-    }));
-    found.extend(
-        below(settings.rel_extent, 1).map(|rel_extent| Settings { rel_extent, ..settings.clone() }),
-    );
-    found.extend(below(settings.parts, 2).map(|parts| Settings { parts, ..settings.clone() }));
-    for key in ["window_left", "window_right"] {
-        let window = settings.params.get(key).and_then(Value::as_u64).unwrap_or(0);
-        found.extend(below(window as usize, 1).map(|size| {
-            let mut settings = settings.clone();
-            settings.params.insert(key.to_owned(), size.into());
-            settings
-        }));
+    use crate::step::Step;
+    use crate::{Case, Catalog, Tier, ops};
+
+    /// Shrinks as if the kernel failed on every legal case.
+    fn smallest(mut case: Case) -> Case {
+        for _ in 0..200 {
+            match case.simpler().into_iter().find(|simpler| simpler.build(0).is_ok()) {
+                Some(simpler) => case = simpler,
+                None => return case,
+            }
+        }
+        panic!("shrinking {} does not end: {:?}", case.id, case.description.table());
     }
-    found
+
+    #[test]
+    fn every_operation_shrinks_to_a_few_small_tensors() {
+        let catalog = Catalog::load(&[]).unwrap();
+        for recipe in ops::recipes().iter().filter(|recipe| recipe.has_tensors()) {
+            let mut cases = catalog.select(&[recipe.name().into()], Tier::Smoke).unwrap();
+            cases.retain(|case| case.steps().len() == 1);
+            cases.sort_by_key(Case::cost);
+            for case in [&cases[0], &cases[cases.len() / 2]] {
+                let step = Step::of(recipe, &case.description);
+                for (key, _) in (recipe.smaller)(&step).unwrap().into_iter().flatten() {
+                    assert!(recipe.default_of(key).is_some(), "{} has no `{key}`", recipe.name());
+                }
+                let shrunk = smallest(case.renamed_for_shrinking());
+                let memory = shrunk.build(0).unwrap().memory;
+                let bytes = memory.resident_bytes() - 2 * GUARD_BYTES * memory.buffers().len();
+                // `cast` has no sizes: its input is every code of a format.
+                let has_sizes = !case.description.common().batch.is_empty();
+                let keys = shrunk.description.table();
+                assert!(bytes <= 8192 || !has_sizes, "{}: {bytes} bytes with {keys:?}", case.id);
+            }
+        }
+    }
 }

@@ -1,12 +1,15 @@
-//! The legal calls of each operation, as factors with levels. `spaces.toml` lists them.
-
-use std::collections::BTreeMap;
+//! The legal calls of each operation, as factors with levels. A suite's `[space]` lists them.
+//!
+//! A space is an id without its first segment, in which each `{a,b}` is a factor. A factor's first level
+//! is its simplest. `{@name}` is a parameter with every value that the operation describes, and the
+//! fuzzer may replace a number that is marked with `~`.
 
 use anyhow::{Context, Result};
 use kernproof_reference::Operation;
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
 
+use crate::catalog::built_in_sources;
 use crate::pattern;
 use crate::random::Random;
 
@@ -16,24 +19,28 @@ const FREE: char = '~';
 /// An id is one level of each factor, joined.
 pub struct Space {
     pub op: &'static str,
+    /// The suite file of the operation's family, such as `moe.toml`.
+    pub file: String,
     factors: Vec<Vec<String>>,
 }
 
 impl Space {
+    /// The spaces of all operations, in the order of the operations' names.
     pub fn all() -> Result<Vec<Self>> {
-        let patterns: BTreeMap<String, Vec<String>> =
-            toml::from_str(include_str!("../spaces.toml"))?;
-        let spaces = patterns
-            .iter()
-            .flat_map(|(op, patterns)| patterns.iter().map(move |pattern| (op, pattern)));
-        spaces
-            .map(|(op, pattern)| {
-                Self::new(op, pattern).with_context(|| format!("spaces.toml: {op}"))
-            })
-            .collect()
+        let mut spaces = Vec::new();
+        for source in built_in_sources() {
+            for (op, patterns) in source.parse()?.space {
+                for pattern in patterns {
+                    let space = Self::new(&source.name, &op, &pattern);
+                    spaces.push(space.with_context(|| format!("{}: space.{op}", source.name))?);
+                }
+            }
+        }
+        spaces.sort_by_key(|space| space.op);
+        Ok(spaces)
     }
 
-    fn new(op: &str, pattern: &str) -> Result<Self> {
+    fn new(file: &str, op: &str, pattern: &str) -> Result<Self> {
         let op = Operation::named(op)?;
         let factor = |levels: Vec<&str>| match levels[0].strip_prefix('@') {
             Some(param) => values_of(op, param),
@@ -42,6 +49,7 @@ impl Space {
         let pattern = format!("{}/{pattern}", op.name());
         Ok(Self {
             op: op.name(),
+            file: file.to_owned(),
             factors: pattern::choices(&pattern)?.into_iter().map(factor).collect::<Result<_>>()?,
         })
     }
@@ -76,9 +84,10 @@ impl Space {
     }
 }
 
-/// From 1 to about twice `typical`, and often at the edge of a tile.
+/// Draws a number from 1 to about twice `typical`, often at the edge of a tile.
 fn near(typical: usize, random: Random) -> usize {
-    let (number, tile) = (1 + random.below(0, 2 * typical), 1 << random.below(1, 9));
+    let number = 1 + random.below(0, 2 * typical);
+    let tile = 1 << random.below(1, 9);
     match random.below(2, 2) {
         0 if number >= tile => (number / tile * tile + random.below(3, 3) - 1).max(1),
         _ => number,
@@ -91,7 +100,8 @@ fn values_of(op: &Operation, param: &str) -> Result<Vec<String>> {
         .with(|settings| settings.inline_subschemas = true)
         .into_generator();
     let schema = op.params_schema(&mut generator).to_value();
-    let (described, default) = (&schema["properties"][param], op.defaults().remove(param));
+    let described = &schema["properties"][param];
+    let default = op.defaults().remove(param);
     let values = match &described["enum"] {
         Value::Array(words) => Some(words.clone()),
         _ => (described["type"] == "boolean").then(|| vec![false.into(), true.into()]),
@@ -111,17 +121,20 @@ mod tests {
 
     #[test]
     fn every_operation_has_a_space_whose_draws_are_ids() {
-        let (catalog, spaces) = (Catalog::load(&[]).unwrap(), Space::all().unwrap());
+        let catalog = Catalog::load(&[]).unwrap();
+        let spaces = Space::all().unwrap();
         let named: HashSet<_> = spaces.iter().map(|space| space.op).collect();
         assert_eq!(named, Operation::all().iter().map(Operation::name).collect());
-        for id in spaces.iter().flat_map(|space| (0..40).map(|seed| space.draw(seed))) {
-            catalog.unlisted(&id).unwrap_or_else(|cause| panic!("{id}: {cause:#}"));
-        }
+        let ids = spaces.iter().flat_map(|space| (0..40).map(|seed| space.draw(seed)));
+        let case =
+            |id: String| catalog.unlisted(&id).unwrap_or_else(|cause| panic!("{id}: {cause:#}"));
+        assert_eq!(catalog.unread_keys(&Vec::from_iter(ids.map(case))), []);
     }
 
     #[test]
     fn a_draw_follows_from_its_seed_and_moves_only_marked_numbers() {
-        let space = Space::new("cast", "e5m2/page~64/block7{@saturate}/edges").unwrap();
+        let space =
+            Space::new("cast.toml", "cast", "e5m2/page~64/block7{@saturate}/edges").unwrap();
         let ids: HashSet<String> = (0..400).map(|seed| space.draw(seed)).collect();
         assert_eq!(space.draw(5), space.draw(5));
         assert!(ids.len() > 100 && ids.iter().all(|id| id.contains("/block7/")));

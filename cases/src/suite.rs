@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -14,10 +13,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use toml::Spanned;
 
-use crate::settings::Settings;
+use crate::schema::SegmentSchema;
+use crate::text::read_text;
 
 const FORMAT_VERSION: i64 = 1;
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Each tier includes the ones before it.
 #[derive(
@@ -41,16 +40,18 @@ pub struct Suite {
     #[schemars(extend("const" = FORMAT_VERSION))]
     #[serde(rename = "version")]
     _version: i64,
-    #[schemars(with = "BTreeMap<String, Settings>")]
+    #[schemars(with = "BTreeMap<String, SegmentSchema>")]
     pub geometry: Segments,
-    #[schemars(with = "BTreeMap<String, Settings>")]
+    #[schemars(with = "BTreeMap<String, SegmentSchema>")]
     pub shape: Segments,
-    #[schemars(with = "BTreeMap<String, Settings>")]
+    #[schemars(with = "BTreeMap<String, SegmentSchema>")]
     pub variant: Segments,
-    #[schemars(with = "BTreeMap<String, Settings>")]
+    #[schemars(with = "BTreeMap<String, SegmentSchema>")]
     pub input: Segments,
     pub cases: Vec<Group>,
     pub bench: Vec<Bench>,
+    /// The legal calls of each operation of the family. Only a built-in suite has this.
+    pub space: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -95,7 +96,7 @@ impl Source {
         1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
     }
 
-    /// `file:line` of a byte offset.
+    /// Gives `file:line` for a byte offset.
     pub fn place(&self, offset: usize) -> String {
         format!("{}:{}", self.name, self.line(offset))
     }
@@ -129,33 +130,7 @@ impl Source {
     }
 }
 
-pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= MAX_FILE_BYTES,
-        "the file is past the limit of {} MiB",
-        MAX_FILE_BYTES >> 20
-    );
-    decode_text(bytes)
-}
-
-/// UTF-8, or the UTF-16 that PowerShell writes.
-pub fn decode_text(bytes: Vec<u8>) -> Result<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes[..] {
-        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text =
-        text.filter(|text| !text.contains('\0')).context("not UTF-8 text; save it as UTF-8")?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-/// JSON would turn NaN into null, which reads as "use the default".
+/// Converts a TOML value. NaN is refused, since JSON would turn it into null, which means the default.
 pub fn to_json(key: &str, value: &toml::Value) -> Result<Value> {
     Ok(match value {
         toml::Value::Float(x) if !x.is_finite() => bail!("`{key}` is {x}; it must be finite"),
@@ -167,7 +142,7 @@ pub fn to_json(key: &str, value: &toml::Value) -> Result<Value> {
             let entries = table.iter().map(|(key, item)| Ok((key.clone(), to_json(key, item)?)));
             Value::Object(entries.collect::<Result<_>>()?)
         }
-        plain => serde_json::to_value(plain)?,
+        scalar => serde_json::to_value(scalar)?,
     })
 }
 

@@ -3,13 +3,23 @@
 use std::fmt;
 use std::str::FromStr;
 
-use kernproof_reference::{Operation, typed};
+use kernproof_reference::{Approximation, Params, typed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Case;
-use crate::settings::{Settings, Strides, Unused};
+use crate::common::Common;
+use crate::knobs::PARAMS;
+use crate::recipe::AnyRecipe;
+
+/// The common keys that bring a tag when they leave their default. Recipes list their own.
+const COMMON: [(Tag, &str); 4] = [
+    (Tag::StaleMemory, "unused"),
+    (Tag::OddStrides, "strides"),
+    (Tag::Graph, "replays"),
+    (Tag::Fenced, "fenced"),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -24,7 +34,7 @@ pub enum Tag {
 }
 
 impl Tag {
-    pub(crate) const ALL: [Self; 7] = [
+    const ALL: [Self; 7] = [
         Self::StaleMemory,
         Self::OddStrides,
         Self::HugeOffsets,
@@ -53,29 +63,51 @@ impl Tag {
         }
     }
 
+    fn marks_any(self, variants: &[Case]) -> bool {
+        variants.iter().any(|variant| self.lifted(variant).description != variant.description)
+    }
+
     /// The same case without this demand.
     pub fn lifted(self, case: &Case) -> Case {
-        let settings = case.settings.clone();
-        match self {
-            Self::StaleMemory => case.changed(Settings { unused: Unused::Stale, ..settings }),
-            Self::OddStrides => case.changed(Settings { strides: Strides::Packed, ..settings }),
-            Self::HugeOffsets => case.changed(Settings { pool_elements_log2: None, ..settings }),
-            Self::Streamed => case.changed(Settings { stream: None, ..settings }),
-            Self::Fenced => case.changed(Settings { fenced: false, ..settings }),
-            Self::Graph => case.changed(Settings { replays: 0, ..settings }),
-            Self::Lossy => {
-                let steps: Vec<_> = case.steps().into_iter().flat_map(Operation::named).collect();
-                let all = Operation::all().iter().flat_map(Operation::approximations);
-                let is_on = |(key, off): &(String, Value)| {
-                    let is_set = settings.params.get(key).is_some_and(|value| value != off);
-                    let in_a_step = settings.steps.iter().any(|step| step.params.contains_key(key));
-                    (is_set || in_a_step) && steps.iter().any(|op| op.defaults().contains_key(key))
-                };
-                case.with_params(
-                    &all.flat_map(|approximation| approximation.off()).filter(is_on).collect(),
-                )
+        let common = COMMON.iter();
+        let recipes = case.description.recipes(case.op);
+        let own = recipes.iter().flat_map(|recipe| recipe.tags);
+        let knobs = common.chain(own).filter(|(tag, key)| *tag == self && !key.starts_with(PARAMS));
+        let defaults = Vec::from_iter(knobs.map(|(_, key)| (*key, Value::Null)));
+        let without_knobs = case.with_table(case.description.table_with(&defaults));
+
+        let Common { params, steps, .. } = case.description.common();
+        let mut off = Params::from_iter(recipes.iter().flat_map(|recipe| self.params_off(recipe)));
+        off.retain(|name, off| {
+            let is_set = params.get(name).is_some_and(|value| value != off);
+            is_set || steps.iter().any(|step| step.params.contains_key(name))
+        });
+        if off.is_empty() { without_knobs } else { without_knobs.with_params(&off) }
+    }
+
+    /// The parameters of an operation that make this demand, with the values that turn it off.
+    fn params_off(self, recipe: &AnyRecipe) -> Params {
+        let mut off = Params::new();
+        if self == Self::Lossy {
+            off.extend(recipe.operation.approximations().iter().flat_map(Approximation::off));
+        }
+        for (_, key) in recipe.tags.iter().filter(|(tag, _)| *tag == self) {
+            if let Some((name, default)) = key.strip_prefix(PARAMS).zip(recipe.default_of(key)) {
+                off.insert(name.to_owned(), default.clone());
             }
         }
+        off
+    }
+}
+
+impl Case {
+    pub fn tags(&self) -> Vec<Tag> {
+        let variants = self.variants();
+        Tag::ALL.into_iter().filter(|tag| tag.marks_any(&variants)).collect()
+    }
+
+    pub(crate) fn has_tag(&self, tag: Tag) -> bool {
+        tag.marks_any(&self.variants())
     }
 }
 

@@ -1,8 +1,8 @@
 //! The cases that try the tiles of a tuned MoE config.
 
 use anyhow::{Result, bail};
-use kernproof_reference::ops::moe::tiles::{FileType, Tiles};
-use kernproof_reference::ops::moe::tuned::FileName;
+use kernproof_reference::planners::moe::tiles::{FileType, Tiles};
+use kernproof_reference::planners::moe::tuned::FileName;
 
 use crate::{Case, Catalog};
 

@@ -9,8 +9,8 @@ mod pin;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use include_dir::{Dir, include_dir};
-use kernproof_cases::{Case, GENERATOR_VERSION};
+use include_dir::{Dir, File, include_dir};
+use kernproof_cases::{Case, GENERATOR_VERSION, is_released_operation};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -31,13 +31,13 @@ struct Header {
 /// The goldens that this binary was built with, by case id.
 pub fn embedded() -> Result<HashMap<String, Golden>> {
     let mut goldens = HashMap::new();
-    for op in FILES.files().filter_map(|file| file.path().file_stem()?.to_str()) {
+    for op in FILES.files().filter_map(operation_of) {
         goldens.extend(embedded_of(op)?);
     }
     Ok(goldens)
 }
 
-/// Those of one operation.
+/// The embedded goldens of one operation, by case id.
 pub fn embedded_of(op: &str) -> Result<HashMap<String, Golden>> {
     let Some(file) = FILES.get_file(format!("{op}.jsonl")) else { return Ok(HashMap::new()) };
     let parsed = parse(&String::from_utf8_lossy(file.contents()));
@@ -45,15 +45,23 @@ pub fn embedded_of(op: &str) -> Result<HashMap<String, Golden>> {
     Ok(parsed.into_iter().map(|golden| (golden.id.clone(), golden)).collect())
 }
 
-/// Changes with any of the cases, but not with their order, and with any pinned input, value or budget.
+/// A hash that changes with any of the cases, but not with their order, and with any pinned input, value
+/// or budget. The goldens of an operation that version 0.1.0 lacked count only if it is among the cases,
+/// so that a new operation does not stop a stored report of other ones from being resumed.
 pub fn suite_hash(cases: &[Case]) -> Result<String> {
     let mut parts = cases.iter().map(Case::hash).collect::<Result<Vec<_>>>()?;
-    // By lines, since a checkout on Windows may end them otherwise.
-    let pins = FILES.files().filter_map(|file| file.contents_utf8()).flat_map(str::lines);
+    let counts = |op: &str| is_released_operation(op) || cases.iter().any(|case| case.op == op);
+    let files = FILES.files().filter(|file| operation_of(file).is_some_and(counts));
+    // Each line is hashed alone, since a checkout on Windows may end lines otherwise.
+    let pins = files.filter_map(File::contents_utf8).flat_map(str::lines);
     parts.extend(pins.map(|line| xxh3_64(line.as_bytes())));
     parts.sort_unstable();
     let bytes = Vec::from_iter(parts.into_iter().flat_map(u64::to_le_bytes));
     Ok(format!("{:016x}", xxh3_64(&bytes)))
+}
+
+fn operation_of<'a>(file: &File<'a>) -> Option<&'a str> {
+    file.path().file_stem()?.to_str()
 }
 
 pub fn parse(text: &str) -> Result<Vec<Golden>> {

@@ -10,19 +10,19 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 pub const SEED: u64 = 0;
-/// What the result of an operation without tensors is pinned as.
+/// The name under which the result of an operation without tensors is pinned.
 const ANSWER: &str = "result";
 const SAMPLES: usize = 4;
 /// Matrix kernels and `exp` differ in the last bits between CPUs. Values may move by this share of
 /// their bound, and bounds by this share of themselves.
-const PLAY: f64 = 1e-3;
+const TOLERANCE: f64 = 1e-3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Golden {
     pub id: String,
     /// A hash of every call and byte that the case starts with.
     inputs: String,
-    /// Of the first step. Later steps depend on what a kernel left.
+    /// The outputs of the first step. Later steps depend on what a kernel left.
     outputs: BTreeMap<String, Pinned>,
 }
 
@@ -44,7 +44,7 @@ impl Golden {
         let expected = instance.calls[0].expect(&instance.memory, &scope)?;
         let mut outputs: BTreeMap<_, _> =
             expected.iter().map(|output| (output.name.to_owned(), pin(output))).collect();
-        if instance.calls[0].operation()?.is_plain() {
+        if !instance.calls[0].operation()?.has_tensors() {
             outputs.insert(ANSWER.to_owned(), Pinned::Hash(hash_answer(&instance.calls[0])?));
         }
         Ok(Self { id: case.id.clone(), inputs: hash_inputs(&instance)?, outputs })
@@ -61,7 +61,8 @@ impl Golden {
                     if pinned.len() == fresh.len() =>
                 {
                     for (old, new) in pinned.iter().zip(fresh) {
-                        let near = |a: f32, b: f32| f64::from((a - b).abs()) <= PLAY * f64::from(a);
+                        let near =
+                            |a: f32, b: f32| f64::from((a - b).abs()) <= TOLERANCE * f64::from(a);
                         let same = old.0 == new.0 && holds(&old.1, old.2, new.1.parse()?);
                         let same = same && near(old.2, new.2) && near(old.3, new.3);
                         ensure!(
@@ -112,15 +113,15 @@ fn holds(pinned: &str, bound: f32, value: f64) -> bool {
     let near = |pinned: f64| {
         pinned == value
             || (pinned.is_nan() && value.is_nan())
-            || (pinned - value).abs() <= PLAY * f64::from(bound)
+            || (pinned - value).abs() <= TOLERANCE * f64::from(bound)
     };
     pinned.parse().is_ok_and(near)
 }
 
 fn element(output: &Expected, at: usize) -> Option<Element> {
     let width = output.elements.ncols();
-    let run = output.starts.iter().position(|start| (*start..start + width).contains(&at))?;
-    Some(output.elements[[run, at - output.starts[run]]])
+    let span = output.starts.iter().position(|start| (*start..start + width).contains(&at))?;
+    Some(output.elements[[span, at - output.starts[span]]])
 }
 
 fn pin(output: &Expected) -> Pinned {

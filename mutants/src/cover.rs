@@ -1,6 +1,7 @@
-//! Makes `cases/suites/covering.toml`: for each space, cases in which every two levels meet.
+//! Makes a file in `cases/suites/covering` for each family: for each space, cases in which every two levels meet.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use kernproof_cases::{Catalog, Instance, Space};
@@ -9,10 +10,10 @@ use kernproof_reference::Operation;
 
 use crate::{earned, root};
 
-const FILE: &str = "cases/suites/covering.toml";
+const FOLDER: &str = "cases/suites/covering";
 const LEFT_OUT: &str = "# no case: ";
-const HEADER: &str = r#"# Made by `cargo xtask mutants cover` from `../spaces.toml`. It keeps these ids and adds what is missing.
-# A pair has no case if no draw with it was legal, ran on `cuda` and earned its place.
+const HEADER: &str = r#"# Made by `cargo xtask mutants cover` from the spaces of this family. It keeps these ids and adds what is missing.
+# A pair has no case if no draw with it was legal, ran on `cuda` and needed each of its features.
 version = 1
 
 [[cases]]
@@ -20,9 +21,11 @@ tier = "full"
 purpose = "A fault that needs two features or sizes at once: every two of them meet in some case."
 ids = [
 "#;
-/// Draws for one case. Later ones are plainer, since a plain case is more often legal.
+/// The number of draws for one case. Later ones are simpler, since a simple case is more often legal.
 const DRAWS: usize = 14;
 
+/// The levels of each factor of a space.
+type Factors = Vec<Vec<String>>;
 /// A factor and one of its levels.
 type Level = (usize, usize);
 type Pair = [Level; 2];
@@ -35,59 +38,51 @@ struct Covering {
 
 /// The pairs that have neither a case nor a note that they cannot.
 pub fn missing() -> Result<Vec<String>> {
-    let covering = Covering::read()?;
-    let of_space = |factors: Vec<Vec<String>>| {
-        Vec::from_iter(covering.open(&factors).iter().map(|pair| describe(&factors, pair)))
-    };
-    Ok(spaces()?.into_iter().flat_map(of_space).collect())
+    let mut missing = Vec::new();
+    for (file, spaces) in spaces_by_family()? {
+        let covering = Covering::read(&file)?;
+        missing.extend(spaces.iter().flat_map(|factors| covering.open_notes(factors)));
+    }
+    Ok(missing)
 }
 
 /// Returns how many cases there are, and how many pairs have none.
 pub fn update() -> Result<[usize; 2]> {
-    let (catalog, mut covering) = (Catalog::load(&[])?, Covering::read()?);
-    for factors in spaces()? {
-        let (mut open, mut random) = (covering.open(&factors), fastrand::Rng::with_seed(0));
-        while let Some(&pair) =
-            open.iter().max_by_key(|[a, b]| factors[a.0].len() * factors[b.0].len())
-        {
-            let mut draws =
-                (0..DRAWS).map(|draw| draw_levels(&factors, pair, &open, draw, &mut random));
-            match draws.find(|levels| is_fit(&catalog, &id(&factors, levels))) {
-                Some(levels) => {
-                    open.retain(|pair| !has(&levels, pair));
-                    covering.ids.insert(id(&factors, &levels));
-                }
-                None => {
-                    open.remove(&pair);
-                    covering.left_out.insert(describe(&factors, &pair));
-                }
-            }
-        }
+    let catalog = Catalog::load(&[])?;
+    let mut cases = 0;
+    let mut left_out = 0;
+    for (file, spaces) in spaces_by_family()? {
+        let mut covering = Covering::read(&file)?;
+        spaces.iter().for_each(|factors| covering.complete(&catalog, factors));
+        // A later case may have taken in a pair that was given up.
+        let notes = std::mem::take(&mut covering.left_out);
+        let open = spaces.iter().flat_map(|factors| covering.open_notes(factors));
+        covering.left_out = open.filter(|note| notes.contains(note)).collect();
+        covering.write(&file)?;
+        cases += covering.ids.len();
+        left_out += covering.left_out.len();
     }
-    // A later case may have taken in a pair that was given up.
-    let notes = std::mem::take(&mut covering.left_out);
-    for factors in spaces()? {
-        let open = covering.open(&factors).into_iter().map(|pair| describe(&factors, &pair));
-        covering.left_out.extend(Vec::from_iter(open.filter(|note| notes.contains(note))));
-    }
-    let ids = String::from_iter(covering.ids.iter().map(|id| format!("    \"{id}\",\n")));
-    let notes =
-        String::from_iter(covering.left_out.iter().map(|note| format!("{LEFT_OUT}{note}\n")));
-    kernproof::AtomicFile::write_whole(
-        &root().join(FILE),
-        format!("{HEADER}{ids}]\n\n{notes}").as_bytes(),
-    )?;
-    Ok([covering.ids.len(), covering.left_out.len()])
+    Ok([cases, left_out])
 }
 
-fn spaces() -> Result<Vec<Vec<Vec<String>>>> {
-    let has_tensors = |space: &&Space| Operation::named(space.op).is_ok_and(|op| !op.is_plain());
-    Ok(Space::all()?.iter().filter(has_tensors).map(Space::factors).collect())
+/// The spaces of the operations on tensors, by the generated file of their family.
+fn spaces_by_family() -> Result<BTreeMap<PathBuf, Vec<Factors>>> {
+    let mut families: BTreeMap<PathBuf, Vec<Factors>> = BTreeMap::new();
+    for space in Space::all()? {
+        if Operation::named(space.op)?.has_tensors() {
+            families
+                .entry(root().join(FOLDER).join(&space.file))
+                .or_default()
+                .push(space.factors());
+        }
+    }
+    Ok(families)
 }
 
 impl Covering {
-    fn read() -> Result<Self> {
-        let text = std::fs::read_to_string(root().join(FILE))?;
+    /// A new family has no file yet.
+    fn read(file: &Path) -> Result<Self> {
+        let text = if file.exists() { std::fs::read_to_string(file)? } else { String::new() };
         let ids = text.lines().filter_map(|line| line.strip_prefix("    \"")?.strip_suffix("\","));
         let notes = text.lines().filter_map(|line| line.strip_prefix(LEFT_OUT));
         Ok(Self {
@@ -96,6 +91,41 @@ impl Covering {
         })
     }
 
+    fn write(&self, file: &Path) -> Result<()> {
+        let ids = String::from_iter(self.ids.iter().map(|id| format!("    \"{id}\",\n")));
+        let notes =
+            String::from_iter(self.left_out.iter().map(|note| format!("{LEFT_OUT}{note}\n")));
+        let gap = if notes.is_empty() { "" } else { "\n" };
+        kernproof::AtomicFile::write_whole(file, format!("{HEADER}{ids}]\n{gap}{notes}").as_bytes())
+    }
+
+    /// Gives each open pair of a space a case, or a note that it has none.
+    fn complete(&mut self, catalog: &Catalog, factors: &[Vec<String>]) {
+        let mut open = self.open(factors);
+        let mut random = fastrand::Rng::with_seed(0);
+        while let Some(&pair) =
+            open.iter().max_by_key(|[a, b]| factors[a.0].len() * factors[b.0].len())
+        {
+            let mut draws =
+                (0..DRAWS).map(|draw| draw_levels(factors, pair, &open, draw, &mut random));
+            match draws.find(|levels| is_fit(catalog, &id(factors, levels))) {
+                Some(levels) => {
+                    open.retain(|pair| !has(&levels, pair));
+                    self.ids.insert(id(factors, &levels));
+                }
+                None => {
+                    open.remove(&pair);
+                    self.left_out.insert(describe(factors, &pair));
+                }
+            }
+        }
+    }
+
+    fn open_notes(&self, factors: &[Vec<String>]) -> Vec<String> {
+        self.open(factors).iter().map(|pair| describe(factors, pair)).collect()
+    }
+
+    /// The pairs that have neither a case nor a note.
     fn open(&self, factors: &[Vec<String>]) -> BTreeSet<Pair> {
         let cases = Vec::from_iter(self.ids.iter().filter_map(|id| levels_of(factors, id)));
         let varied = factors.iter().enumerate().filter(|(_, levels)| levels.len() > 1);
@@ -113,7 +143,8 @@ impl Covering {
     }
 }
 
-/// The pair, and for each other factor the level that meets most open pairs, or in later draws its plainest.
+/// Takes the pair, and for each other factor the level that meets most open pairs. Later draws more often
+/// take a factor's simplest level.
 fn draw_levels(
     factors: &[Vec<String>],
     pair: Pair,
@@ -121,7 +152,8 @@ fn draw_levels(
     draw: usize,
     random: &mut fastrand::Rng,
 ) -> Vec<usize> {
-    let (mut chosen, mut order) = (pair.to_vec(), Vec::from_iter(0..factors.len()));
+    let mut chosen = pair.to_vec();
+    let mut order = Vec::from_iter(0..factors.len());
     order.retain(|factor| pair.iter().all(|level| level.0 != *factor));
     random.shuffle(&mut order);
     for factor in order {
@@ -169,7 +201,7 @@ fn levels_of(factors: &[Vec<String>], id: &str) -> Option<Vec<usize>> {
     first.iter().enumerate().find_map(with)
 }
 
-/// The plainest id stands for the space.
+/// Names a pair. The simplest id stands for the space.
 fn describe(factors: &[Vec<String>], pair: &Pair) -> String {
     let level = |(factor, level): Level| match factors[factor][level].as_str() {
         "" => format!(

@@ -32,10 +32,12 @@ pub fn update(folder: &Path, check: bool, filters: &[String], tier: Tier) -> Res
     // A stress case may fill the memory by itself.
     computed.extend(large.into_iter().map(compute).collect::<Result<Vec<_>>>()?);
 
-    let (count, mut drift) = (computed.len(), Vec::new());
+    let count = computed.len();
+    let mut drift = Vec::new();
     let mut files: BTreeMap<&str, Vec<Golden>> = BTreeMap::new();
     for case in &cases {
-        let (old, file) = (pinned.remove(&case.id), files.entry(case.op).or_default());
+        let old = pinned.remove(&case.id);
+        let file = files.entry(case.op).or_default();
         let Some(fresh) = computed.remove(&case.id) else {
             file.extend(old);
             continue;

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use kernproof_reference::ops::kv_plan::layer::{CacheType, Kind, Layer as Cache, State, StateType};
+use kernproof_reference::planners::kv_cache::layer::{
+    CacheType, Kind, Layer as Cache, State, StateType,
+};
 
 use super::config::Config;
 use super::layers::{Layer, layers};
@@ -11,9 +13,9 @@ use super::{config_path, shard};
 
 pub struct Caches {
     pub model_type: String,
-    /// On one rank, without the layers that keep nothing.
+    /// The layers on one rank, without the layers that keep nothing.
     pub layers: Vec<Cache>,
-    /// `max_position_embeddings`
+    /// The longest context, from `max_position_embeddings`.
     pub longest: Option<usize>,
     /// The model has an indexer, whose keys are not among the layers.
     pub has_indexer: bool,
@@ -66,7 +68,7 @@ fn cache(config: &Config, layer: Layer, ranks: usize, attention: &Cache) -> Resu
             );
             Cache {
                 kind: Kind::Mla,
-                head_size: latent.shard(ranks)?.settings["head_size"].as_u64(),
+                head_size: latent.shard(ranks)?.keys["head_size"].as_u64(),
                 ..attention.clone()
             }
         }
@@ -82,11 +84,9 @@ fn cache(config: &Config, layer: Layer, ranks: usize, attention: &Cache) -> Resu
 fn states(config: &Config, ranks: usize) -> Result<Vec<State>> {
     let size = |keys: &[&str]| config.required(keys);
     let (taps, channels, [heads, rows, columns]) = if config.has("linear_num_value_heads") {
-        let (heads, key, value) = (
-            size(&["linear_num_value_heads"])?,
-            size(&["linear_key_head_dim"])?,
-            size(&["linear_value_head_dim"])?,
-        );
+        let heads = size(&["linear_num_value_heads"])?;
+        let key = size(&["linear_key_head_dim"])?;
+        let value = size(&["linear_value_head_dim"])?;
         (
             size(&["linear_conv_kernel_dim"])?,
             2 * size(&["linear_num_key_heads"])? * key + heads * value,
@@ -101,12 +101,10 @@ fn states(config: &Config, ranks: usize) -> Result<Vec<State>> {
             [heads, width, width],
         )
     } else {
-        let (heads, width) = (
-            size(&["mamba_num_heads", "mamba_n_heads"])?,
-            size(&["mamba_head_dim", "mamba_d_head"])?,
-        );
-        let (groups, state) =
-            (size(&["n_groups", "mamba_n_groups"])?, size(&["ssm_state_size", "mamba_d_state"])?);
+        let heads = size(&["mamba_num_heads", "mamba_n_heads"])?;
+        let width = size(&["mamba_head_dim", "mamba_d_head"])?;
+        let groups = size(&["n_groups", "mamba_n_groups"])?;
+        let state = size(&["ssm_state_size", "mamba_d_state"])?;
         ensure!(
             groups.is_multiple_of(ranks),
             "--tp {ranks} does not divide the {groups} groups of the state"

@@ -2,38 +2,28 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail};
 use kernproof_reference::{Params, typed};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::suite::read_text;
+use super::json;
+use crate::text::read_text;
 
-const MAX_NESTING: usize = 64;
 const MAX_COUNT: f64 = (1 << 24) as f64;
 
-/// The text model's keys. A null counts as absent.
+/// The keys of the text model. A null counts as absent.
 pub struct Config {
     pub root: Params,
     keys: Value,
-    /// Where they are in the file, for errors.
+    /// Where the keys are in the file, for errors.
     prefix: &'static str,
     pub model_type: String,
 }
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
-        let depths = text.bytes().scan(0_isize, |depth, byte| {
-            *depth += isize::from(b"[{".contains(&byte)) - isize::from(b"]}".contains(&byte));
-            Some(*depth)
-        });
-        ensure!(
-            depths.max().unwrap_or(0) <= MAX_NESTING as isize,
-            "nested deeper than {MAX_NESTING} levels"
-        );
-        // JSON5 also takes the `Infinity` and `NaN` that Python writes, comments and trailing commas.
-        let root: Value = json5::from_str(&text).map_err(|cause| anyhow!("not JSON: {cause}"))?;
+        let root = json::parse(&read_text(path)?)?;
         let object = root.as_object().context("expected a JSON object")?;
         let nested = ["text_config.", "llm_config.", "language_config."].into_iter();
         let mut nested = nested.map(|prefix| (&root[prefix.trim_end_matches('.')], prefix));

@@ -1,7 +1,7 @@
 //! The layers of models with latent attention, dense or sparse.
 
 use anyhow::{Context, Result, ensure};
-use kernproof_reference::ops::sparse::lowering::{Algorithm, SparseConfig};
+use kernproof_reference::planners::sparse::lowering::{Algorithm, SparseConfig};
 use serde_json::{Value, json};
 
 use super::config::Config;
@@ -11,12 +11,12 @@ const V4_ROPE_PAIRS: usize = 32;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Latent {
-    /// Ends the geometry's name.
+    /// The last part of the geometry's name.
     pub kind: String,
     pub description: String,
     pub q_heads: usize,
-    /// The other settings of the geometry.
-    pub settings: Value,
+    /// The other keys of the geometry.
+    pub keys: Value,
     /// The variant of the packed caches that such a model is served with.
     packed: &'static str,
 }
@@ -29,7 +29,7 @@ pub fn lower(config: &Config) -> Result<Option<SparseConfig>> {
     Ok(algorithm.map(|algorithm| algorithm.lower(&config.root)).transpose()?)
 }
 
-/// `None` for a layer that has only a window of plain attention.
+/// `None` for a layer that has only a window of dense attention.
 pub fn layer(config: &Config, sparse: Option<&SparseConfig>, at: usize) -> Result<Option<Latent>> {
     let indexer = || -> Result<Value> {
         Ok(
@@ -85,15 +85,15 @@ pub fn layer(config: &Config, sparse: Option<&SparseConfig>, at: usize) -> Resul
             ", top {k} by an indexer of {} x {}",
             indexer["index_heads"], indexer["index_head_size"]
         );
-        merge(&mut latent.settings, indexer);
+        merge(&mut latent.keys, indexer);
     }
     Ok(Some(latent))
 }
 
 /// A row is the latent and the rotary key. The scale stays that of the head before absorption.
 fn absorbed(config: &Config, kind: &str, packed: &'static str, own: Value) -> Result<Latent> {
-    let (rank, rope) =
-        (config.required(&["kv_lora_rank"])?, config.size(&["qk_rope_head_dim"])?.unwrap_or(0));
+    let rank = config.required(&["kv_lora_rank"])?;
+    let rope = config.size(&["qk_rope_head_dim"])?.unwrap_or(0);
     let scale = config.yarn_gain().powi(2)
         / ((config.required(&["qk_nope_head_dim"])? + rope) as f64).sqrt();
     Latent::new(config, kind, packed, (rank + rope, rank), scale, own)
@@ -106,8 +106,8 @@ fn compressed(
     window: usize,
     mut own: Value,
 ) -> Result<Latent> {
-    let (width, eps) =
-        (config.required(&["head_dim"])?, config.number("rms_norm_eps")?.unwrap_or(1e-6));
+    let width = config.required(&["head_dim"])?;
+    let eps = config.number("rms_norm_eps")?.unwrap_or(1e-6);
     let params = json!({"window_left": window - 1, "norm_eps": eps});
     merge(&mut own, json!({"sinks": "per_head", "pool_norm": true, "params": params}));
     let mut latent =
@@ -126,10 +126,10 @@ impl Latent {
         own: Value,
     ) -> Result<Self> {
         let params = json!({"causal": true, "scale": scale, "v_dim": v_dim});
-        let mut settings =
+        let mut keys =
             json!({"head_size": width, "v_head_size": v_dim, "v_in_k": true, "params": params});
-        merge(&mut settings, own);
-        let pools = settings["params"]["ratio"].as_u64().map(|ratio| format!(", pools of {ratio}"));
+        merge(&mut keys, own);
+        let pools = keys["params"]["ratio"].as_u64().map(|ratio| format!(", pools of {ratio}"));
         Ok(Self {
             kind: kind.to_owned(),
             description: format!(
@@ -138,7 +138,7 @@ impl Latent {
             ),
             q_heads: config.required(&["num_attention_heads"])?,
             packed: if width == if packed == "v32-fp8" { 576 } else { 512 } { packed } else { "" },
-            settings,
+            keys,
         })
     }
 
@@ -152,12 +152,13 @@ impl Latent {
     }
 
     fn count(&self, param: &str) -> Option<u64> {
-        self.settings["params"][param].as_u64()
+        self.keys["params"][param].as_u64()
     }
 
     /// Tiers and ids without their geometry, each after its operation.
     pub fn ids(&self) -> Vec<(&'static str, String)> {
-        let (ratio, k) = (self.count("ratio"), self.count("k"));
+        let ratio = self.count("ratio");
+        let k = self.count("k");
         if ratio.or(k).is_none() {
             let dense = [
                 ("smoke", "decode-2from1024/bf16/paged64/ladder"),
@@ -165,7 +166,7 @@ impl Latent {
             ];
             return dense.map(|(tier, id)| (tier, id.to_owned())).into();
         }
-        // Long enough that the selection matters.
+        // The context is long enough that the selection matters.
         let long = (k.unwrap_or(16) * ratio.unwrap_or(1) * 5 / 4).min(1 << 17);
         let mut ids = vec![
             ("smoke", format!("sparse_attention decode-2from{long}/bf16/ladder")),
@@ -177,7 +178,7 @@ impl Latent {
             ),
         ];
         let has_index_format =
-            self.settings["index_head_size"].as_u64().is_none_or(|width| width == 128);
+            self.keys["index_head_size"].as_u64().is_none_or(|width| width == 128);
         if !self.packed.is_empty() && has_index_format {
             let served = format!("bf16/{}", self.packed);
             ids.extend([

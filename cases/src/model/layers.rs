@@ -12,11 +12,11 @@ const MAX_LAYERS: usize = 4096;
 pub enum Layer {
     Attention(Geometry),
     Latent(Latent),
-    /// What kernproof has no operation for.
+    /// A kind of layer that kernproof has no operation for.
     Other(String),
 }
 
-/// Serializes as the settings of a geometry.
+/// Serializes as the keys of a geometry.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Geometry {
     pub q_heads: usize,
@@ -44,7 +44,8 @@ pub struct Params {
 pub fn layers(config: &Config) -> Result<Vec<Layer>> {
     let count = config.required(&["num_hidden_layers", "n_layer", "num_layers", "n_layers"])?;
     ensure!(count <= MAX_LAYERS, "`num_hidden_layers` is {count}, past the limit of {MAX_LAYERS}");
-    let (types, sparse) = (listed_types(config)?, latent::lower(config)?);
+    let types = listed_types(config)?;
+    let sparse = latent::lower(config)?;
     let listed = types.as_ref().map_or(count, Vec::len);
     ensure!(listed >= count, "`layer_types` has {listed} entries for {count} layers");
     let is_latent = sparse.is_some() || config.has("kv_lora_rank");
@@ -80,7 +81,7 @@ fn listed_types(config: &Config) -> Result<Option<Vec<String>>> {
     pattern.chars().map(kind).collect::<Result<_>>().map(Some)
 }
 
-/// For configs without `layer_types`.
+/// The type of a layer in a config without `layer_types`.
 fn implied_type(config: &Config, layer: usize) -> Result<&'static str> {
     let is_last_of = |period: usize| (layer + 1).is_multiple_of(period);
     let unplaced = ["linear_attn_config", "mamba_d_state", "ssm_state_size"]
@@ -145,7 +146,8 @@ fn geometry(config: &Config, slides: bool) -> Result<Geometry> {
     let window =
         slides.then(|| config.required(&["sliding_window", "sliding_window_size"])).transpose()?;
 
-    let (family, is_inkling) = (config.model_type.as_str(), config.has("d_rel"));
+    let family = config.model_type.as_str();
+    let is_inkling = config.has("d_rel");
     let scale =
         match (config.number("attention_multiplier")?, config.number("query_pre_attn_scalar")?) {
             _ if family == "gemma4" => Some(1.0),

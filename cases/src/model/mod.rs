@@ -2,6 +2,7 @@
 
 mod caches;
 mod config;
+mod json;
 mod latent;
 mod layers;
 
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::segment::is_plain;
+use crate::segment::is_name_character;
 use crate::suite::Source;
 pub use caches::Caches;
 use config::Config;
@@ -42,7 +43,12 @@ impl Model {
                 }
             }
             Ok((
-                config.model_type.chars().filter(|c| is_plain(*c)).take(40).collect::<String>(),
+                config
+                    .model_type
+                    .chars()
+                    .filter(|c| is_name_character(*c))
+                    .take(40)
+                    .collect::<String>(),
                 kinds,
             ))
         };
@@ -82,19 +88,19 @@ impl Model {
     pub(crate) fn suite(&self) -> Result<Source> {
         let mut text = "version = 1\n".to_owned();
         for (layer, _) in &self.kinds {
-            let (name, settings, ids) = match layer {
+            let (name, keys, ids) = match layer {
                 Layer::Attention(geometry) => {
                     (self.name_of(geometry), toml::Table::try_from(geometry)?, ids(geometry))
                 }
                 Layer::Latent(latent) => {
-                    let mut settings = toml::Table::try_from(&latent.settings)?;
-                    settings.insert("q_heads".into(), (latent.q_heads as i64).into());
-                    (format!("{}-{}", self.name, latent.kind), settings, latent.ids())
+                    let mut keys = toml::Table::try_from(&latent.keys)?;
+                    keys.insert("q_heads".into(), (latent.q_heads as i64).into());
+                    (format!("{}-{}", self.name, latent.kind), keys, latent.ids())
                 }
                 Layer::Other(_) => continue,
             };
             text += &format!("[geometry.\"{name}\"]\n");
-            settings.iter().for_each(|(key, value)| text += &format!("{key} = {value}\n"));
+            keys.iter().for_each(|(key, value)| text += &format!("{key} = {value}\n"));
             for (tier, id) in ids {
                 let (op, rest) = id.split_once(' ').unwrap_or(("attention", &id));
                 text += &format!("[[cases]]\ntier = \"{tier}\"\nids = [\"{op}/{name}/{rest}\"]\n");

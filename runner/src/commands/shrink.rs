@@ -35,7 +35,7 @@ pub struct Args {
 pub fn execute(args: &Args) -> Result<Exit> {
     let case = &args.sources.one_case(&args.id)?;
     ensure!(
-        !Operation::named(case.op)?.is_plain(),
+        Operation::named(case.op)?.has_tensors(),
         "{} has no tensors to shrink; `explain` shows the call",
         case.op
     );
@@ -58,7 +58,8 @@ pub(super) fn save(
 ) -> Result<()> {
     let (record, instance) = trial.attempt(smallest, false)?;
     ensure!(record.status.is_failure(), "the failure does not repeat; it may be a race");
-    let (suite, script_path) = (folder.join("case.toml"), folder.join("repro.py"));
+    let suite = folder.join("case.toml");
+    let script_path = folder.join("repro.py");
     std::fs::create_dir_all(folder)
         .with_context(|| format!("cannot create {}", folder.display()))?;
     let rerun = match smallest.to_suite()? {
@@ -73,7 +74,7 @@ pub(super) fn save(
     smallest.settings_table()?.iter().for_each(|(key, value)| say(&format!("    {key} = {value}")));
     let instance = instance.context("it was refused")?;
     // A script makes one call, on ordinary memory.
-    let has_script = !Operation::named(smallest.op)?.is_plain()
+    let has_script = Operation::named(smallest.op)?.has_tensors()
         && smallest.variants().len() == 1
         && !smallest.tags().contains(&Tag::Fenced);
     let script =
@@ -94,13 +95,17 @@ pub(super) fn search(
     max_time: Duration,
 ) -> Result<Option<Case>> {
     let same_failure = |record: &Record| {
-        let (wanted, found) = (&original.diagnosis.causes, &record.diagnosis.causes);
+        let wanted = &original.diagnosis.causes;
+        let found = &record.diagnosis.causes;
         let same_cause =
             wanted.first().is_none_or(|wanted| found.iter().any(|cause| cause.name == wanted.name));
         record.status == original.status && same_cause
     };
-    let (start, progress) = (Instant::now(), ProgressBar::new_spinner());
-    let (mut smallest, mut tried, mut resume_at) = (case.clone(), 0, 0);
+    let start = Instant::now();
+    let progress = ProgressBar::new_spinner();
+    let mut smallest = case.clone();
+    let mut tried = 0;
+    let mut resume_at = 0;
     'search: loop {
         // Starting near the last success saves retrying what has just failed.
         let mut candidates: Vec<_> =
@@ -116,7 +121,8 @@ pub(super) fn search(
                 return Ok(None);
             }
             if fails {
-                (smallest, resume_at) = (candidate.clone(), at.saturating_sub(4));
+                smallest = candidate.clone();
+                resume_at = at.saturating_sub(4);
                 continue 'search;
             }
         }

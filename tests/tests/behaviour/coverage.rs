@@ -13,7 +13,8 @@ use crate::build;
 
 #[test]
 fn every_operation_has_smoke_cases_and_every_case_a_golden() {
-    let (catalog, goldens) = (Catalog::load(&[]).unwrap(), kernproof_golden::embedded().unwrap());
+    let catalog = Catalog::load(&[]).unwrap();
+    let goldens = kernproof_golden::embedded().unwrap();
     for op in Operation::all() {
         catalog.select(&[op.name().into()], Tier::Smoke).unwrap();
         assert!(
@@ -35,8 +36,8 @@ fn a_golden_notices_drift(#[case] field: usize, #[case] drift: fn(f64) -> f64) {
     let id = "attention/llama3-8b/mixed-short/f16/alibi/normal";
     let catalog = Catalog::load(&[]).unwrap();
     let case = &catalog.select(&[id.into()], Tier::Smoke).unwrap()[0];
-    let (fresh, pinned) =
-        (Golden::compute(case).unwrap(), &kernproof_golden::embedded().unwrap()[id]);
+    let fresh = Golden::compute(case).unwrap();
+    let pinned = &kernproof_golden::embedded().unwrap()[id];
     pinned.check(&fresh).unwrap();
     assert!(pinned.check_inputs(&case.build(1).unwrap()).is_err());
 
@@ -138,8 +139,8 @@ fn cuda_gives_a_reason_for_a_refusal(
 fn a_far_pool_has_live_pages_on_both_sides_of_its_boundary(#[values(31, 32)] bits: u32) {
     let Instance { memory, calls } =
         build(&format!("attention/inkling-global/mixed/bf16/paged16/past2e{bits}/ladder"));
-    let (table, pitch) =
-        (&calls[0].inputs["block_table"], calls[0].inputs["k_cache"].strides[0] as f64);
+    let table = &calls[0].inputs["block_table"];
+    let pitch = calls[0].inputs["k_cache"].strides[0] as f64;
     let offsets: Vec<f64> =
         memory.tensor(table).unwrap().to_vec().iter().map(|page| page * pitch).collect();
     let boundary = 2_f64.powi(bits as i32);

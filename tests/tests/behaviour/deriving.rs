@@ -1,5 +1,7 @@
 //! Cases derived with `--set` and `--model`, and exported.
 
+use kernproof_cases::Catalog;
+use kernproof_reference::Operation;
 use kernproof_tests::{File, Finished, Run, kernproof};
 use rstest::rstest;
 
@@ -43,10 +45,11 @@ fn llama_with(keys: &str) -> String {
 }
 
 #[rstest]
-#[case::plain(LLAMA.into())]
+#[case::clean(LLAMA.into())]
 #[case::windows(format!("\u{feff}{}", LLAMA.replace('\n', "\r\n")).into())]
 #[case::powershell(format!("\u{feff}{LLAMA}").encode_utf16().flat_map(u16::to_le_bytes).collect())]
 #[case::infinity(llama_with(r#""time_step_limit": [0.0, Infinity], "a": -Infinity, "b": NaN"#).into())]
+#[case::brackets_in_text(llama_with(&format!(r#""a": "{}\ud83d\ude00""#, "[".repeat(99))).into())]
 #[case::null_head_dim(llama_with(r#""head_dim": null, "sliding_window": null"#).into())]
 #[case::unused_window(llama_with(r#""sliding_window": 64, "use_sliding_window": false"#).into())]
 #[case::composite(format!(r#"{{"num_attention_heads": 99, "text_config": {LLAMA},}}"#).into())]
@@ -114,4 +117,33 @@ fn export_writes_each_step_and_leaves_out_what_no_file_can_hold() {
         File::read(&step(1)).tensors["out.k_cache"],
         File::read(&step(2)).tensors["in.k_cache"]
     );
+}
+
+#[rstest]
+#[case("sparse_attention/deepseek-v4-flash-csa/decode-600/bf16/v4-fp8/top64/whole/normal")]
+#[case("sparse_attention/glm-53-flash/draft-2of300/bf16/glm-fp8/pools16of64/compact/whole/normal")]
+#[case("turboquant_attention/qwen36-35b-a3b-tp2/chunk-3of34/bf16/k8v4/tight/hybrid/normal")]
+#[case("attention/2q1kv-d64/prefill-20/bf16/paged16/k-fp4/v-fp4/on-write/normal")]
+fn supports_sees_what_each_step_really_gets(#[case] id: &str) {
+    let case = Catalog::load(&[]).unwrap().unlisted(id).unwrap();
+    let steps = case.step_facts();
+    for call in case.build(0).unwrap().calls {
+        // The reference fills in the parameters that a case leaves null.
+        let describes = |facts: &kernproof_reference::Params| {
+            call.params.iter().all(|(name, value)| {
+                facts[name] == *value
+                    || facts[name].as_f64().is_some_and(|x| Some(x) == value.as_f64())
+                    || (facts[name].is_null() && !["format", "page_size"].contains(&name.as_str()))
+            })
+        };
+        let mut of_op = steps.iter().filter(|(op, _)| *op == call.op);
+        assert!(of_op.any(|(_, facts)| describes(facts)), "{}: {:?}", call.op, call.params);
+    }
+}
+
+#[test]
+fn the_encoder_of_a_whole_layer_is_asked_for_the_layers_format() {
+    let id = "sparse_attention/deepseek-v4-flash-csa/decode-600/bf16/v4-fp8/top64/whole/normal";
+    let case = Catalog::load(&[]).unwrap().unlisted(id).unwrap();
+    assert_eq!(case.facts(Operation::named("mla_cache_encode").unwrap())["format"], "v4_fp8");
 }

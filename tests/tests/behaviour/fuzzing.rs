@@ -1,4 +1,4 @@
-//! Cases beyond the fixed suites: `fuzz`, and `run --seeds`.
+//! Cases beyond the fixed suites: `fuzz`, `shrink` and `run --seeds`.
 
 use kernproof_cases::{Catalog, Space};
 use kernproof_tests::{Finished, Run, kernproof};
@@ -13,7 +13,8 @@ fn fuzz(scratch: &Scratch, backend: &str, arguments: &str) -> Finished {
 
 #[test]
 fn every_space_has_legal_draws_beyond_the_suites() {
-    let (catalog, spaces) = (Catalog::load(&[]).unwrap(), Space::all().unwrap());
+    let catalog = Catalog::load(&[]).unwrap();
+    let spaces = Space::all().unwrap();
     let listed = kernproof_golden::embedded().unwrap();
     for space in &spaces {
         let is_new = |id: String| {
@@ -39,12 +40,23 @@ fn fuzzing_ends_when_the_time_is_up() {
 
 #[test]
 fn a_failure_is_shrunk_to_a_case_file_that_fails_again() {
-    let (scratch, wrong) = (Scratch::new(), model("renormalize=false", "{}"));
+    let scratch = Scratch::new();
+    let wrong = model("renormalize=false", "{}");
     fuzz(&scratch, &wrong, "moe_route").expect(1, &["renormalize-ignored", "1 failed"]);
     for (backend, code) in [(wrong.as_str(), 1), ("cpu", 0)] {
         let mut again = kernproof!("run", "*/shrunk*", "--cases", scratch.path("found/case.toml"));
         assert_eq!(again.args(["--backend", backend]).report().expect(code, &[]).records.len(), 1);
     }
+}
+
+#[test]
+fn experts_that_write_nothing_shrink_to_one_tiny_expert() {
+    let scratch = Scratch::new();
+    let id = "fused_moe/e12-top3-h272-n144/tokens-3/f16/unquantized/dropped/normal";
+    let mut command =
+        kernproof!("shrink", id, "--backend", model("write-nothing", "{}"), "-o", scratch.path(""));
+    command.finish().expect(0, &["in_features = 1\n", "out_features = 1\n", "num_experts = 1,"]);
+    assert!(scratch.path("repro.py").metadata().unwrap().len() < 20_000);
 }
 
 #[test]

@@ -1,0 +1,115 @@
+//! The cases of `merge_attention_states`.
+
+use anyhow::Result;
+use kernproof_reference::DType;
+use kernproof_reference::call::Call;
+use kernproof_reference::ops::merge;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Tag;
+use crate::builder::InputBuilder;
+use crate::common::{Common, Design};
+use crate::cost::Cost;
+use crate::footprint::{Footprint, output_type, product};
+use crate::knobs::MAX_WIDTH;
+use crate::recipe::{Link, Recipe};
+use crate::shrink::{Change, fewer, narrower};
+use crate::step::Step;
+use crate::values::{fill_with, unused_values};
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Merge {
+    /// The number of states to merge.
+    #[schemars(range(min = 1, max = MAX_WIDTH))]
+    parts: usize,
+    /// The number of heads.
+    #[schemars(range(min = 1, max = MAX_WIDTH))]
+    q_heads: usize,
+    /// The channels of a head.
+    #[schemars(range(min = 1, max = MAX_WIDTH))]
+    head_size: usize,
+    /// Takes the place of `head_size`.
+    #[schemars(range(min = 1, max = MAX_WIDTH))]
+    v_head_size: Option<usize>,
+    /// A third of the parts are empty, and so is every part of each eleventh row.
+    holes: bool,
+    /// How far below zero the design `sunk` puts every LSE.
+    depth: f64,
+}
+
+impl Default for Merge {
+    fn default() -> Self {
+        Self { parts: 2, q_heads: 1, head_size: 128, v_head_size: None, holes: false, depth: 24.0 }
+    }
+}
+
+impl Merge {
+    fn shape(&self, tokens: usize) -> [usize; 4] {
+        [self.parts, tokens, self.q_heads, self.v_head_size.unwrap_or(self.head_size)]
+    }
+}
+
+impl Recipe for Merge {
+    type Op = merge::MergeAttentionStates;
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk];
+    const LINKS: &[Link] = &[];
+    const TAGS: &[(Tag, &str)] = &[];
+
+    fn check(&self, _: &Common) -> Result<()> {
+        Ok(())
+    }
+
+    fn build(&self, builder: &mut InputBuilder) -> Result<Vec<Call>> {
+        let common = builder.common;
+        let shape @ [_, tokens, heads, _] = self.shape(builder.tokens()?);
+        let holes = builder.random.named("holes");
+        let is_empty = |at: usize| {
+            self.holes && (holes.below(at, 3) == 0 || (at % (tokens * heads)).is_multiple_of(11))
+        };
+        let level = if common.design == Design::Sunk { -self.depth } else { 0.0 };
+
+        let outs = builder.generate("outs", common.dtype, &shape, |random, row, values| {
+            if is_empty(row) {
+                unused_values(common.unused, random, values)
+            } else {
+                random.fill(1.0, values)
+            }
+        })?;
+        let lses = builder.generate("lses", DType::F32, &shape[..3], |random, row, lses| {
+            fill_with(lses, |head| {
+                let noise = 2.0 * common.spread * random.normal(head);
+                if is_empty(row * heads + head) {
+                    f64::INFINITY.copysign(noise)
+                } else {
+                    level + noise
+                }
+            });
+        })?;
+        builder.call(&[outs, lses])
+    }
+
+    fn cost(&self, step: &Step) -> Cost {
+        let tokens = step.common().queries();
+        Cost::of_elements(product(&[tokens, self.q_heads, self.head_size, self.parts + 1]))
+    }
+
+    fn footprint(&self, step: &Step) -> Result<Footprint> {
+        let dtype = step.common().dtype;
+        let shape = self.shape(step.common().queries());
+        Ok(Footprint::new(step)
+            .input("outs", dtype, &shape)
+            .input("lses", DType::F32, &shape[..3])
+            .sampled_output("out", output_type(dtype), &shape[1..]))
+    }
+
+    fn smaller(&self) -> Vec<Change> {
+        [
+            fewer("q_heads", self.q_heads, 1),
+            narrower("head_size", self.head_size),
+            fewer("parts", self.parts, 2),
+        ]
+        .concat()
+    }
+}
