@@ -1,9 +1,10 @@
 //! One case, and the cases that can be made from it.
 
 use anyhow::{Context, Result};
-use kernproof_reference::{Operation, Params};
+use kernproof_reference::{Operation, Params, Scope};
 use serde_json::Value;
 
+use crate::common::{Common, Design};
 use crate::description::Description;
 use crate::footprint::Demand;
 use crate::knobs::{PARAMS, assign};
@@ -60,6 +61,25 @@ impl Case {
     /// How many tokens are judged, if not all.
     pub fn judged_tokens(&self) -> Option<usize> {
         self.description.common().judged_tokens
+    }
+
+    /// What the reference is asked for on this case, before a kernel's precision is added.
+    pub fn scope(&self) -> Scope {
+        let mut scope = Scope::default();
+        scope.max_tokens = self.judged_tokens();
+        scope.is_tight = self.is_tight();
+        scope
+    }
+
+    /// Only a single call is tight: a later one works on what the kernel returned, or on other lengths.
+    fn is_tight(&self) -> bool {
+        let Common { design, then, decode_steps, replays, .. } = self.description.common();
+        if *design != Design::Tight || !then.is_empty() || decode_steps + replays > 0 {
+            return false;
+        }
+        let [step] = &self.real_steps()[..] else { return false };
+        let allows_it = (step.recipe.can_be_tight)(step).unwrap_or(false);
+        allows_it && step.own_params.is_empty() && !self.has_tag(Tag::Lossy)
     }
 
     pub fn is_built_in(&self) -> bool {

@@ -100,6 +100,8 @@ pub enum Design {
     Close,
     Negative,
     Spikes,
+    /// No rounding that a kernel may declare changes the result, so no declaration hides a fault.
+    Tight,
 }
 
 impl Default for Common {

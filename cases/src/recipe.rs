@@ -15,7 +15,7 @@ use crate::knobs::{KnobSet, Knobs, PARAMS};
 use crate::shrink::Change;
 use crate::step::Step;
 
-/// How the cases of one operation are made. Nothing has a default, so nothing can be forgotten.
+/// How the cases of one operation are made. What has a default here, a test asks for where it is needed.
 ///
 /// The type that implements it is the struct of the operation's [`Knobs`]: the keys that it reads,
 /// beside the common ones and the operation's parameters.
@@ -47,6 +47,12 @@ pub trait Recipe: Knobs {
     /// Lists the ways to make one of the operation's own sizes smaller, for `shrink`. The batch is
     /// shrunk, and keys are put back to their defaults, without this.
     fn smaller(&self) -> Vec<Change>;
+
+    /// Whether the design `tight` really is tight with this step's other keys. If it is not, the step
+    /// is judged like any other, with all that the kernel declares.
+    fn can_be_tight(&self, _step: &Step) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 /// Makes the steps of a case where a list in `steps` cannot say how they are joined.
@@ -88,6 +94,7 @@ pub struct AnyRecipe {
     pub cost: fn(&Step) -> Result<Cost>,
     pub footprint: fn(&Step) -> Result<Footprint>,
     pub smaller: fn(&Step) -> Result<Vec<Change>>,
+    pub can_be_tight: fn(&Step) -> Result<bool>,
 }
 
 /// A pipeline without its types.
@@ -117,6 +124,7 @@ impl AnyRecipe {
             cost: |step| Ok(R::cost(&step.knobs()?, step)),
             footprint: |step| R::footprint(&step.knobs()?, step),
             smaller: |step| Ok(R::smaller(&step.knobs()?)),
+            can_be_tight: |step| R::can_be_tight(&step.knobs()?, step),
         }
     }
 

@@ -34,7 +34,8 @@ pub enum Tag {
 }
 
 impl Tag {
-    const ALL: [Self; 7] = [
+    #[doc(hidden)]
+    pub const ALL: [Self; 7] = [
         Self::StaleMemory,
         Self::OddStrides,
         Self::HugeOffsets,

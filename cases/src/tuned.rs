@@ -15,6 +15,15 @@ pub struct ExpertLayer {
 
 impl ExpertLayer {
     pub fn case(&self, catalog: &Catalog, tokens: usize, tiles: Option<Tiles>) -> Result<Case> {
+        self.case_of(catalog, tokens, tiles, "normal")
+    }
+
+    /// A layer in FP8 has wide budgets on normal values. This case catches an error of 2%.
+    pub fn tight_case(&self, catalog: &Catalog, tokens: usize, tiles: Tiles) -> Result<Case> {
+        self.case_of(catalog, tokens, Some(tiles), "tight")
+    }
+
+    fn case_of(&self, catalog: &Catalog, tokens: usize, tiles: Option<Tiles>, input: &str) -> Result<Case> {
         let Self { file: FileName { experts, width, operands, .. }, hidden, top_k } = self;
         let types = match (operands.dtype, operands.block_shape) {
             (None, _) => "bf16/unquantized".to_owned(),
@@ -30,7 +39,7 @@ impl ExpertLayer {
         });
         let layer = format!("e{experts}-top{top_k}-h{hidden}-n{width}");
         let id = format!(
-            "fused_moe/{layer}/tokens-{tokens}/{types}{}/judge16/normal",
+            "fused_moe/{layer}/tokens-{tokens}/{types}{}/judge16/{input}",
             tiles.unwrap_or_default()
         );
         catalog.case("the tuned config", &id)

@@ -8,6 +8,27 @@ use crate::random::Random;
 /// The standard deviation of stale values, against 1 for live ones.
 pub const STALE_SPREAD: f64 = 100.0;
 
+/// Times a power of two, this is exact in every FP8 type. It is also 448 times a power of two, so it
+/// stays exact when a kernel scales a tensor by its largest value.
+pub const EXACT: f64 = 1.75;
+/// A logit this far below the largest one has no weight in any type.
+pub const NEGLIGIBLE_LOGIT: f64 = -32.0;
+
+/// Draws 1 or 2.
+pub fn one_or_two(random: Random, index: usize) -> f64 {
+    (1 + random.named("size").below(index, 2)) as f64
+}
+
+/// Draws -1 or 1.
+pub fn either_sign(random: Random, index: usize) -> f64 {
+    if random.named("sign").below(index, 2) == 0 { -1.0 } else { 1.0 }
+}
+
+/// Whether multiplying by this changes only the exponent.
+pub fn is_power_of_two(x: f64) -> bool {
+    libm::frexp(x).0 == 0.5
+}
+
 /// Fills a row of memory that a call must not use.
 pub fn unused_values(unused: Unused, random: Random, row: &mut [f64]) {
     match unused {

@@ -198,7 +198,7 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void tiled_gemm(const Args a
         const int slot = slots[own_token + i / 2 * 8 + lane % 4 * 2 + i % 2];
         if (slot < 0) continue;
         const float weight = args.topk_weights.data
-                                 ? load_scale(args.topk_weights, slot / args.top_k, slot % args.top_k)
+                                 ? load(args.topk_weights, slot / args.top_k, slot % args.top_k)
                                  : 1.0f;
 #pragma unroll
         for (int j = 0; j < 2 * FRAGMENTS_N; ++j) {

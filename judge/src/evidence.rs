@@ -49,6 +49,11 @@ impl<'a> Evidence<'a> {
         Ok(Self { surroundings: Some(Surroundings { call, before, after }), ..evidence })
     }
 
+    /// The call and the memory that it was given, if they are known.
+    pub(crate) fn call_in_memory(&self) -> Option<(&'a Call, &'a Memory)> {
+        self.surroundings.as_ref().map(|all| (all.call, all.before))
+    }
+
     /// What the reference expects of this call.
     pub fn expect(&self, scope: &Scope) -> Result<Vec<Expected>> {
         self.op.expect(&self.params, &self.inputs, scope)
@@ -57,7 +62,7 @@ impl<'a> Evidence<'a> {
     /// The verdict, with a diagnosis if the call is wrong. `expected` is what `scope` gave.
     pub fn judge_and_diagnose(&self, expected: Vec<Expected>, scope: &Scope) -> Result<Verdict> {
         let mut verdict = self.judge(&expected);
-        verdict.diagnosis = diagnosis::diagnose(self, &verdict, expected, scope)?;
+        verdict.diagnosis = diagnosis::diagnose(self, &verdict, expected, scope);
         if let Some(main) = verdict.outputs.first_mut().filter(|main| !main.fails()) {
             main.is_loose_by_declaration = sensitivity::is_loose_by_declaration(self, main, scope)?;
         }

@@ -35,6 +35,8 @@ pub fn measure(expected: &Expected, got: Tensor, returned: &Returned) -> Measure
         "`{name}`: {} of {rows} rows are wrong\nfirst: at {name}{index:?}, the row {what}",
         faults.len()
     );
+    let are_omissions = faults.iter().all(|(_, fault)| fault.is_omission());
+    let omission = are_omissions.then(|| format!("the first such row {what}"));
     let faults = faults.iter().map(|(span, fault)| expected.starts[*span] + fault.column).collect();
     Measure {
         bound_used: f64::INFINITY,
@@ -44,7 +46,7 @@ pub fn measure(expected: &Expected, got: Tensor, returned: &Returned) -> Measure
             expected: element.value,
             bound: element.bound,
         }),
-        broken: Some(Broken { start, row, finding, faults }),
+        broken: Some(Broken { start, row, finding, faults, omission }),
         ..measure
     }
 }

@@ -24,6 +24,8 @@
 
 #![warn(missing_docs)]
 
+#[allow(missing_docs, reason = "its items are hidden")]
+mod arithmetic;
 mod check;
 #[allow(missing_docs, reason = "its items are hidden")]
 mod diagnosis;
@@ -43,7 +45,8 @@ pub use verdict::Verdict;
 
 #[doc(hidden)]
 pub use {
-    diagnosis::{Cause, Diagnosis, HeatMap},
+    arithmetic::{ARITHMETIC_CAUSES, ArithmeticCause, Probed, describe_finding},
+    diagnosis::{Cause, Diagnosis, GENERAL_CAUSES, General, HeatMap},
     evidence::Evidence,
     measure::Measure,
     memory::KernelResult,

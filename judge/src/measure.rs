@@ -49,6 +49,8 @@ pub struct Broken {
     pub finding: String,
     /// Where each such row goes wrong, counting elements in row-major order.
     pub faults: Vec<usize>,
+    /// What the first row lacks, if every such row is a selection that only lacks better candidates.
+    pub omission: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -183,11 +185,6 @@ impl Measure {
 
     pub fn fails(&self) -> bool {
         self.used() > 1.0
-    }
-
-    /// It fails, but in a way that coarser arithmetic might explain.
-    pub fn is_imprecise(&self) -> bool {
-        self.budgeted && self.bound_used.is_finite() && self.fails()
     }
 
     pub fn finding(&self) -> Option<String> {

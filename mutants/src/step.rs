@@ -57,8 +57,7 @@ pub fn walk(
         });
         ran.with_context(|| case.id.clone())?;
         let baseline = changes(&memory, &mut work)?;
-        let mut scope = Scope::default();
-        scope.max_tokens = case.judged_tokens();
+        let mut scope = case.scope();
         let (expected, baseline_passes) = Default::default();
         let mut step = Step {
             call,

@@ -217,7 +217,7 @@ impl Mul<f64> for Approx {
 #[derive(Clone, Copy)]
 pub(crate) struct StepRounding {
     dtype: DType,
-    /// A kernel may leave one out, or make it a step earlier. Declaring f32 `intermediates` ends that.
+    /// A kernel may make one a step earlier. Declaring f32 `intermediates` ends that.
     pub is_lenient: bool,
 }
 
@@ -226,7 +226,7 @@ impl StepRounding {
         Self { dtype, is_lenient: precision.intermediates != Some(DType::F32) }
     }
 
-    /// A rounding that the definition makes.
+    /// A rounding that the definition makes. To leave it out is more exact, and never wrong.
     pub fn defined(self, x: Approx) -> Approx {
         let rounded = x.rounded_to(self.dtype);
         // The error of a kernel that leaves the rounding out.
@@ -234,12 +234,8 @@ impl StepRounding {
         // The variance of one that makes it, and may land on a neighbour.
         let flipped =
             (2.0 * skipped.variance + self.dtype.half_ulp(x.value).powi(2)).min(rounded.variance);
-        if self.is_lenient {
-            let bound = rounded.bound.max(skipped.bound);
-            Approx { bound, variance: flipped.max(skipped.variance), ..rounded }
-        } else {
-            Approx { variance: flipped, ..rounded }
-        }
+        let bound = rounded.bound.max(skipped.bound);
+        Approx { bound, variance: flipped.max(skipped.variance), ..rounded }
     }
 
     /// A rounding that the definition does not make, but a lenient kernel may.

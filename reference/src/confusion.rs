@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use crate::{DType, Expected, Inputs, Op, Operation, Params, Scope, Tensor, View};
+use crate::{DType, Element, Expected, Inputs, Op, Operation, Params, Scope, Tensor, View};
 
 /// One known misreading of an operation.
 #[derive(Debug)]
@@ -17,11 +17,29 @@ pub struct Confusion {
     misreading: Misreading,
 }
 
-/// Either function returns `None` if the confusion does not apply to the call.
+/// Each function returns `None` if the confusion does not apply to the call.
 #[derive(Debug)]
 enum Misreading {
     RewritesCall(fn(&mut Misread) -> Option<()>),
     Computes(Compute),
+    Fits(Fit),
+}
+
+/// Looks for the details of a mistake in some wrong rows, and says what they are.
+pub(crate) type Fit = fn(&Misread, &[WrongRow]) -> Option<String>;
+
+/// A row of an operation's first output that is outside its budget.
+pub struct WrongRow {
+    /// Its number among the rows.
+    pub number: usize,
+    /// Its index, without the last axis.
+    pub index: Vec<usize>,
+    /// What the kernel gave.
+    pub got: Vec<f64>,
+    /// What it should have given.
+    pub expected: Vec<Element>,
+    /// The unit roundoff of the output's type.
+    pub roundoff: f64,
 }
 
 /// Gives what a kernel with some confusion returns for a call.
@@ -52,6 +70,22 @@ impl Confusion {
         Self { name, explanation, misreading: Misreading::Computes(compute) }
     }
 
+    /// A confusion with too many forms to try each. Its form is found from the kernel's output.
+    pub(crate) const fn fitted(name: &'static str, explanation: &'static str, fit: Fit) -> Self {
+        Self { name, explanation, misreading: Misreading::Fits(fit) }
+    }
+
+    /// Whether [`Self::fit`] finds it, in place of `Operation::expect_confused`.
+    pub fn is_fitted(&self) -> bool {
+        matches!(self.misreading, Misreading::Fits(_))
+    }
+
+    /// The details of a fitted confusion, if it explains all these rows.
+    pub fn fit(&self, params: &Params, inputs: &Inputs, rows: &[WrongRow]) -> Option<String> {
+        let Misreading::Fits(fit) = self.misreading else { return None };
+        fit(&Misread { params: params.clone(), inputs: inputs.clone() }, rows)
+    }
+
     /// A misread call may be illegal, for instance by reaching a NaN. It then explains nothing.
     pub(crate) fn expect(
         &self,
@@ -62,7 +96,10 @@ impl Confusion {
     ) -> Option<Vec<Expected>> {
         let mut call = Misread { params: params.clone(), inputs: inputs.clone() };
         let rewrite = match self.misreading {
-            Misreading::Computes(compute) => return compute(&call, scope),
+            Misreading::Computes(compute) => {
+                return operation.finish(compute(&call, scope)?, params, inputs, scope).ok();
+            }
+            Misreading::Fits(_) => return None,
             Misreading::RewritesCall(rewrite) => rewrite,
         };
         rewrite(&mut call)?;

@@ -49,6 +49,9 @@ pub(crate) struct Spacing {
 }
 
 impl Spacing {
+    /// The spacing of a type that rounds nothing.
+    pub const EXACT: Self = Self { roundoff: 0.0, least_normal: 0.0 };
+
     #[inline(always)]
     pub fn half_ulp(self, x: f64) -> f64 {
         let binade = x.abs().max(self.least_normal).to_bits() & f64::INFINITY.to_bits();

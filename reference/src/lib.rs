@@ -23,6 +23,7 @@
 
 mod bind;
 mod confusion;
+mod directed;
 mod dtype;
 mod error;
 mod expected;
@@ -52,6 +53,8 @@ pub mod ops;
 #[doc(hidden)]
 pub mod planners;
 #[doc(hidden)]
+pub mod probe;
+#[doc(hidden)]
 pub mod tuned_files;
 #[doc(hidden)]
 pub mod turboquant;
@@ -73,7 +76,7 @@ pub use tensor::View;
 
 #[doc(hidden)]
 pub use {
-    confusion::Confusion,
+    confusion::{Confusion, WrongRow},
     expected::{Fault, MAX_EXPECTED, Returned},
     format::{Layout, Specials},
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},

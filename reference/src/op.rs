@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 
 use crate::bind::Binder;
 use crate::params::parse_params;
+use crate::probe::Probe;
 use crate::{Confusion, Expected, Inputs, Output, Params, Result, Scope};
 
 /// Everything that the reference knows of one operation on tensors.
@@ -23,6 +24,8 @@ pub trait Op {
     const CONFUSIONS: &'static [Confusion];
     /// The optional features that give up accuracy.
     const APPROXIMATIONS: &'static [Approximation];
+    /// What measures a kernel's arithmetic. Without probes, only rounding toward zero is measured.
+    const PROBE: Option<Probe>;
 
     /// The parameters. The comments on its fields become `docs/reference.md`.
     type Params: Default + Serialize + DeserializeOwned + JsonSchema;

@@ -8,8 +8,10 @@ use crate::error::require;
 use crate::ops::ALL;
 use crate::params::to_params;
 use crate::planners::{ErasedPlanner, Planner};
+use crate::call::Call;
+use crate::probe::{Kernel, Measured, Probe, Rig};
 use crate::{
-    Approximation, Confusion, Element, Expected, Inputs, Op, Output, Params, Result, Scope, Work,
+    Approximation, Confusion, Element, Expected, Inputs, Memory, directed, Op, Output, Params, Result, Scope, Work,
     typed,
 };
 
@@ -37,6 +39,7 @@ pub struct Operation {
     outputs: &'static [&'static str],
     confusions: &'static [Confusion],
     approximations: &'static [Approximation],
+    probe: Option<Probe>,
     defaults: fn() -> Params,
     schema: Describe,
     signature: fn(&Params, &Inputs) -> Result<Signature>,
@@ -54,6 +57,7 @@ impl Operation {
             outputs: O::OUTPUTS,
             confusions: O::CONFUSIONS,
             approximations: O::APPROXIMATIONS,
+probe: O::PROBE,
             defaults: || to_params(&O::Params::default()),
             schema: O::Params::json_schema,
             signature: |params, inputs| {
@@ -73,6 +77,7 @@ impl Operation {
             outputs: &[],
             confusions: &[],
             approximations: &[],
+probe: None,
             defaults: || to_params(&P::default()),
             schema: P::json_schema,
             signature: |params, inputs| {
@@ -124,7 +129,15 @@ impl Operation {
     /// Computes every output with its budget, in the order of [`Self::outputs`].
     pub fn expect(&self, params: &Params, inputs: &Inputs, scope: &Scope) -> Result<Vec<Expected>> {
         scope.precision.validate()?;
-        require_finite_budgets((self.expect)(params, inputs, scope)?)
+        let mut expected = (self.expect)(params, inputs, scope)?;
+        if scope.is_tight {
+            // An optional output, such as an LSE, is not exact even on a tight case.
+            let precision = scope.precision.on_exact_inputs(inputs);
+            let tight = (self.expect)(params, inputs, &Scope { precision, ..scope.clone() })?;
+            let all = expected.iter_mut().zip(tight).zip(self.outputs(params, inputs)?);
+            all.filter(|(_, output)| !output.optional).for_each(|((own, tight), _)| *own = tight);
+        }
+        self.finish(expected, params, inputs, scope)
     }
 }
 
@@ -161,7 +174,43 @@ impl Operation {
         scope: &Scope,
     ) -> Option<Vec<Expected>> {
         scope.precision.validate().ok()?;
-        require_finite_budgets(confusion.expect(self, params, inputs, scope)?).ok()
+        confusion.expect(self, params, inputs, scope)
+    }
+
+    /// Adds the terms that are the same for every operation.
+    pub(crate) fn finish(
+        &self,
+        mut expected: Vec<Expected>,
+        params: &Params,
+        inputs: &Inputs,
+        scope: &Scope,
+    ) -> Result<Vec<Expected>> {
+        if scope.precision.round_toward_zero || scope.precision.flush_subnormals {
+            for (expected, output) in expected.iter_mut().zip(self.outputs(params, inputs)?) {
+                directed::widen(expected, output.dtype, &scope.precision);
+            }
+        }
+        require_finite_budgets(expected)
+    }
+
+    /// Whether [`Self::probe`] measures anything.
+    pub fn has_probes(&self) -> bool {
+        self.probe.is_some()
+    }
+
+    /// Measures the arithmetic of a kernel that has just made `call` on `memory`. `focus` is the
+    /// index of an output element on the path that is to be probed, or empty.
+    pub fn probe(
+        &self,
+        call: &Call,
+        memory: &Memory,
+        focus: &[usize],
+        kernel: &mut dyn Kernel,
+    ) -> Result<Measured> {
+        let Some(probe) = self.probe else { return Ok(Measured::default()) };
+        let mut rig = Rig::new(call, memory, focus, kernel)?;
+        probe(&mut rig)?;
+        Ok(rig.measured)
     }
 
     /// Every parameter; null where there is no fixed default.

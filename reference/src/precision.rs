@@ -5,11 +5,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::require;
 use crate::format::power_of_two;
-use crate::{DType, Result};
+use crate::{DType, Inputs, Result};
 
 pub(crate) const U32: f64 = DType::F32.roundoff();
 /// Relative error of a sum of 128 products on FP8 tensor cores, which keep about 14 bits.
 pub(crate) const FP8_SUM_ERROR: f64 = power_of_two(-10);
+/// FP8 tensor cores hand their sum to f32 after this many terms, unless a kernel leaves that out.
+pub const PROMOTED_TERMS: usize = 128;
+/// What an unpromoted FP8 sum loses with each term, as a share of the sum so far.
+pub(crate) const UNPROMOTED_ERROR: f64 = power_of_two(-14);
 /// The RMS of one rounding's relative error, as a share of the unit roundoff.
 pub(crate) const ROUNDING_RMS: f64 = 0.43;
 
@@ -21,7 +25,10 @@ pub struct Precision {
     /// What P is rounded to before it meets V. Default: the type of `q`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub p: Option<DType>,
-    /// What the weighted sum of V is kept in. Default: f32.
+    /// What Q is rounded to, such as the FP8 type of the cache. Default: its own type.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub q: Option<DType>,
+    /// What a running sum is kept in: of V, of a product, or of the experts. Default: f32.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accumulator: Option<DType>,
     /// What the results of KV splits are rounded to before the merge. Default: the output's type.
@@ -36,12 +43,18 @@ pub struct Precision {
     /// What the steps of a fused element-wise chain are rounded to. Default: the output's type.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub intermediates: Option<DType>,
-    /// Q is multiplied by the scale and rounded again.
+    /// Q or K is multiplied by the scale and rounded again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub prescaled_q: bool,
-    /// FP8 products with weights are summed on the tensor cores to the end, not promoted to f32.
+    /// FP8 products, with weights or of P and V, are summed on the tensor cores to the end, not promoted to f32.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub fast_accumulation: bool,
+    /// Values are rounded toward zero (truncated), not to nearest.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub round_toward_zero: bool,
+    /// Subnormal values of P, of an f16 V and of the output become zero.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub flush_subnormals: bool,
     /// Relative error of exp. Default: 2^-13.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exp_error: Option<f64>,
@@ -52,6 +65,62 @@ pub struct Precision {
 
 #[doc(hidden)]
 impl Precision {
+    /// The largest relative error that may be declared for exp or tanh.
+    pub const LARGEST_FUNCTION_ERROR: f64 = power_of_two(-4);
+
+    /// The weakest declaration that is legal.
+    pub fn weakest() -> Self {
+        let fp8 = Some(DType::E5M2);
+        let bf16 = Some(DType::BF16);
+        Self {
+            p: fp8,
+            q: fp8,
+            dequantized: fp8,
+            accumulator: bf16,
+            partials: bf16,
+            scores: bf16,
+            intermediates: bf16,
+            prescaled_q: true,
+            fast_accumulation: true,
+            round_toward_zero: true,
+            flush_subnormals: true,
+            exp_error: Some(Self::LARGEST_FUNCTION_ERROR),
+            tanh_error: Some(Self::LARGEST_FUNCTION_ERROR),
+        }
+    }
+
+    /// Whether it allows more than the default does in a call whose output has this type.
+    pub fn is_weak(&self, out: DType) -> bool {
+        let is_coarser = |dtype: Option<DType>, than: DType| dtype.is_some_and(|own| own.roundoff() > than.roundoff());
+        let default = Self::default();
+        [self.p, self.q, self.dequantized, self.partials].iter().any(|own| is_coarser(*own, out))
+            || [self.accumulator, self.scores].iter().any(|own| is_coarser(*own, DType::F32))
+            || [self.prescaled_q, self.fast_accumulation, self.round_toward_zero, self.flush_subnormals].contains(&true)
+            || self.exp_error() > default.exp_error()
+            || self.tanh_error() > default.tanh_error()
+    }
+
+    /// What is left of this declaration on the inputs of a tight case, whose values FP8 holds exactly,
+    /// whose sums have one term, and whose exponents are 0 or negligible. What costs no more than a
+    /// 16-bit rounding stays.
+    pub(crate) fn on_exact_inputs(&self, inputs: &Inputs) -> Self {
+        let default = Self::default();
+        let not_fp8 = |dtype: DType| if dtype.is_fp8() { DType::BF16 } else { dtype };
+        let narrow_sums = [self.partials, self.accumulator].into_iter().flatten().filter(|dtype| dtype.size() == 2);
+        Self {
+            p: self.p.or(inputs.get("q").map(|q| q.dtype()).filter(|q| q.is_fp8())).map(not_fp8),
+            q: self.q.map(not_fp8),
+            dequantized: self.dequantized.map(not_fp8),
+            // A narrow accumulator rounds the one term once.
+            accumulator: None,
+            partials: narrow_sums.max_by(|a, b| a.roundoff().total_cmp(&b.roundoff())).or(self.partials),
+            fast_accumulation: false,
+            exp_error: Some(self.exp_error().min(default.exp_error())),
+            tanh_error: Some(self.tanh_error().min(default.tanh_error())),
+            ..self.clone()
+        }
+    }
+
     pub fn exp_error(&self) -> f64 {
         self.exp_error.unwrap_or(power_of_two(-13))
     }
@@ -64,6 +133,7 @@ impl Precision {
     pub fn validate(&self) -> Result<()> {
         for (key, dtype, may_be_fp8) in [
             ("p", self.p, true),
+("q", self.q, true),
             ("dequantized", self.dequantized, true),
             ("accumulator", self.accumulator, false),
             ("partials", self.partials, false),
@@ -75,7 +145,7 @@ impl Precision {
             require!(allowed, "precision `{key}` cannot be {dtype}");
         }
         for (key, error) in [("exp_error", self.exp_error()), ("tanh_error", self.tanh_error())] {
-            let allowed = (0.0..=power_of_two(-4)).contains(&error);
+            let allowed = (0.0..=Self::LARGEST_FUNCTION_ERROR).contains(&error);
             require!(allowed, "precision `{key}` is {error}; the limits are 0 and 2^-4");
         }
         Ok(())

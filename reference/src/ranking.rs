@@ -4,6 +4,15 @@ use std::collections::HashMap;
 
 use crate::{Element, Fault};
 
+const LEAVES_OUT: &str = "leaves out";
+
+impl Fault {
+    /// Whether a selection is well formed, but lacks a candidate that beats one of its entries.
+    pub fn is_omission(&self) -> bool {
+        self.what.starts_with(LEAVES_OUT)
+    }
+}
+
 /// The scores of one row, each with its error bound. A column that scores -inf is no candidate.
 pub(crate) struct Ranking(pub Vec<Element>);
 
@@ -68,9 +77,10 @@ impl Ranking {
         fault(
             places[&weakest],
             format!(
-                "leaves out {noun} {best}, which ranks number {rank} with {:?}{more}; it keeps {weakest} with {:?}",
+                "{LEAVES_OUT} {noun} {best}, which ranks number {rank} with {:?}{more}; it keeps {weakest} with {:?}, which is {:.2e} less",
                 value(best) as f32,
                 value(weakest) as f32,
+                value(best) - value(weakest),
             ),
         )
     }

@@ -25,6 +25,10 @@ pub struct Scope {
     /// A token that is computed in any case; with `max_tokens` 0, the only one.
     #[doc(hidden)]
     pub focus: Option<usize>,
+    /// The inputs were made so that no coarse rounding changes a value. No declaration then widens the
+    /// budget of a required output by more than a few 16-bit roundings.
+    #[doc(hidden)]
+    pub is_tight: bool,
 }
 
 impl Scope {

@@ -7,10 +7,11 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use kernproof_cases::{Case, Instance};
 use kernproof_golden::Golden;
-use kernproof_judge::{Cause, Evidence, KernelResult};
+use kernproof_judge::{Cause, Evidence, KernelResult, Verdict};
 use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, Params, Scope};
 
+use crate::probing::{self, Prober};
 use crate::repeat::{Repeated, repeat};
 use crate::report::{Record, Status};
 use crate::worker::{Done, Outcome, Worker};
@@ -25,6 +26,7 @@ pub struct CaseRunner {
     pub seed: u64,
     /// How often each call with tensors is made.
     pub repeat: u16,
+    pub prober: Prober,
     /// The operations and tags that have been shown to fail together.
     blamed_tags: HashSet<(&'static str, String)>,
     /// The goldens by operation and id. Those of an operation are parsed when its first case runs.
@@ -38,11 +40,12 @@ struct Step<'a> {
     memory: &'a Memory,
     /// What the reference gave for this call when the goldens were made.
     golden: Option<&'a Golden>,
+    is_last: bool,
 }
 
 impl CaseRunner {
     pub fn new(worker: Worker, seed: u64) -> Self {
-        Self { worker, seed, repeat: 1, blamed_tags: HashSet::new(), goldens: HashMap::new() }
+        Self { worker, seed, repeat: 1, prober: Prober::default(), blamed_tags: HashSet::new(), goldens: HashMap::new() }
     }
 
     /// Runs a case. A failure without a known cause is run again in other ways, to find one.
@@ -56,13 +59,15 @@ impl CaseRunner {
     /// Looks for the cause of a failure among the case's tags and its variants.
     pub fn explain(&mut self, case: &Case, record: &mut Record) -> Result<()> {
         if matches!(record.status, Status::Wrong | Status::Crash)
-            && record.diagnosis.causes.is_empty()
+            && record.diagnosis.causes.iter().all(Cause::is_general)
         {
-            record.diagnosis.causes.extend(self.blame_tag(case)?);
+            let tag = self.blame_tag(case)?;
+            record.diagnosis.causes.splice(..0, tag);
         }
         if record.status.is_failure()
             && !record.varies
-            && record.diagnosis.causes != [intermittent()]
+            && !record.diagnosis.causes.contains(&intermittent())
+ && !record.is_arithmetic()
             && record.steps_run > 1
             && self.each_variant_passes_alone(case)?
         {
@@ -85,6 +90,7 @@ impl CaseRunner {
             seed: Some(self.seed),
             judged_tokens: case.judged_tokens(),
             tags: case.tags(),
+            precision_source: self.prober.source,
             ..Record::new(&case.id, case.op)
         }
     }
@@ -132,7 +138,7 @@ impl CaseRunner {
         let Instance { memory, calls } = instance;
         for (number, call) in calls.iter().enumerate() {
             let golden = golden.as_ref().filter(|_| number == 0);
-            let step = Step { case, call, memory, golden };
+            let step = Step { case, call, memory, golden, is_last: number + 1 == calls.len() };
             let mut left = None;
             match self.worker.call(call, memory, time)? {
                 Outcome::Stopped(status, reason) => record.stop(status, reason),
@@ -161,10 +167,9 @@ impl CaseRunner {
         done: Done,
         record: &mut Record,
     ) -> Result<Option<KernelResult>> {
-        let Step { case, call, memory, golden } = *step;
-        let mut scope = Scope::default();
-        scope.precision = done.precision;
-        scope.max_tokens = case.judged_tokens();
+        let Step { case, call, memory, golden, .. } = *step;
+        let mut scope = case.scope();
+        scope.precision = self.prober.first_precision(call.operation()?, done.precision);
         let expected = call.expect(memory, &scope).with_context(|| format!("case {}", case.id))?;
         if let Some(golden) = golden {
             golden.check_values(&expected).with_context(|| distrust(case))?;
@@ -178,12 +183,45 @@ impl CaseRunner {
             Ok(after) => {
                 let evidence = Evidence::in_memory(call, memory, after)?;
                 record.note_outputs_not_returned(&evidence);
-                record.add_step(evidence.judge_and_diagnose(expected, &scope)?, &scope.precision);
+                let mut verdict = evidence.judge_and_diagnose(expected, &scope)?;
+                self.measure(step, &evidence, &mut verdict, &mut scope, record)?;
+                record.add_step(verdict, &scope.precision);
             }
             Err((status, reason)) => record.stop(*status, reason.clone()),
         }
         record.diagnosis.causes.splice(..0, race);
         Ok(outcome.ok())
+    }
+
+    /// Probes the kernel's arithmetic where that may explain a failure, or the report needs it. If
+    /// the precision is to be measured, the verdict and the scope become those of that arithmetic.
+    fn measure(
+        &mut self,
+        step: &Step,
+        evidence: &Evidence,
+        verdict: &mut Verdict,
+        scope: &mut Scope,
+        record: &mut Record,
+    ) -> Result<()> {
+        let is_wanted = match verdict.is_ok() {
+            // Probes between two steps could hide state that the kernel wrongly keeps.
+            true => step.is_last && self.prober.wants(step.call, step.memory, evidence, scope)?,
+            false => self.prober.is_eager || evidence.may_be_arithmetic(verdict, scope)?,
+        };
+        if !is_wanted {
+            return Ok(());
+        }
+        record.log += &self.worker.take_log();
+        let mut probed = probing::probe(&mut self.worker, evidence, verdict, scope)?;
+        record.note_measured(&probed.measured, &scope.precision);
+        if let Some(measured) = probed.verdict.take_if(|_| !self.prober.source.is_declared()) {
+            *verdict = measured;
+            scope.precision = probed.precision.clone();
+        }
+        if !verdict.is_ok() {
+            probed.explain(verdict, &scope.precision);
+        }
+        Ok(())
     }
 
     /// Judges the result of a call without tensors.

@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use kernproof_gpu::cuda::Capability;
 
 use crate::commands::{
-    bench, devices, eval, explain, export, fuzz, init, list, pages, pytest, qualify, report, run,
+    bench, devices, eval, explain, export, fuzz, init, list, pages, probe, pytest, qualify, report, run,
     shrink, tune, verify,
 };
 use crate::report::{check_printed, note};
@@ -29,6 +29,8 @@ enum Command {
     Run(run::Args),
     /// Run each back end of a GPU, and write a folder that says what can be trusted there
     Qualify(qualify::Args),
+    /// Measure a kernel's arithmetic, and print the precision to declare
+    Probe(probe::Args),
     /// Compare two reports, or join the shards of one
     #[command(subcommand)]
     Report(report::Action),
@@ -40,7 +42,7 @@ enum Command {
     Verify(verify::Args),
     /// Write the inputs of cases as tensor files, for `verify`
     Export(export::Args),
-    /// Show what a case is, what it catches, and what its approximations cost
+    /// Describe a case, with what it catches and what its approximations cost, or a cause
     Explain(explain::Args),
     /// Plan a model's KV cache under each policy of page-size unification
     Pages(pages::Args),
@@ -85,6 +87,7 @@ pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::execute(&args),
         Command::Qualify(args) => qualify::execute(&args),
+        Command::Probe(args) => probe::execute(&args),
         Command::Report(action) => report::execute(&action),
         Command::List(args) => list::execute(&args),
         Command::Eval(args) => eval::execute(&args),

@@ -6,6 +6,7 @@ mod cli;
 mod commands;
 mod export_stamp;
 mod files;
+mod probing;
 mod python;
 mod repeat;
 mod report;

@@ -19,8 +19,8 @@ use crate::report::warn;
 const FORMAT_VERSION: &str = "1";
 const VERSION_KEY: &str = "kernproof_format";
 pub const MAX_FILE_MIB: u64 = 4096;
-const METADATA_KEYS: [&str; 7] =
-    ["case", "declare", "id", "seed", "judged_tokens", export_stamp::KEY, VERSION_KEY];
+const METADATA_KEYS: [&str; 8] =
+    ["case", "declare", "id", "seed", "judged_tokens", "tight", export_stamp::KEY, VERSION_KEY];
 
 const TYPES: [(DType, Dtype); 11] = [
     (DType::F64, Dtype::F64),
@@ -102,6 +102,8 @@ impl TensorFile {
         let judged_tokens =
             metadata.get("judged_tokens").map(|text| text.parse::<NonZeroUsize>()).transpose();
         scope.max_tokens = judged_tokens.context("metadata `judged_tokens`")?.map(usize::from);
+        let is_tight = metadata.get("tight").map(|text| text.parse()).transpose();
+        scope.is_tight = is_tight.context("metadata `tight`")?.unwrap_or_default();
         scope.precision = precision;
 
         let mut memory = Memory::default();

@@ -161,7 +161,7 @@ impl Latent {
         let k = self.count("k");
         if ratio.or(k).is_none() {
             let dense = [
-                ("smoke", "decode-2from1024/bf16/paged64/ladder"),
+                ("smoke", "decode-2from1024/bf16/paged64/{ladder,tight}"),
                 ("full", "draft-2of300/{bf16,f16}/paged64/nan/sunk"),
             ];
             return dense.map(|(tier, id)| (tier, id.to_owned())).into();
@@ -169,7 +169,7 @@ impl Latent {
         // The context is long enough that the selection matters.
         let long = (k.unwrap_or(16) * ratio.unwrap_or(1) * 5 / 4).min(1 << 17);
         let mut ids = vec![
-            ("smoke", format!("sparse_attention decode-2from{long}/bf16/ladder")),
+            ("smoke", format!("sparse_attention decode-2from{long}/bf16/{{ladder,tight}}")),
             (
                 "full",
                 format!(

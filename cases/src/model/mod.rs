@@ -144,6 +144,7 @@ fn describe(geometry: &Geometry) -> String {
 fn ids(geometry: &Geometry) -> Vec<(&'static str, String)> {
     let mut ids: Vec<(&str, String)> = [
         ("smoke", "{prefill-130/bf16/normal,varlen/f16/sunk,mixed/bf16/paged16/ladder,decode-1025/bf16/paged16/nan/sunk}"),
+        ("smoke", "{prefill-130/bf16,decode-1025/bf16/paged16}/tight"),
         ("smoke", "kv_cache_write mixed-short/bf16/paged16/holes/normal"),
         ("full", "{varlen,chunk-33of1060,decode-1025,mixed}/{bf16,f16}/paged16/{normal,sunk,ladder}"),
         ("full", "mixed/bf16/paged16/{kv-e4m3,hnd,fused,write}/ladder"),

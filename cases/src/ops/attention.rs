@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::kv_cache::{KvCache, add_page_tables};
+use super::one_hot::OneHot;
 use super::page_pool::HUGE_OFFSETS;
 use crate::Tag;
 use crate::batch::Lengths;
@@ -19,7 +20,7 @@ use crate::random::Random;
 use crate::recipe::{Link, Recipe};
 use crate::shrink::Change;
 use crate::step::Step;
-use crate::values::{descale, fill_with, unused_values};
+use crate::values::{descale, fill_with, is_power_of_two, unused_values};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -46,7 +47,7 @@ pub enum Sinks {
 impl Recipe for Attention {
     type Op = attention::Attention;
     const DESIGNS: &[Design] =
-        &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Terraced];
+        &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Terraced, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[HUGE_OFFSETS];
 
@@ -104,7 +105,7 @@ impl Recipe for Attention {
         }
         if layer.rel_extent > 0 {
             let fill = |random: Random, row: usize, logits: &mut [f64]| {
-                random.fill(1.0, logits);
+                random.fill(if designer.is_tight() { 0.0 } else { 1.0 }, logits);
                 if self.cache.evicted {
                     // No key is farther back than position 0.
                     let position = designer.position(queries.place(row, heads));
@@ -145,6 +146,14 @@ impl Recipe for Attention {
 
     fn smaller(&self) -> Vec<Change> {
         self.cache.smaller()
+    }
+
+    fn can_be_tight(&self, step: &Step) -> Result<bool> {
+        let params: Params = step.params()?;
+        let one_hot = OneHot::new(step.common().longest());
+        Ok(one_hot.works(self.cache.layer.head_size, params.softcap)
+            && params.scale != Some(0.0)
+            && [params.k_scale, params.v_scale].into_iter().all(is_power_of_two))
     }
 }
 

@@ -3,9 +3,11 @@
 use kernproof_reference::ops::attention::Align;
 
 use super::attention_layer::AttentionLayer;
+use super::one_hot::OneHot;
 use crate::batch::{Lengths, Place};
 use crate::common::{Common, Design};
 use crate::random::Random;
+use crate::values::NEGLIGIBLE_LOGIT;
 
 /// The number of keys in a ladder that score far above the rest. Each of these rungs has values only in
 /// the channels with its number, modulo this.
@@ -32,6 +34,9 @@ pub struct Designer<'a> {
     streams: [Random; 3],
     /// For each sequence and KV head, the key of each rung.
     rungs: Vec<Vec<usize>>,
+    one_hot: OneHot,
+    /// With the design `tight`, no query attends to these keys.
+    is_second_list: bool,
 }
 
 impl<'a> Designer<'a> {
@@ -50,6 +55,8 @@ impl<'a> Designer<'a> {
             scale: if scale == 0.0 { 1.0 } else { scale },
             streams: ["q", "k", "v"].map(|name| random.named(name)),
             rungs: Vec::new(),
+            one_hot: OneHot::new(common.longest()),
+            is_second_list: false,
         };
         if common.design == Design::Ladder {
             let heads = layer.kv_heads;
@@ -60,6 +67,15 @@ impl<'a> Designer<'a> {
         designer
     }
 
+    /// The designer of keys that a query sees beside those of its own tokens.
+    pub fn for_second_list(self) -> Self {
+        Self { is_second_list: true, ..self }
+    }
+
+    pub fn is_tight(&self) -> bool {
+        self.design == Design::Tight
+    }
+
     /// Scores have a standard deviation of `spread`, whatever the scale.
     pub fn query(&self, place: Place, row: &mut [f64]) {
         let random = self.stream(0, place);
@@ -67,6 +83,12 @@ impl<'a> Designer<'a> {
         let steer = |score: f64| score / (STEER * self.scale);
         match self.design {
             Design::Flat => row.fill(0.0),
+            Design::Tight => {
+                // If a query sees any key, it sees the one nearest to it.
+                let last = self.lengths[place.sequence].k.saturating_sub(1);
+                let nearest = (self.position(place).max(0) as usize).min(last);
+                self.one_hot.query(nearest, self.scale, row);
+            }
             Design::Sunk => row[0] = steer(-self.layer.depth),
             Design::Terraced if (place.token, place.head) == (LEVEL_QUERY, 0) => row[0] = 0.0,
             Design::Terraced => row[0] = steer(-TERRACE_STEP * STEER),
@@ -85,6 +107,10 @@ impl<'a> Designer<'a> {
         self.stream(1, place).fill(1.0, row);
         match self.design {
             Design::Sunk => row[0] = STEER,
+            Design::Tight => {
+                let position = (!self.is_second_list).then_some(place.token);
+                self.one_hot.key(position, self.stream(1, place), row);
+            }
             Design::Terraced if RAISED_KEYS.contains(&place.token) => row[0] = 0.0,
             Design::Terraced => {
                 row[0] = ((place.token / TERRACE_KEYS) * (1 + place.head % 2) % 4) as f64
@@ -101,6 +127,9 @@ impl<'a> Designer<'a> {
 
     pub fn value(&self, place: Place, row: &mut [f64]) {
         let random = self.stream(2, place);
+        if self.is_tight() {
+            return OneHot::value(random, row);
+        }
         let rung = self.rung(place);
         let falloff = if place.token < LEADING_KEYS { 1.0 } else { self.layer.falloff };
         let magnitude = self.layer.magnitude * falloff;
@@ -123,13 +152,14 @@ impl<'a> Designer<'a> {
         }
     }
 
-    /// A sink logit that takes a share of the weight that is neither all nor nothing.
+    /// A sink logit that takes a share of the weight that is neither all nor nothing. A tight case leaves it none.
     pub fn sink_level(&self) -> f64 {
         let log_keys =
             self.lengths.iter().map(|lengths| self.log_of_keys_seen(*lengths)).fold(0.0, f64::max);
         match self.design {
             Design::Sunk => log_keys - self.layer.depth,
             Design::Ladder => log_keys + 12.0,
+            Design::Tight => NEGLIGIBLE_LOGIT,
             _ => log_keys - 1.0,
         }
     }

@@ -8,7 +8,7 @@ use kernproof_reference::{DType, Format};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::weights::{CODE_SPREAD, add_scales, add_weights, magnitude, operand_values};
+use super::weights::{CODE_SPREAD, Weights, add_scales, magnitude, operand_values};
 use crate::Tag;
 use crate::builder::InputBuilder;
 use crate::common::{Common, Design};
@@ -120,7 +120,7 @@ impl Default for Gemm {
 
 impl Recipe for Gemm {
     type Op = gemm::Fp8BlockGemm;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Flat];
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Flat, Design::Tight];
     const LINKS: &[Link] = &[Link::Default { param: "out_dtype", knob: "dtype" }];
     const TAGS: &[(Tag, &str)] = &[];
 
@@ -133,8 +133,12 @@ impl Recipe for Gemm {
         let Self { in_features: depth, out_features: rows, bias } = *self;
         let gemm::Params { mode, block_shape, out_dtype } = builder.step.params()?;
         let tokens = builder.tokens()?;
-        let mut inputs =
-            add_weights(builder, ["w", "w_scale"], &[rows, depth], Some(block_shape), None)?;
+        let shape = &[rows, depth];
+        let weights = Weights { names: ["w", "w_scale"], shape, block: Some(block_shape), used: None };
+        let mut inputs = match design {
+            Design::Tight => weights.add_single_terms(builder, 0.5)?,
+            _ => weights.add(builder)?,
+        };
         let (a_type, a_spread) =
             if mode == Mode::W8a8 { (DType::E4M3, CODE_SPREAD) } else { (out_dtype, spread) };
         inputs.push(builder.generate("a", a_type, &[tokens, depth], |random, _, row| {
@@ -183,5 +187,9 @@ impl Recipe for Gemm {
             any_or_aligned("in_features", self.in_features),
         ]
         .concat()
+    }
+
+    fn can_be_tight(&self, _: &Step) -> Result<bool> {
+        Ok(!self.bias)
     }
 }

@@ -16,7 +16,7 @@ use crate::knobs::MAX_WIDTH;
 use crate::recipe::{Link, Recipe};
 use crate::shrink::{Change, fewer, narrower};
 use crate::step::Step;
-use crate::values::{fill_with, unused_values};
+use crate::values::{NEGLIGIBLE_LOGIT, fill_with, unused_values};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -53,7 +53,7 @@ impl Merge {
 
 impl Recipe for Merge {
     type Op = merge::MergeAttentionStates;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk];
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[];
 
@@ -82,6 +82,10 @@ impl Recipe for Merge {
                 let noise = 2.0 * common.spread * random.normal(head);
                 if is_empty(row * heads + head) {
                     f64::INFINITY.copysign(noise)
+                } else if common.design == Design::Tight {
+                    // One part of each row has all the weight.
+                    let is_chosen = (row % tokens + head) % self.parts == row / tokens;
+                    if is_chosen { 0.0 } else { NEGLIGIBLE_LOGIT }
                 } else {
                     level + noise
                 }
@@ -111,5 +115,9 @@ impl Recipe for Merge {
             fewer("parts", self.parts, 2),
         ]
         .concat()
+    }
+
+    fn can_be_tight(&self, _: &Step) -> Result<bool> {
+        Ok(!self.holes)
     }
 }

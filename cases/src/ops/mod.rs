@@ -13,6 +13,7 @@ mod inkling_prep;
 mod kv_cache;
 mod merge;
 mod moe;
+mod one_hot;
 mod page_pool;
 mod planners;
 mod quantize;

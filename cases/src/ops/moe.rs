@@ -10,7 +10,7 @@ use kernproof_reference::{DType, element_count};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::weights::add_weights;
+use super::weights::Weights;
 use crate::Tag;
 use crate::builder::InputBuilder;
 use crate::common::{Common, Design};
@@ -21,11 +21,15 @@ use crate::random::Random;
 use crate::recipe::{Link, Recipe};
 use crate::shrink::{Change, any_or_aligned, fewer};
 use crate::step::Step;
-use crate::values::fill_with;
+use crate::values::{EXACT, NEGLIGIBLE_LOGIT, fill_with, one_or_two};
 
 const MAX_CHOICES: usize = 1 << 26;
 /// With `Routing::Ends`, this number of tokens at each end have experts.
 const END_TOKENS: usize = 8;
+/// The weights of a tight case. Every gate is then at least 14, where its sigmoid is 1, and every h is
+/// a power of two times the same number, so that its FP8 code is exact.
+const TIGHT_W1: f64 = 8.0;
+const TIGHT_W2: f64 = 1.0 / 1024.0;
 
 /// The two sizes that all three operations follow, although each has at most one as a parameter.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -125,7 +129,7 @@ pub struct Route {
 
 impl Recipe for Route {
     type Op = route::MoeRoute;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Tied, Design::Edges, Design::Negative];
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Tied, Design::Edges, Design::Negative, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[];
 
@@ -136,6 +140,7 @@ impl Recipe for Route {
     fn build(&self, builder: &mut InputBuilder) -> Result<Vec<Call>> {
         let Common { dtype, design, spread, .. } = *builder.common;
         let experts = self.experts.count()?;
+        let top_k = self.experts.top_k.unwrap_or(1);
         let shape = [builder.tokens()?, experts];
         let mut inputs =
             vec![builder.generate("logits", dtype, &shape, |random, token, row| {
@@ -143,6 +148,11 @@ impl Recipe for Route {
                 let somewhere = random.named("place").below(0, experts);
                 match (design, token % 8) {
                     (Design::Tied, _) => row.iter_mut().for_each(|x| *x = x.round()),
+                    // The chosen experts share the weight equally, and their sigmoid is 1.
+                    (Design::Tight, _) => {
+                        fill_with(row, |at| NEGLIGIBLE_LOGIT * if at < top_k { -1.0 } else { 1.0 });
+                        random.named("order").shuffle(row);
+                    }
                     (Design::Edges, 0) => row[somewhere] = f64::NAN,
                     (Design::Edges, 1) => row[somewhere] = f64::INFINITY,
                     (Design::Edges, 2) => row.fill(f64::NEG_INFINITY),
@@ -183,6 +193,10 @@ impl Recipe for Route {
 
     fn smaller(&self) -> Vec<Change> {
         self.experts.smaller()
+    }
+
+    fn can_be_tight(&self, step: &Step) -> Result<bool> {
+        Ok(!self.bias && step.params::<route::Params>()?.num_groups <= 1)
     }
 }
 
@@ -273,7 +287,7 @@ impl Default for Fused {
 
 impl Recipe for Fused {
     type Op = fused::FusedMoe;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Spikes];
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Spikes, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[];
 
@@ -291,22 +305,34 @@ impl Recipe for Fused {
         let choices = [tokens, self.experts.top_k()?];
         let mut inputs = vec![
             "topk_ids",
-            builder.generate("topk_weights", DType::F32, &choices, |random, _, row| {
-                fill_with(row, |at| 0.1 + random.uniform(at))
+            builder.generate("topk_weights", DType::F32, &choices, |random, token, row| {
+                // In a tight case one expert of each token counts, so that their sum is exact.
+                fill_with(row, |at| match design {
+                    Design::Tight => f64::from(at == token % choices[1]),
+                    _ => 0.1 + random.uniform(at),
+                })
             })?,
             builder.generate("x", dtype, &[tokens, hidden], |random, _, row| {
                 random.fill(spread, row);
-                if design == Design::Spikes {
-                    keep_one_in_each_group(row, block_shape[1].max(1), random.named("spike"));
+                match design {
+                    Design::Spikes => {
+                        keep_one_in_each_group(row, block_shape[1].max(1), random.named("spike"))
+                    }
+                    Design::Tight => fill_with(row, |at| EXACT * one_or_two(random, at)),
+                    _ => {}
                 }
             })?,
         ];
         let block = (quant != Quant::None).then_some(block_shape);
-        for (names, shape) in [
-            (["w1", "w1_scale"], [experts, 2 * width, hidden]),
-            (["w2", "w2_scale"], [experts, hidden, width]),
+        for (names, shape, tight_size) in [
+            (["w1", "w1_scale"], &[experts, 2 * width, hidden], TIGHT_W1),
+            (["w2", "w2_scale"], &[experts, hidden, width], TIGHT_W2),
         ] {
-            inputs.extend(add_weights(builder, names, &shape, block, Some(&used))?);
+            let weights = Weights { names, shape, block, used: Some(&used) };
+            inputs.extend(match design {
+                Design::Tight => weights.add_single_terms(builder, tight_size)?,
+                _ => weights.add(builder)?,
+            });
         }
         if self.bias {
             inputs.push(builder.noise("w1_bias", &[experts, 2 * width], spread)?);
@@ -348,6 +374,10 @@ impl Recipe for Fused {
             any_or_aligned("out_features", self.out_features),
         ]
         .concat()
+    }
+
+    fn can_be_tight(&self, _: &Step) -> Result<bool> {
+        Ok(!self.bias)
     }
 }
 

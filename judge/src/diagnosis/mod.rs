@@ -1,15 +1,18 @@
 //! Says where a wrong result is off, and why where that can be shown.
 
+pub(crate) mod causes;
 mod heat;
 mod pattern;
-mod weaker;
+mod symptoms;
 
-use kernproof_reference::{Expected, Precision, Result, Scope};
+use kernproof_reference::{Expected, Precision, Rule, Scope, WrongRow};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Evidence, Verdict};
+pub use causes::{GENERAL_CAUSES, General};
 pub use heat::HeatMap;
+use symptoms::Wrong;
 
 /// Candidates are tried on this number of tokens first; only those that pass are confirmed on all.
 const TRIAL_TOKENS: usize = 12;
@@ -22,16 +25,22 @@ pub struct Diagnosis {
     /// What would explain the result, likeliest first. One case may not tell several apart.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub causes: Vec<Cause>,
-    /// Of the first output that fails.
+    /// A picture of the first output that fails.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub heat_map: Option<HeatMap>,
+    /// Every wrong element is too small, as if a sum had stalled. Only a probe can confirm that.
+    #[serde(skip)]
+    pub(crate) falls_short: bool,
+    /// The wrong elements look like those of a sum that overflowed.
+    #[serde(skip)]
+    pub(crate) overflows: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cause {
     pub name: String,
     pub explanation: String,
-    /// The declaration under which the result passes, if the cause is coarse arithmetic.
+    /// The declaration under which the result passes. It is present only if probes confirmed it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passes_with: Option<Precision>,
 }
@@ -40,6 +49,11 @@ impl Cause {
     /// A cause that offers no precision.
     pub fn new(name: impl Into<String>, explanation: impl Into<String>) -> Self {
         Self { name: name.into(), explanation: explanation.into(), passes_with: None }
+    }
+
+    /// Whether it only describes the wrong output, so that something more telling may lie behind it.
+    pub fn is_general(&self) -> bool {
+        GENERAL_CAUSES.iter().any(|general| general.name == self.name)
     }
 }
 
@@ -62,15 +76,26 @@ pub fn diagnose(
     verdict: &Verdict,
     expected: Vec<Expected>,
     scope: &Scope,
-) -> Result<Diagnosis> {
+) -> Diagnosis {
     let outputs = &evidence.outputs;
     let Some(failed) = verdict.outputs.iter().find(|measure| measure.fails()) else {
-        return Ok(Diagnosis::default());
+        return Diagnosis::default();
     };
     let at = outputs.iter().position(|output| output.name == failed.name).unwrap_or_default();
     let got = evidence.returned[failed.name.as_str()];
     let pattern = pattern::describe(&outputs[at], &expected[at], got);
     let heat_map = Some(HeatMap::new(&outputs[at], &expected[at], got, failed));
+    let wrong = (expected[at].rule != Rule::Invariant).then(|| Wrong::new(&outputs[at], &expected[at], got));
+    let falls_short = wrong.as_ref().is_some_and(Wrong::falls_short);
+    let overflows = wrong.as_ref().is_some_and(Wrong::overflows);
+    let general = match &wrong {
+        Some(wrong) => wrong.cause(),
+        None => failed.broken.as_ref().and_then(|broken| broken.omission.clone()).map(|details| {
+            let General { name, summary, .. } = causes::BETTER_LEFT_OUT;
+            Cause::new(name, format!("{summary}: {details}"))
+        }),
+    };
+    let rows = wrong.filter(|_| at == 0).map(|wrong| wrong.some_rows()).unwrap_or_default();
     drop(expected);
 
     // The worst token is enough to rule most candidates out, unless only the RMS is off.
@@ -78,13 +103,18 @@ pub fn diagnose(
     trial.focus = failed.worst.as_ref().and_then(|worst| worst.index.first().copied());
     trial.max_tokens = Some(if failed.outside > 0 { 0 } else { TRIAL_TOKENS });
     let mut causes = confusions(evidence, &trial, scope);
-    if causes.is_empty()
-        && verdict.outputs.iter().all(|measure| !measure.fails() || measure.is_imprecise())
-    {
-        trial.max_tokens = Some(TRIAL_TOKENS);
-        causes = weaker::causes(evidence, &trial, scope)?;
+    if causes.is_empty() {
+        causes.extend(general.or_else(|| fitted(evidence, &rows)));
     }
-    Ok(Diagnosis { pattern, causes, heat_map })
+    Diagnosis { pattern, causes, heat_map, falls_short, overflows }
+}
+
+/// The first confusion whose details can be fitted to the wrong rows.
+fn fitted(evidence: &Evidence, rows: &[WrongRow]) -> Option<Cause> {
+    evidence.op.confusions().iter().find_map(|confusion| {
+        let details = confusion.fit(&evidence.params, &evidence.inputs, rows)?;
+        Some(Cause::new(confusion.name, format!("the kernel {}: {details}", confusion.explanation)))
+    })
 }
 
 /// The known confusions under which the reference gives what the kernel did.

@@ -18,6 +18,7 @@ use crate::bind::{Binder, FLOAT, INT, read_finite};
 use crate::error::{refuse, require};
 use crate::nvfp4::{BLOCK, Qdq, Quantizer, UNIT_AMAX, require_amax};
 use crate::params::require_finite;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, Element, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
@@ -39,6 +40,7 @@ impl Op for KvCacheWrite {
     const OUTPUTS: &[&str] = &["k_cache", "v_cache"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

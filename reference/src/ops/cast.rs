@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::bind::Binder;
 use crate::error::require;
 use crate::params::required;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Expected, Format, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -21,6 +22,7 @@ impl Op for Cast {
     const OUTPUTS: &[&str] = &["codes", "y"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

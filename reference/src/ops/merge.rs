@@ -15,6 +15,7 @@ use crate::approx::{Approx, Budget, sum_error};
 use crate::bind::{Binder, FLOAT, finite_row};
 use crate::confusion::{LSE_BASE_2, LSE_BASE_E};
 use crate::error::require;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Precision, Result, Scope,
     Tensor, Work,
@@ -28,6 +29,7 @@ impl Op for MergeAttentionStates {
     const OUTPUTS: &[&str] = &["out", "lse"];
     const CONFUSIONS: &[Confusion] = &[LSE_BASE_2, LSE_BASE_E];
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bind::{Binder, FLOAT};
 use crate::error::{refuse, require};
+use crate::probe::Probe;
 use crate::{Approximation, Confusion, Expected, Op, Output, Result, Rule, Scope, Tensor, Work};
 
 const MAX_GROUP: usize = 256;
@@ -19,6 +20,7 @@ impl Op for NmSparsify {
     const OUTPUTS: &[&str] = &["y"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::bind::{Binder, FLOAT, finite_values};
 use crate::error::require;
 use crate::nvfp4::{BLOCK, Quantizer, Recipe, require_amax};
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
@@ -27,6 +28,7 @@ impl Op for Nvfp4Qdq {
     const OUTPUTS: &[&str] = &["y", "block_scales"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

@@ -12,6 +12,7 @@ use super::queue::Queue;
 use super::rerun::Rerun;
 use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
+use crate::probing::PrecisionSource;
 use crate::report::{
     self, BackEnd, JsonLines, KnownFailures, Record, RunPlan, Shard, Status, Stored, Terminal,
     note, say, warn,
@@ -35,6 +36,9 @@ pub struct Options {
     /// Run this number of cases at once, each in a worker of its own on the same device
     #[arg(long, short, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=MAX_JOBS))]
     jobs: u16,
+    /// Judge each call under the precision that the kernel declares, or under the arithmetic that probes measure
+    #[arg(long, value_name = "SOURCE", value_enum, default_value_t)]
+    precision: PrecisionSource,
     /// Stop at the first failure
     #[arg(long)]
     fail_fast: bool,
@@ -132,6 +136,7 @@ impl<'a> RunSetup<'a> {
             seed,
             seeds,
             repeat: self.repeat,
+            precision: self.options.precision,
             known_failures: self.known.hash()?,
             shard,
             lines: workers.len() * usize::from(seeds) * self.own.len(),
@@ -235,6 +240,7 @@ impl RunSetup<'_> {
     pub fn sequence(&self, worker: Worker) -> Sequence {
         let mut runner = CaseRunner::new(worker, self.options.seed);
         runner.repeat = self.repeat;
+        runner.prober.source = self.options.precision;
         let mut sequence = Sequence::new(runner);
         sequence.prelude.clone_from(&self.prelude);
         sequence

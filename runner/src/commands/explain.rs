@@ -1,10 +1,10 @@
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use kernproof_cases::{Case, Instance};
-use kernproof_reference::{Approximation, Operation, Params, Scope, View};
+use kernproof_reference::{Approximation, Operation, Params, Scope, View, typed};
 
-use super::Sources;
+use super::{Sources, explain_cause};
 use crate::cli::Exit;
 use crate::report::say;
 
@@ -16,7 +16,8 @@ type Values = std::collections::BTreeMap<(usize, usize), f64>;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The id of a case
+    /// The id of a case, or the name of a cause such as keys-dropped
+    #[arg(value_name = "ID_OR_CAUSE")]
     id: String,
     #[command(flatten)]
     sources: Sources,
@@ -25,6 +26,14 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
+    if let Some(text) = explain_cause::describe(&args.id) {
+        say(&text);
+        return Ok(Exit::Success);
+    }
+    if !args.id.contains(['/', '*']) && Operation::named(&args.id).is_err() {
+        let causes = explain_cause::all();
+        bail!(typed::unknown("cause", &args.id, BTreeSet::from_iter(causes.iter().map(|cause| cause.0.as_str()))));
+    }
     let case = &args.sources.one_case(&args.id)?;
     say(&case.id);
     if !case.purpose.is_empty() {

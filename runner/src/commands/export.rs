@@ -89,6 +89,7 @@ fn export(case: &Case, names: &[String], tensor_files: &[String], args: &Args) -
         let mut notes = vec![("id", case.id.clone()), ("seed", args.seed.to_string())];
         notes.push((export_stamp::KEY, serde_json::to_string(&stamp)?));
         notes.extend(case.judged_tokens().map(|tokens| ("judged_tokens", tokens.to_string())));
+        notes.extend(case.scope().is_tight.then(|| ("tight", true.to_string())));
         let entries = tensor_file::entries("in", &call.inputs, &memory)?;
         tensor_file::write(AtomicFile::create(&args.output.join(name))?, call, &entries, &notes)?;
         if step + 1 < calls.len() {

@@ -10,6 +10,7 @@ use super::rerun::Rerun;
 use super::{BackendArgs, Changes, Sources, seconds, shrink};
 use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
+use crate::probing::PrecisionSource;
 use crate::report::{Record, Status, say};
 use crate::sequence::{Correction, Sequence, Turn};
 use crate::worker::interrupted;
@@ -26,6 +27,9 @@ pub struct Args {
     backend: BackendArgs,
     #[command(flatten)]
     changes: Changes,
+    /// Judge each call under the precision that the kernel declares, or under the arithmetic that probes measure
+    #[arg(long, value_name = "SOURCE", value_enum, default_value_t)]
+    precision: PrecisionSource,
     /// How long to draw cases
     #[arg(long, value_name = "N", default_value = "1", value_parser = minutes)]
     minutes: Duration,
@@ -62,6 +66,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let catalog = Catalog::load(&[])?;
     let spaces = spaces_of(&args.operations)?;
     let mut sequence = Sequence::new(CaseRunner::new(args.backend.start()?, args.seed));
+    sequence.runner.prober.source = args.precision;
     let start = Instant::now();
     let progress = ProgressBar::new_spinner();
     let mut tally = Tally::default();

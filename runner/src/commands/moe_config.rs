@@ -12,6 +12,8 @@ use crate::report::say;
 /// A file's name does not say these. The hidden size is two of the deepest usual tiles.
 const HIDDEN: usize = 512;
 const TOP_K: usize = 8;
+/// Each entry is tried on normal values and on a tight case.
+const CASES_OF_ENTRY: usize = 2;
 /// For a back end that names no capability, or one whose limit is unknown: the most shared memory.
 const ROOMIEST_SM: u32 = 90;
 
@@ -33,9 +35,12 @@ impl Entries {
             );
             let one = |(batch, entry): &(usize, _)| {
                 let tiles = Tiles::of(entry).with_context(|| format!("batch size {batch}"))?;
-                Ok((tiles, layer.case(&catalog, (*batch).max(1), Some(tiles))?))
+                let tokens = (*batch).max(1);
+                let normal = layer.case(&catalog, tokens, Some(tiles))?;
+                Ok([(tiles, normal), (tiles, layer.tight_case(&catalog, tokens, tiles)?)])
             };
-            let (tiles, cases) = entries.iter().map(one).collect::<Result<_>>()?;
+            let pairs: Vec<[_; CASES_OF_ENTRY]> = entries.iter().map(one).collect::<Result<_>>()?;
+            let (tiles, cases) = pairs.into_iter().flatten().unzip();
             Ok(Self { file: layer.file, tiles, cases })
         };
         derive().with_context(|| path.display().to_string())
@@ -46,7 +51,7 @@ impl Entries {
         let sm = capability.filter(|sm| shared_limit(*sm).is_some()).unwrap_or(ROOMIEST_SM);
         let (name, limit) =
             (format!("SM {}.{}", sm / 10, sm % 10), shared_limit(sm).unwrap_or_default());
-        say(&format!("{} entries; their legality is judged for {name}", self.tiles.len()));
+        say(&format!("{} entries; their legality is judged for {name}", self.tiles.len() / CASES_OF_ENTRY));
         let why = |tiles: &Tiles| {
             Some(format!("illegal on {name}: {}", tiles.illegality(self.file.operands, sm, limit)?))
         };

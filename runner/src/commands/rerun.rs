@@ -32,6 +32,9 @@ impl<'a> Rerun<'a> {
         if runner.repeat != 1 {
             flag("--repeat", runner.repeat.to_string());
         }
+        if !runner.prober.source.is_declared() {
+            flag("--precision", "measured".into());
+        }
         if self.seed != 0 {
             flag("--seed", self.seed.to_string());
         }

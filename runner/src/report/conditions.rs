@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::arithmetic::{self, Undeclared};
 use super::{Loose, Record, Status};
 
 /// A longer list of operations is cut short in a line of text.
@@ -28,6 +29,14 @@ struct OfOperation {
     /// Each key of the declared precision, with every value that it had.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     declared: Values,
+    /// The same for cases that were judged under the arithmetic that the probes found.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    measured: Values,
+    /// Each key that was declared weaker than any probe found it, with what they found.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    overdeclared: Values,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    undeclared: Option<Undeclared>,
     /// The parameters that replaced those of the cases.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     fixed: Values,
@@ -57,11 +66,17 @@ impl Conditions {
     pub fn of<'a>(records: impl IntoIterator<Item = &'a Record>) -> Self {
         let mut all: BTreeMap<String, OfOperation> = BTreeMap::new();
         let mut errors: BTreeMap<&String, Vec<f64>> = BTreeMap::new();
+        let mut probed: BTreeMap<&String, Vec<&Record>> = BTreeMap::new();
         for record in records.into_iter().filter(|record| record.status != Status::Unsupported) {
             for (op, precision) in record.precisions() {
                 if let Ok(Value::Object(keys)) = serde_json::to_value(precision) {
-                    add_values(&mut all.entry(op.clone()).or_default().declared, &keys);
+                    let own = all.entry(op.clone()).or_default();
+                    let is_declared = record.precision_source.is_declared();
+                    add_values(if is_declared { &mut own.declared } else { &mut own.measured }, &keys);
                 }
+            }
+            if let Some(last) = record.outputs.last().filter(|_| !record.measured.is_empty()) {
+                probed.entry(&last.op).or_default().push(record);
             }
             let own = all.entry(record.op.clone()).or_default();
             add_values(&mut own.fixed, &record.fixed);
@@ -75,6 +90,11 @@ impl Conditions {
         }
         for (op, errors) in errors {
             all.entry(op.clone()).or_default().detectable_error = Spread::of(errors);
+        }
+        for (op, records) in probed {
+            let own = all.entry(op.clone()).or_default();
+            own.undeclared = Undeclared::of(&records);
+            add_values(&mut own.overdeclared, &arithmetic::overdeclared(&records));
         }
         Self(all)
     }
@@ -99,6 +119,8 @@ impl Conditions {
             lines.extend(texts.into_iter().map(|text| (label, text)));
         };
         add("declared", self.shared_values(|own| &own.declared));
+        add("declared weaker than measured", self.shared_values(|own| &own.overdeclared).iter().map(|found| format!("probes found {found}")).collect());
+        add("measured", self.shared_values(|own| &own.measured));
         add("fixed", self.shared_values(|own| &own.fixed));
         for (name, cases) in self.cases_by_name(|own| own.not_returned.clone()) {
             add(
@@ -125,6 +147,8 @@ impl Conditions {
             );
             add("too loose", vec![text]);
         }
+        let paragraphs = self.0.iter().filter_map(|(op, own)| Some(own.undeclared.as_ref()?.paragraph(op)));
+        add("coarse arithmetic", paragraphs.collect());
         lines
     }
 

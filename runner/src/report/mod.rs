@@ -1,5 +1,6 @@
 //! The results of cases, and where they go.
 
+pub mod arithmetic;
 mod conditions;
 mod formats;
 mod groups;

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::probing::PrecisionSource;
 use crate::worker::Fingerprint;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -25,6 +26,9 @@ pub struct RunPlan {
     pub seeds: u16,
     /// How often each call is made.
     pub repeat: u16,
+    /// Where the precision of each call came from.
+    #[serde(default, skip_serializing_if = "PrecisionSource::is_declared")]
+    pub precision: PrecisionSource,
     /// A hash of the entries of the known failures.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub known_failures: Option<String>,

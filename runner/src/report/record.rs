@@ -6,11 +6,13 @@ use std::fmt;
 use kernproof_cases::Tag;
 use kernproof_gpu::Hardware;
 use kernproof_judge::{Diagnosis, Evidence, LOOSE_ABOVE, Measure, Verdict};
+use kernproof_reference::probe::Measured;
 use kernproof_reference::{Params, Precision};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, RunPlan, groups, terminal};
+use crate::probing::PrecisionSource;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -68,6 +70,18 @@ pub struct Record {
     /// What was declared for the last step that was judged.
     #[serde(default)]
     pub precision: Precision,
+    /// Whether `precision` was declared, or is the default weakened by what the probes found.
+    #[serde(default, skip_serializing_if = "PrecisionSource::is_declared")]
+    pub precision_source: PrecisionSource,
+    /// What the probes found, by key of the precision. It is absent if the case was not probed.
+    #[serde(default, skip_serializing_if = "Params::is_empty")]
+    pub measured: Params,
+    /// The keys for which the declaration allows more than the probes found.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overdeclared: Vec<String>,
+    /// What the kernel got wrong on a probe in which nothing is rounded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_control: Option<String>,
     /// What was declared for the steps of other operations, by operation.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub earlier_precision: BTreeMap<String, Precision>,
@@ -176,6 +190,20 @@ impl Record {
         let is_declared = self.main_outputs().any(|main| main.is_loose_by_declaration);
         let reason = if is_declared { Loose::Declaration } else { Loose::Case };
         self.loose = (self.status == Status::Pass && is_loose).then_some(reason);
+    }
+
+    pub fn note_measured(&mut self, measured: &Measured, declared: &Precision) {
+        let findings = measured.findings.iter();
+        self.measured = findings.map(|one| (one.key.to_owned(), one.value.clone())).collect();
+        self.overdeclared = measured.overdeclared(declared).iter().map(|one| one.key.into()).collect();
+        self.failed_control = measured.failed_control.clone();
+    }
+
+    /// Whether it fails only by arithmetic that probes measured and the kernel did not declare.
+    /// Reports of 0.1.0 offered precisions that no probe had confirmed.
+    pub fn is_arithmetic(&self) -> bool {
+        let is_offered = self.diagnosis.causes.first().is_some_and(|cause| cause.passes_with.is_some());
+        self.status == Status::Wrong && is_offered && !self.measured.is_empty()
     }
 
     pub fn note_outputs_not_returned(&mut self, evidence: &Evidence) {

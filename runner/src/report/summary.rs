@@ -161,6 +161,7 @@ impl Summary {
                 1 => ("seed", run.seed.to_string()),
                 seeds => ("seeds", format!("{seeds}, from {}", run.seed)),
             });
+            facts.extend((!run.precision.is_declared()).then(|| ("precision", "measured".into())));
             facts.extend(run.shard.map(|shard| ("shard", shard.to_string())));
         }
         facts

@@ -81,7 +81,9 @@ impl Terminal {
 
     /// Prints a record if it is the first failure of its kind, without counting it as progress.
     pub fn show(&mut self, record: &Record) {
-        let first_of_its_kind = record.status.is_failure() && self.failures.add(record);
+        // Undeclared arithmetic is summed up at the end, apart from the faults.
+        let is_fault = record.status.is_failure() && !record.is_arithmetic();
+        let first_of_its_kind = is_fault && self.failures.add(record);
         if self.verbose || first_of_its_kind {
             self.bar.suspend(|| say(&describe(record)));
         }

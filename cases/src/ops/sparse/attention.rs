@@ -5,7 +5,7 @@
 use anyhow::{Result, ensure};
 use kernproof_reference::DType;
 use kernproof_reference::call::Call;
-use kernproof_reference::mla::Page;
+use kernproof_reference::mla::{CacheFormat, Page};
 use kernproof_reference::ops::sparse::attention::{self, Params};
 use rayon::prelude::*;
 use schemars::JsonSchema;
@@ -23,6 +23,7 @@ use crate::knobs::{count, required};
 use crate::ops::attention::Sinks;
 use crate::ops::attention_layer::AttentionLayer;
 use crate::ops::designer::Designer;
+use crate::ops::one_hot::OneHot;
 use crate::ops::page_pool::{HUGE_OFFSETS, PAGE_SIZE, PagePool, PageShape};
 use crate::paging::Paging;
 use crate::random::Random;
@@ -79,7 +80,7 @@ struct List {
 
 impl Recipe for SparseAttention {
     type Op = attention::SparseAttention;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat];
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Tight];
     const LINKS: &[Link] = &[PAGE_SIZE];
     const TAGS: &[(Tag, &str)] = &[HUGE_OFFSETS];
 
@@ -103,7 +104,7 @@ impl Recipe for SparseAttention {
         if let Some(pooled) = pooled {
             let layer = self.layer.unmasked();
             let random = builder.random.named("pooled");
-            let designer = Designer::new(&layer, common, &pooled.lengths, random);
+            let designer = Designer::new(&layer, common, &pooled.lengths, random).for_second_list();
             inputs.extend(self.add_list(builder, &pooled, &designer, &rows)?);
         }
 
@@ -174,6 +175,16 @@ impl Recipe for SparseAttention {
             narrower,
         ]
         .concat()
+    }
+
+    fn can_be_tight(&self, step: &Step) -> Result<bool> {
+        let (tokens, _) = self.lists(step, &[])?;
+        // The scales of FP4 blocks are themselves rounded.
+        let is_exact = tokens.page.is_none_or(|page| page.format != CacheFormat::V41Fp4);
+        Ok(is_exact
+            && matches!(self.lists, Lists::Packed | Lists::Counted)
+            && self.layer.scale != Some(0.0)
+            && OneHot::new(step.common().longest()).works(self.layer.head_size, 0.0))
     }
 }
 
@@ -326,6 +337,7 @@ impl SparseAttention {
 
 impl List {
     /// Chooses at most `count` keys. A sample has the rungs of a ladder at its ends and at tile edges.
+    /// That of a tight case has the row's own key.
     fn keys(&self, designer: &Designer, row: &Row, count: usize, random: Random) -> Vec<usize> {
         let visible = row.length / self.ratio;
         if self.is_window {
@@ -333,6 +345,9 @@ impl List {
         }
         let mut keys = sample(random, visible, count);
         let last = keys.len().saturating_sub(1);
+        if designer.is_tight() && !keys.is_empty() && !keys.contains(&(visible - 1)) {
+            keys[last / 2] = visible - 1;
+        }
         let places = [last, 0, 63, 64, last / 64 * 64, 31, 1024, last / 2];
         for (place, rung) in places.into_iter().zip(designer.rungs(row.sequence)) {
             match keys.iter().position(|key| key == rung) {

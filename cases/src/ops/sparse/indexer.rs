@@ -27,7 +27,7 @@ use crate::step::Step;
 use crate::values::unused_values;
 
 const DESIGNS: &[Design] =
-    &[Design::Normal, Design::Flat, Design::Tied, Design::Close, Design::Negative];
+    &[Design::Normal, Design::Flat, Design::Tied, Design::Close, Design::Negative, Design::Tight];
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -62,6 +62,10 @@ impl Recipe for Logits {
 
     fn smaller(&self) -> Vec<Change> {
         self.indexer.smaller()
+    }
+
+    fn can_be_tight(&self, _: &Step) -> Result<bool> {
+        Ok(true)
     }
 }
 
@@ -100,6 +104,10 @@ impl Recipe for IndexerTopk {
 
     fn smaller(&self) -> Vec<Change> {
         [self.indexer.smaller(), fewer("params.k", self.k, 1)].concat()
+    }
+
+    fn can_be_tight(&self, _: &Step) -> Result<bool> {
+        Ok(true)
     }
 }
 
@@ -188,6 +196,10 @@ impl Recipe for PagedLogits {
             fewer("page_size", self.pages.size(), 1),
         ]
         .concat()
+    }
+
+    fn can_be_tight(&self, _: &Step) -> Result<bool> {
+        Ok(true)
     }
 }
 

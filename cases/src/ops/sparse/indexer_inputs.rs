@@ -14,10 +14,8 @@ use crate::knobs::MAX_WIDTH;
 use crate::random::Random;
 use crate::shrink::{Change, fewer, narrower};
 use crate::step::Step;
-use crate::values::{fill_with, unused_values};
+use crate::values::{EXACT, fill_with, one_or_two, unused_values};
 
-/// FP8 operands are stored times this, and so use the upper part of their range.
-const FP8_GAIN: f64 = 48.0;
 /// With tied scores, there is only this number of different keys.
 const PROTOTYPES: usize = 5;
 
@@ -48,7 +46,7 @@ impl Heads {
     ) -> Result<Vec<Name>> {
         let Self { index_heads: heads, index_head_size: width } = *self;
         let design = builder.common.design;
-        let gain = if dtype.is_fp8() { FP8_GAIN } else { 1.0 };
+        let gain = if dtype.is_fp8() { fp8_gain(design) } else { 1.0 };
         let q = builder.generate("q", dtype, &[rows.len(), heads, width], |random, _, row| {
             direction(design, random, gain, row)
         })?;
@@ -57,7 +55,7 @@ impl Heads {
                 random.fill(1.0 / gain / libm::sqrt((heads * width) as f64), row);
                 match design {
                     Design::Negative => row.iter_mut().for_each(|weight| *weight = -weight.abs()),
-                    Design::Flat | Design::Close => {
+                    Design::Flat | Design::Close | Design::Tight => {
                         row.iter_mut().for_each(|weight| *weight = weight.abs())
                     }
                     _ => {}
@@ -131,14 +129,14 @@ impl Indexer {
             if place.token >= live[place.sequence] / ratio {
                 unused_values(common.unused, random, row);
             } else if dtype.is_fp8() {
-                keys.fill_direction(place, FP8_GAIN, row);
+                keys.fill_direction(place, fp8_gain(common.design), row);
             } else {
                 keys.fill(place, row);
             }
         })?);
         if dtype.is_fp8() {
             names.push(builder.generate("k_scale", DType::F32, &shape[..1], |_, _, scales| {
-                fill_with(scales, |key| keys.draw(packing.place(key, 1)).1 / FP8_GAIN);
+                fill_with(scales, |key| keys.draw(packing.place(key, 1)).1 / fp8_gain(common.design));
             })?);
         }
         let start = |row: &Row| packing.offsets[row.sequence];
@@ -192,13 +190,22 @@ impl Keys {
         let own = self.random.at(place.sequence).at(place.token);
         match self.design {
             Design::Tied => (self.random.at(own.below(0, PROTOTYPES)), 1.0),
+            Design::Tight => (own, one_or_two(own.named("length"), 0)),
             Design::Close => (self.random, 1.0 + own.below(0, 1 << 14) as f64 / (1 << 18) as f64),
             _ => (own, libm::exp(0.3 * own.named("length").normal(0))),
         }
     }
 }
 
+/// FP8 operands are stored times this, and so use the upper part of their range.
+fn fp8_gain(design: Design) -> f64 {
+    if design == Design::Tight { 64.0 } else { 48.0 }
+}
+
 fn direction(design: Design, random: Random, gain: f64, row: &mut [f64]) {
+    if design == Design::Tight {
+        return fill_with(row, |at| gain * EXACT * one_or_two(random, at));
+    }
     random.fill(gain, row);
     if design == Design::Flat {
         // Products of one sign show an accumulator that truncates.

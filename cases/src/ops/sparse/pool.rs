@@ -20,7 +20,7 @@ use crate::recipe::{Link, Recipe};
 use crate::released::elements_of_new_tokens;
 use crate::shrink::{Change, fewer, narrower};
 use crate::step::Step;
-use crate::values::{fill_with, unused_values};
+use crate::values::{NEGLIGIBLE_LOGIT, fill_with, unused_values};
 
 const ROPE_THETA: f64 = 160_000.0;
 const MAX_PIECES: usize = 4096;
@@ -63,7 +63,7 @@ impl Default for SoftmaxPool {
 
 impl Recipe for SoftmaxPool {
     type Op = pool::SoftmaxPool;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk];
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[(Tag::Streamed, "stream")];
 
@@ -112,6 +112,10 @@ impl Recipe for SoftmaxPool {
         ]
         .concat()
     }
+
+    fn can_be_tight(&self, _: &Step) -> Result<bool> {
+        Ok(true)
+    }
 }
 
 impl SoftmaxPool {
@@ -123,13 +127,19 @@ impl SoftmaxPool {
         // A group of one token has nothing to weigh.
         if ratio * params.span() > 1 {
             let level = if design == Design::Sunk { -self.depth } else { 0.0 };
-            names.push(builder.generate("gates", dtype, &shape, |random, _, gates| {
+            names.push(builder.generate("gates", dtype, &shape, |random, token, gates| {
+                if design == Design::Tight {
+                    // In each channel, one token of a group has all the weight.
+                    let is_chosen = |channel: usize| channel % ratio == token % ratio;
+                    return fill_with(gates, |at| if is_chosen(at) { 0.0 } else { NEGLIGIBLE_LOGIT });
+                }
                 random.fill(2.0 * spread, gates);
                 gates.iter_mut().for_each(|gate| *gate += level);
             })?);
         }
         if self.pool_bias {
-            names.push(builder.noise("bias", &[ratio, channels], 1.0)?);
+            let bias_spread = if design == Design::Tight { 0.0 } else { 1.0 };
+            names.push(builder.noise("bias", &[ratio, channels], bias_spread)?);
         }
         if self.pool_norm {
             names.push(builder.generate(

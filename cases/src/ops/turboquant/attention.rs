@@ -13,6 +13,7 @@ use crate::builder::InputBuilder;
 use crate::common::{Common, Design};
 use crate::cost::Cost;
 use crate::footprint::{Footprint, output_type};
+use crate::ops::one_hot::OneHot;
 use crate::ops::page_pool::HUGE_OFFSETS;
 use crate::recipe::{Link, Recipe};
 use crate::shrink::Change;
@@ -27,7 +28,7 @@ pub struct Attention {
 
 impl Recipe for Attention {
     type Op = attention::TurboquantAttention;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat];
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Tight];
     const LINKS: &[Link] = &[Link::Size { param: "num_kv_heads", knob: "kv_heads" }];
     const TAGS: &[(Tag, &str)] = &[HUGE_OFFSETS];
 
@@ -86,5 +87,11 @@ impl Recipe for Attention {
 
     fn smaller(&self) -> Vec<Change> {
         self.cache.smaller()
+    }
+
+    fn can_be_tight(&self, step: &Step) -> Result<bool> {
+        let layer = &self.cache.layer;
+        let one_hot = OneHot::new(step.common().longest());
+        Ok(layer.scale != Some(0.0) && one_hot.works(layer.head_size, 0.0))
     }
 }

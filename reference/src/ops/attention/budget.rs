@@ -5,8 +5,15 @@ use super::score::{Row, Score};
 use crate::approx::{Approx, Budget, sum_error};
 use crate::dtype::Spacing;
 use crate::ops::LseBase;
-use crate::precision::{FP8_SUM_ERROR, ROUNDING_RMS, U32};
+use crate::precision::{FP8_SUM_ERROR, PROMOTED_TERMS, ROUNDING_RMS, U32, UNPROMOTED_ERROR};
 use crate::{DType, Element, Precision};
+
+/// A split's result may be rounded when it is stored, and again while it is merged.
+const PARTIAL_ROUNDINGS: f64 = 2.0;
+/// A sum that loses more than this share of itself has stalled. That is a fault, whatever is declared.
+const LARGEST_LOSS: f64 = 1.0 / 16.0;
+/// Rounding may move a sink by at most this much, which keeps every budget finite.
+const LARGEST_SINK_SHIFT: f64 = 32.0;
 
 /// The roundings that a kernel of the declared precision may make on this problem. A roundoff is 0
 /// where that rounding cannot occur.
@@ -15,6 +22,15 @@ pub(super) struct Roundings {
     out: Spacing,
     p: Spacing,
     p_is_fp8: bool,
+    /// The type of the weights that the denominator may be summed from.
+    denominator: Spacing,
+    flushes_p: bool,
+    /// Smaller values of V may become zero.
+    pub least_value: f64,
+    /// Smaller values of the scaled Q are rounded as coarsely as this one.
+    pub least_query: f64,
+    /// The type that a kernel may take its sinks in.
+    sinks: DType,
     pub exp_error: f64,
     tanh_error: f64,
     scores: f64,
@@ -23,8 +39,10 @@ pub(super) struct Roundings {
     k: f64,
     v: f64,
     partials: f64,
-    narrow_accumulator: f64,
+    narrow_accumulator: Spacing,
     fp8_products: f64,
+    fp8_values: f64,
+    unpromoted_values: f64,
     ln_base: f64,
 }
 
@@ -45,6 +63,8 @@ pub(super) struct RowSums {
     /// The largest logit, and the natural LSE.
     pub top: f64,
     pub lse: f64,
+    /// The largest weight, which may be that of the sink.
+    pub largest: f64,
     /// Σ p²
     pub squares: f64,
     /// Σ p δ, with δ the relative error of a weight
@@ -93,6 +113,8 @@ pub(crate) struct Arithmetic {
     pub v: Operand,
     pub out: DType,
     pub head_size: usize,
+    /// The factor that Q has been multiplied by when it reaches the products.
+    pub q_factor: f64,
     /// The number of bases that each score is the mean over. A kernel rounds the products of only
     /// one.
     pub bases: f64,
@@ -121,6 +143,7 @@ impl Problem<'_> {
             v: Operand::scaled(self.v.dtype(), self.settings.v_scale),
             out: self.out_type(),
             head_size: self.head_size,
+            q_factor: self.product_scale(),
             bases: 1.0,
             softcap: self.settings.softcap > 0.0,
             lse_base: self.settings.lse_base,
@@ -136,7 +159,9 @@ impl Roundings {
             let exact = operand.scales_exactly && operand.stored.roundoff() >= dequantized;
             if exact { 0.0 } else { dequantized }
         };
-        let accumulator = declared.accumulator.unwrap_or(DType::F32).roundoff();
+        let accumulator = declared.accumulator.filter(|dtype| dtype.size() == 2);
+        let narrow_q = declared.q.filter(|dtype| dtype.roundoff() > call.q.stored.roundoff());
+        let fp8_sum = if call.q.stored.is_fp8() || narrow_q.is_some_and(DType::is_fp8) { FP8_SUM_ERROR } else { 0.0 };
         // Kernels often fold log2(e) into the scale, so prescaling rounds whatever the scale is.
         let prescaling = if declared.prescaled_q { out.roundoff() } else { 0.0 };
         let p = declared.p.unwrap_or(call.q.stored);
@@ -144,16 +169,28 @@ impl Roundings {
             out: out.spacing(),
             p: p.spacing(),
             p_is_fp8: p.is_fp8(),
+            // The FP8 kernels that need no declaration sum their denominators before they round.
+            denominator: declared.p.unwrap_or(out).spacing(),
+            flushes_p: declared.flush_subnormals,
+            least_value: match declared.flush_subnormals && out == DType::F16 {
+                true => out.least_normal(),
+                false => 0.0,
+            },
+            least_query: narrow_q.map_or(0.0, |q| q.least_normal() * call.q_factor.abs()),
+            sinks: declared.intermediates.unwrap_or(out),
             exp_error: declared.exp_error(),
             tanh_error: if call.softcap { declared.tanh_error() } else { 0.0 },
             scores: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
             dot_product: sum_error::running(call.head_size),
-            q: call.bases * (prescaling + dequantizing(call.q)),
+            q: call.bases * (prescaling + dequantizing(call.q) + narrow_q.map_or(0.0, DType::roundoff)),
             k: call.bases * dequantizing(call.k),
             v: dequantizing(call.v),
             partials: declared.partials.unwrap_or(out).roundoff(),
-            narrow_accumulator: if accumulator > U32 { accumulator } else { 0.0 },
-            fp8_products: if call.q.stored.is_fp8() { FP8_SUM_ERROR } else { 0.0 },
+            narrow_accumulator: accumulator.map_or(Spacing::EXACT, DType::spacing),
+            // Kernels do not promote the sum of one score, however long the head is.
+            fp8_products: fp8_sum * (call.head_size as f64 / PROMOTED_TERMS as f64).max(1.0),
+            fp8_values: if p.is_fp8() { fp8_sum } else { 0.0 },
+            unpromoted_values: if declared.fast_accumulation && fp8_sum > 0.0 { UNPROMOTED_ERROR } else { 0.0 },
             ln_base: call.lse_base.ln(),
         }
     }
@@ -184,7 +221,9 @@ impl Roundings {
     }
 
     pub fn sink_weight_error(&self, sink: f64) -> f64 {
-        self.exp_error + 3.0 * self.scores * sink.abs()
+        let shift = (self.sinks.round(sink) - sink).abs();
+        let rounded = if shift.is_finite() { shift.min(LARGEST_SINK_SHIFT).exp_m1() } else { 0.0 };
+        self.exp_error + 3.0 * self.scores * sink.abs() + rounded
     }
 
     /// The normalised weight below which P is subnormal, and the one below which it becomes zero.
@@ -192,7 +231,22 @@ impl Roundings {
         // 16-bit P may be normalised before it is rounded; FP8 P would not survive that.
         let unit = if self.p_is_fp8 { largest_weight } else { 1.0 };
         let subnormal = self.p.least_normal.max(DType::F32.least_normal()) * unit;
-        (subnormal, subnormal * self.p.roundoff)
+        let flushed = if self.flushes_p { self.p.least_normal * largest_weight } else { 0.0 };
+        (subnormal, flushed.max(subnormal * self.p.roundoff))
+    }
+
+    /// The relative error of a denominator that is summed from the rounded weights. The largest weight
+    /// is 1 before it is normalised, and so exact.
+    #[inline(always)]
+    fn rounded_denominator(&self, row: &RowSums) -> Budget {
+        let Spacing { roundoff, least_normal } = self.denominator;
+        let others = (1.0 - row.largest).max(0.0);
+        let scatter = row.squares.sqrt().min(others);
+        let step = least_normal * if self.flushes_p { 1.0 } else { roundoff };
+        let underflow = (row.keys * step * row.largest).min(others);
+        let bound = roundoff * others.min(4.0 * scatter + row.tied);
+        let typical = roundoff * (ROUNDING_RMS * scatter).max(row.tied.min(others));
+        Budget { bound: bound + underflow, variance: typical * typical + underflow * underflow }
     }
 
     #[inline(always)]
@@ -208,8 +262,7 @@ impl Roundings {
         let random = |bound: f64, sigma: f64| Budget { bound, variance: sigma * sigma };
 
         let score = weight_error + size * row.weight_error;
-        let fp8_sum = if self.p_is_fp8 { self.fp8_products } else { 0.0 };
-        let drift = (sum_error::softmax_numerator(row.keys) + fp8_sum) * running;
+        let drift = (sum_error::softmax_numerator(row.keys) + self.fp8_values) * running;
         let mut budget = random(score + drift, (score + drift) / 4.0)
             + random(0.0, drift / 2.0)
             + random(0.0, weight_error / lin * spread);
@@ -219,13 +272,16 @@ impl Roundings {
             budget + random(p * lin.min(4.0 * quad + row.tied * size), ROUNDING_RMS * p * quad);
         // Equal weights all round the same way.
         budget = budget + random(0.0, p * row.tied * (size - quad).max(0.0));
+        // A rounded denominator moves the output too, but undoes the error that equal weights share.
+        budget = budget + self.rounded_denominator(&RowSums { tied: 0.0, ..*row }).times(size);
 
         if row.keys > 1.0 {
             let parts =
                 (quad * quad).max((quad * quad + value * value) / 2.0) + detour * detour / 2.0;
             let bound = self.partials * lin.min(running + 3.0 * quad);
-            budget =
-                budget + Budget { bound, variance: (ROUNDING_RMS * self.partials).powi(2) * parts };
+            let variance = (ROUNDING_RMS * self.partials).powi(2) * parts;
+            budget = budget
+                + Budget { bound: PARTIAL_ROUNDINGS * bound, variance: PARTIAL_ROUNDINGS * variance };
         }
         if self.k + self.v > 0.0 {
             // A scale rounds the few FP8 mantissas with a common bias, which does not average out.
@@ -237,12 +293,19 @@ impl Roundings {
                 + random(of_k, ROUNDING_RMS * k * products.quad * spread)
                 + random(of_v, ROUNDING_RMS * self.v * quad.max(size));
         }
-        if self.narrow_accumulator > 0.0 {
-            // Chance errors add up as a random walk, those of a steadily growing sum in line.
+        // Only a sum that grows steadily loses the same way at each step.
+        let growth = (running - 4.0 * quad).max(0.0);
+        let Spacing { roundoff, least_normal } = self.narrow_accumulator;
+        if roundoff > 0.0 {
+            // Chance errors add up as a random walk. A subnormal sum is as coarse as the least normal one.
             let steps = 1.0 + row.keys / 16.0;
-            let walk = self.narrow_accumulator * steps.sqrt() * running;
-            let stall = self.narrow_accumulator * steps / 4.0 * (running - 4.0 * quad).max(0.0);
+            let walk = roundoff * (steps.sqrt() * running + row.keys.sqrt() * least_normal);
+            let stall = (roundoff * steps / 4.0).min(LARGEST_LOSS) * growth;
             budget = budget + random(2.0 * walk, ROUNDING_RMS * walk) + Budget::systematic(stall);
+        }
+        if self.unpromoted_values > 0.0 {
+            let loss = (self.unpromoted_values * row.keys / 2.0).min(LARGEST_LOSS);
+            budget = budget + random(loss * running, loss * running / 2.0);
         }
         Approx::new(value, if lin == 0.0 { widening } else { budget + widening })
             .finish_on(self.out)
@@ -267,7 +330,7 @@ impl Roundings {
             + logarithm
             + rounded_k
             + row.doubt / row.certain();
-        Approx::new(row.lse / self.ln_base, Budget::systematic(bound / self.ln_base))
-            .finish(DType::F32)
+        let error = Budget::systematic(bound) + self.rounded_denominator(row);
+        Approx::new(row.lse / self.ln_base, error.times(self.ln_base.recip())).finish(DType::F32)
     }
 }

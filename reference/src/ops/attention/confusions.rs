@@ -1,6 +1,7 @@
 //! Known misreadings of `attention`.
 
 use super::Attention;
+use super::wrong_keys::{self, Change};
 use crate::confusion::{LSE_BASE_2, LSE_BASE_E, Misread, Substitute};
 use crate::{Confusion, Expected, Op, Scope};
 
@@ -72,6 +73,33 @@ pub(super) const ALL: &[Confusion] = &[
         "gives a row without keys an LSE of +inf, not -inf",
         empty_lse_positive,
     ),
+    Confusion::computed("kv-head-0-for-all", "reads KV head 0 for every query head", |call, scope| {
+        with_kv_heads(call, scope, |_, _| 0)
+    }),
+    Confusion::computed("next-kv-head", "reads the KV head after the right one", |call, scope| {
+        with_kv_heads(call, scope, |right, heads| (right + 1) % heads)
+    }),
+    Confusion::computed(
+        "keys-of-first-sequence",
+        "reads the keys of sequence 0 for every sequence",
+        |call, scope| with_keys_of(call, scope, |_, _| 0),
+    ),
+    Confusion::computed(
+        "keys-of-previous-sequence",
+        "reads the keys of the sequence before the right one",
+        |call, scope| with_keys_of(call, scope, |right, count| (right + count - 1) % count),
+    ),
+    Confusion::computed(
+        "keys-of-next-sequence",
+        "reads the keys of the sequence after the right one",
+        |call, scope| with_keys_of(call, scope, |right, count| (right + 1) % count),
+    ),
+    Confusion::fitted("keys-dropped", "leaves out keys that it should see", |call, rows| {
+        wrong_keys::of_attention(call, rows, Change::Dropped)
+    }),
+    Confusion::fitted("keys-added", "gives weight to keys that it should not see", |call, rows| {
+        wrong_keys::of_attention(call, rows, Change::Added)
+    }),
 ];
 
 fn window(call: &Misread) -> Option<i64> {
@@ -81,6 +109,31 @@ fn window(call: &Misread) -> Option<i64> {
 fn head_mapped_modulo(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
     let mut problem = call.problem::<Attention>()?;
     problem.kv_head_of = (0..problem.q_heads).map(|head| head % problem.kv_heads).collect();
+    Attention::expect(&problem, scope).ok()
+}
+
+/// `pick` gets the right KV head and the number of KV heads.
+fn with_kv_heads(call: &Misread, scope: &Scope, pick: fn(usize, usize) -> usize) -> Option<Vec<Expected>> {
+    let mut problem = call.problem::<Attention>().filter(|problem| problem.kv_heads > 1)?;
+    let heads = problem.kv_heads;
+    problem.kv_head_of.iter_mut().for_each(|head| *head = pick(*head, heads));
+    Attention::expect(&problem, scope).ok()
+}
+
+/// Each sequence keeps its length, and finds its keys where those of the one that `pick` names start.
+fn with_keys_of(call: &Misread, scope: &Scope, pick: fn(usize, usize) -> usize) -> Option<Vec<Expected>> {
+    let mut problem = call.problem::<Attention>().filter(|problem| problem.sequences.len() > 1)?;
+    let places = Vec::from_iter(problem.sequences.iter().map(|one| (one.first_key, one.pages.clone())));
+    for (number, sequence) in problem.sequences.iter_mut().enumerate() {
+        let (first_key, pages) = places[pick(number, places.len())].clone();
+        let fits = match problem.pages {
+            Some(_) => pages.len() >= sequence.pages.len(),
+            None => first_key + sequence.keys <= problem.k.shape()[0],
+        };
+        fits.then_some(())?;
+        sequence.first_key = first_key;
+        sequence.pages = pages;
+    }
     Attention::expect(&problem, scope).ok()
 }
 

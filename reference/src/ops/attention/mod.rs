@@ -21,12 +21,14 @@ pub mod definition;
 pub(crate) mod listed;
 mod lossy;
 mod params;
+pub(crate) mod probes;
 mod score;
 mod scratch;
 mod sums;
 #[cfg(test)]
 mod tests;
 mod weights;
+pub(crate) mod wrong_keys;
 
 use std::ops::Range;
 
@@ -37,6 +39,7 @@ pub use params::{Align, Params};
 use super::pages::{MAX_KEYS, Pages, Table};
 use crate::bind::{Binder, FLOAT, FLOAT_OR_E4M3, FLOAT_OR_FP8};
 use crate::error::{refuse, require};
+use crate::probe::Probe;
 use crate::{Approximation, Confusion, DType, Expected, Op, Output, Result, Scope, Tensor, Work};
 
 pub struct Attention;
@@ -60,6 +63,7 @@ impl Op for Attention {
     const OUTPUTS: &[&str] = &["out", "lse"];
     const CONFUSIONS: &[Confusion] = confusions::ALL;
     const APPROXIMATIONS: &[Approximation] = lossy::APPROXIMATIONS;
+    const PROBE: Option<Probe> = Some(probes::probe);
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;
@@ -120,7 +124,7 @@ impl Op for Attention {
         let per_token = binder.get("sinks").is_some_and(|sinks| sinks.shape().len() == 2);
         let sinks =
             binder.optional("sinks", FLOAT, if per_token { &["Tq", "Hq"] } else { &["Hq"] })?;
-        let alibi_slopes = binder.optional("alibi_slopes", &[DType::F32], &["Hq"])?;
+        let alibi_slopes = binder.optional("alibi_slopes", FLOAT, &["Hq"])?;
         let rel_logits = binder.optional("rel_logits", FLOAT, &["Tq", "Hq", "E"])?;
         if rel_logits.is_some() {
             require!(binder.size("E") > 0, "`rel_logits` has an extent of 0");

@@ -40,7 +40,7 @@ impl Sums {
         mut into: ArrayViewMut2<f64>,
         source: &Source,
     ) -> Result<Vec<ProductSizes>> {
-        let q_abs = q.mapv(|x| x.abs() as f32);
+        let q_abs = q.mapv(|x| if x == 0.0 { 0.0 } else { x.abs().max(roundings.least_query) as f32 });
         let q_squares = roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
         let mut sizes = vec![ProductSizes::default(); of_q.len()];
         for (number, chunk) in spans(keys.clone(), KEY_CHUNK).enumerate() {
@@ -87,12 +87,13 @@ impl Sums {
             self.wide.each_mut().map(|store| store.zeros(size));
         let [mut low, mut high, recent @ ..] = self.narrow.each_mut().map(|it| it.zeros(size));
         let mut budget = BudgetSums { recent, unit: 0.0, earlier: [lin, squares, error] };
-        let has_steps = weights.rows.iter().any(|row| !row.steps.is_empty());
+        let has_steps = roundings.least_value > 0.0 || weights.rows.iter().any(|row| !row.steps.is_empty());
         for (number, chunk) in spans(weights.keys.clone(), KEY_CHUNK).enumerate() {
             let v = self.values.place(source, number, width);
             if has_steps || !v.holds(source, &chunk) || budget.fit_unit(v.top) != v.unit {
                 let real = v.load(source, &chunk)?;
                 add_steps(weights, &chunk, real.view(), steps.view_mut());
+                add_flushed(roundings.least_value, weights, &chunk, real.view(), steps.view_mut());
                 v.top = largest_magnitude(real.view());
                 v.unit = budget.fit_unit(v.top);
                 let per_unit = v.unit.recip();
@@ -160,6 +161,21 @@ fn add_steps(weights: &Weights, keys: &Range<usize>, v: ArrayView2<f64>, into: A
             let v = v.row(key - keys.start);
             sums.iter_mut().zip(v).for_each(|(sum, v)| *sum += step * v.abs());
         }
+    }
+}
+
+/// Adds the terms whose value is below `least`, and may be flushed to zero.
+fn add_flushed(
+    least: f64,
+    weights: &Weights,
+    keys: &Range<usize>,
+    v: ArrayView2<f64>,
+    mut into: ArrayViewMut2<f64>,
+) {
+    if least > 0.0 {
+        let tiny = v.mapv(|x| if x.abs() < least { x.abs() } else { 0.0 });
+        let columns = keys.start - weights.keys.start..keys.end - weights.keys.start;
+        into += &weights.p.slice(s![.., columns]).dot(&tiny);
     }
 }
 

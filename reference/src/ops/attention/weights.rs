@@ -146,6 +146,7 @@ impl Softmax<'_> {
             products,
             top,
             lse: top,
+            largest: 1.0,
             ..RowSums::default()
         };
         if top == f64::NEG_INFINITY {
@@ -194,6 +195,7 @@ impl Softmax<'_> {
         vectorized!(scale(scores.values, largest));
         steps.iter_mut().for_each(|step| step.1 *= largest);
         sums.lse = top + total.ln();
+        sums.largest = largest;
         sums.squares *= largest * largest;
         [&mut sums.weight_error, &mut sums.tied, &mut sums.doubt]
             .into_iter()

@@ -17,6 +17,7 @@ use crate::bind::{Binder, FLOAT, finite_values, gather};
 use crate::error::require;
 use crate::expected::require_room;
 use crate::scope::require_affordable;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
@@ -29,6 +30,7 @@ impl Op for Fp8BlockGemm {
     const OUTPUTS: &[&str] = &["y"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = Some(super::probes::probe);
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;
@@ -100,7 +102,7 @@ impl Op for Fp8BlockGemm {
             a_scale.is_some() || binder.get("a_scale").is_none(),
             "`w8a16` takes no `a_scale`"
         );
-        let bias = binder.optional("bias", &[out_dtype], &["N"])?;
+        let bias = binder.optional("bias", FLOAT, &["N"])?;
         Ok(Problem { settings, a, a_scale, weights, bias, tokens: binder.size("M") })
     }
 

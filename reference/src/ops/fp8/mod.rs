@@ -1,6 +1,7 @@
 //! Block-scaled FP8: quantizing, and matrix products.
 
 pub mod gemm;
+pub(crate) mod probes;
 pub mod product;
 pub mod quantize;
 

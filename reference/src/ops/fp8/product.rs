@@ -10,13 +10,10 @@ use crate::approx::{Approx, Budget, sum_error};
 use crate::bind::{gather, read_finite};
 use crate::error::require;
 use crate::expected::first_error;
-use crate::precision::FP8_SUM_ERROR;
+pub use crate::precision::PROMOTED_TERMS;
+use crate::precision::{FP8_SUM_ERROR, UNPROMOTED_ERROR};
 use crate::{DType, Precision, Result, Tensor};
 
-/// FP8 tensor cores hand their sum to f32 after this many terms.
-pub const PROMOTED_TERMS: usize = 128;
-/// What an unpromoted FP8 sum loses with each term, as a share of the sum so far.
-const UNPROMOTED_ERROR: f64 = 1.0 / 16384.0;
 const CHUNK_ROWS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,7 +117,13 @@ impl<'a> Weights<'a> {
         (0..depth).step_by(block).flat_map(of_block).collect()
     }
 
-    fn real_values(&self, expert: usize, rows: Range<usize>) -> Result<Array2<f64>> {
+    /// The real values of some rows. `dequantize` makes one of a code and its scale.
+    fn real_values(
+        &self,
+        expert: usize,
+        rows: Range<usize>,
+        dequantize: impl Fn(f64, f64) -> f64,
+    ) -> Result<Array2<f64>> {
         let mut values =
             gather(self.name, self.w, rows.clone().map(|row| expert * self.rows() + row))?;
         let Some(scale) = self.scale else { return Ok(values) };
@@ -131,15 +134,44 @@ impl<'a> Weights<'a> {
             for (mut block, &scale) in
                 values.axis_chunks_iter_mut(Axis(0), self.block[1]).zip(&scales)
             {
-                if let Arithmetic::W8a16(dtype) = self.arithmetic {
-                    let scale = dtype.round(scale);
-                    block.mapv_inplace(|code| dtype.round(code * scale));
-                } else {
-                    block *= scale;
-                }
+                block.mapv_inplace(|code| dequantize(code, scale));
             }
         }
         Ok(values)
+    }
+
+    /// The weights of the definition, which rounds the scale and the scaled weight of W8A16.
+    fn defined_values(&self, expert: usize, rows: Range<usize>) -> Result<Array2<f64>> {
+        match self.arithmetic {
+            Arithmetic::W8a16(dtype) => {
+                self.real_values(expert, rows, |code, scale| dtype.round(code * dtype.round(scale)))
+            }
+            _ => self.real_values(expert, rows, |code, scale| code * scale),
+        }
+    }
+
+    /// A kernel may leave out either rounding of W8A16, as one does that scales the sum. That is more
+    /// exact than the definition, so the distance to each such result is allowed.
+    fn allow_exact_weights(
+        &self,
+        a: &Array2<f64>,
+        (expert, rows): (usize, Range<usize>),
+        product: &mut Array2<Approx>,
+    ) -> Result<()> {
+        let Arithmetic::W8a16(dtype) = self.arithmetic else { return Ok(()) };
+        let mut furthest = Array2::<f64>::zeros(product.dim());
+        for w in [
+            self.real_values(expert, rows.clone(), |code, scale| code * scale)?,
+            self.real_values(expert, rows.clone(), |code, scale| code * dtype.round(scale))?,
+            self.real_values(expert, rows, |code, scale| dtype.round(code * scale))?,
+        ] {
+            Zip::from(&mut furthest)
+                .and(&*product)
+                .and(&a.dot(&w.t()))
+                .for_each(|most, defined, other| *most = most.max((other - defined.value).abs()));
+        }
+        product.zip_mut_with(&furthest, |sum, most| *sum = sum.with_error(Budget::systematic(*most)));
+        Ok(())
     }
 
     /// `a` times the transpose of an expert's matrix, before any rounding.
@@ -155,7 +187,8 @@ impl<'a> Weights<'a> {
             (errors.mapv(|error| error.bound.powi(2)), errors.mapv(|error| error.variance))
         });
         let chunks = (0..self.rows()).into_par_iter().step_by(CHUNK_ROWS).map(|first| {
-            let w = self.real_values(expert, first..self.rows().min(first + CHUNK_ROWS))?;
+            let rows = first..self.rows().min(first + CHUNK_ROWS);
+let w = self.defined_values(expert, rows.clone())?;
             let w_squares = w.mapv(|w| w * w);
             let mut sums = Array2::<Sum>::default((a.values.nrows(), w.nrows()));
             for stretch in &stretches {
@@ -169,6 +202,7 @@ impl<'a> Weights<'a> {
                 let drift = Budget::systematic(a.drift[token] * sum.size);
                 Approx::new(sum.total, self.budget(sum, precision) + drift)
             });
+            self.allow_exact_weights(&a.values, (expert, rows), &mut product)?;
             if let Some((bounds, variances)) = &errors {
                 Zip::from(&mut product)
                     .and(&bounds.dot(&w_squares.t()))
@@ -204,6 +238,13 @@ impl<'a> Weights<'a> {
         if let Some(partials) = precision.partials.filter(|partials| *partials != DType::F32) {
             budget =
                 budget + Budget::rounding(partials.roundoff(), sum.size + 2.0 * sum.squares.sqrt());
+        }
+        if let Some(narrow) = precision.accumulator.filter(|dtype| dtype.size() == 2) {
+            // Tensor cores round the running sum once for every 16 terms. The errors add up by chance.
+            let terms = self.depth() as f64;
+            let walk = (sum.trail / terms).max(sum.total.abs()) * (1.0 + terms / 16.0).sqrt();
+            let typical = Budget::rounding(narrow.roundoff(), walk);
+            budget = budget + Budget { bound: 2.0 * typical.bound, ..typical };
         }
         budget
     }

@@ -14,6 +14,7 @@ use crate::error::{refuse, require};
 use crate::expected::require_room;
 use crate::format::power_of_two_from;
 use crate::params::{require_finite, require_positive, required, within};
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Expected, Fault, Format, Op, Output, Result, Rule, Scope,
     Tensor, Work,
@@ -32,6 +33,7 @@ impl Op for Fp8Quantize {
     const OUTPUTS: &[&str] = &["q", "scale"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

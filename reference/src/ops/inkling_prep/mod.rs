@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::bind::{Binder, FLOAT, INT};
 use crate::error::require;
 use crate::params::require_finite;
+use crate::probe::Probe;
 use crate::{Approximation, Confusion, Expected, Op, Output, Result, Scope, Tensor, Work};
 
 pub struct InklingQkvPrep;
@@ -44,6 +45,7 @@ impl Op for InklingQkvPrep {
     const OUTPUTS: &[&str] = &["q", "k", "v", "rel_logits"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

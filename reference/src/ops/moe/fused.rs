@@ -18,6 +18,7 @@ use crate::error::{refuse, require};
 use crate::ops::fp8::product::{Arithmetic, Weights};
 use crate::ops::fp8::quantize::{self, Apply, Granularity};
 use crate::planners::moe::tiles::Tiles;
+use crate::probe::Probe;
 use crate::{Approximation, Confusion, DType, Expected, Op, Output, Result, Scope, Tensor, Work};
 
 pub struct FusedMoe;
@@ -38,6 +39,7 @@ impl Op for FusedMoe {
     const OUTPUTS: &[&str] = &["y"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = Some(super::probes::probe);
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;
@@ -91,10 +93,10 @@ impl Op for FusedMoe {
         let w1 = weights("w1", w1)?;
         let w2 = weights("w2", w2)?;
         let biases = [
-            binder.optional("w1_bias", &[x.dtype()], &["E", "2N"])?,
-            binder.optional("w2_bias", &[x.dtype()], &["E", "H"])?,
+            binder.optional("w1_bias", FLOAT, &["E", "2N"])?,
+            binder.optional("w2_bias", FLOAT, &["E", "H"])?,
         ];
-        let topk_weights = binder.required("topk_weights", &[DType::F32], &["M", "top_k"])?;
+        let topk_weights = binder.required("topk_weights", FLOAT, &["M", "top_k"])?;
         let topk_ids = binder.required("topk_ids", INT, &["M", "top_k"])?;
         let ids = topk_ids.to_vec();
         if let Some(at) = ids.iter().position(|id| !(-1.0..experts as f64).contains(id)) {

@@ -4,6 +4,7 @@ pub mod align;
 mod experts;
 pub mod fused;
 pub mod groups;
+mod probes;
 mod requantize;
 pub mod route;
 

@@ -18,6 +18,7 @@ use crate::expected::require_room;
 use crate::params::{require_finite, required, within};
 use crate::precision::U32;
 use crate::ranking::Ranking;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Precision, Result, Rule,
     Scope, Tensor, Work,
@@ -31,6 +32,7 @@ impl Op for MoeRoute {
     const OUTPUTS: &[&str] = &["topk_ids", "topk_weights"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;
@@ -98,7 +100,7 @@ impl Op for MoeRoute {
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
         require_finite("routed_scale", settings.routed_scale)?;
         let logits = binder.required("logits", FLOAT, &["M", "E"])?;
-        let bias = binder.optional("bias", &[DType::F32], &["E"])?;
+        let bias = binder.optional("bias", FLOAT, &["E"])?;
         let tokens = binder.size("M");
         let experts = binder.width("E")?;
         let top_k = within("top_k", required("top_k", settings.top_k)?, 1..=experts)?;

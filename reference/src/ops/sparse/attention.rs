@@ -12,22 +12,24 @@
 
 use std::collections::HashSet;
 
-use ndarray::{Array2, s};
+use ndarray::{Array1, Array2, Axis, s};
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::MAX_LIST;
 use crate::bind::{Binder, FLOAT, FLOAT_OR_E4M3, INT, gather, read_finite};
-use crate::confusion::{LSE_BASE_2, LSE_BASE_E, Misread, Substitute};
+use crate::confusion::{LSE_BASE_2, LSE_BASE_E, Misread, Substitute, WrongRow};
 use crate::error::{refuse, require};
 use crate::expected::first_error;
 use crate::mla::{CacheFormat, Page};
 use crate::ops::LseBase;
 use crate::ops::attention::listed::{Listed, Summary};
+use crate::ops::attention::wrong_keys::{self, Change, Keys};
 use crate::ops::attention::{Arithmetic, Operand};
 use crate::params::{require_finite, required, within};
 use crate::scope::require_affordable;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -45,6 +47,7 @@ impl Op for SparseAttention {
     const OUTPUTS: &[&str] = &["out", "lse", "max_logits"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = Some(super::probes::attention::probe);
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;
@@ -307,6 +310,7 @@ impl<'a> Problem<'a> {
             v: kv,
             out,
             head_size: self.width,
+            q_factor: self.scale,
             bases: 1.0,
             softcap: false,
             lse_base,
@@ -326,7 +330,7 @@ impl<'a> Problem<'a> {
     }
 
     /// The slots that one row of a list attends to.
-    fn live_slots(&self, list: &List, row: usize) -> impl Iterator<Item = usize> {
+    pub(super) fn live_slots(&self, list: &List, row: usize) -> impl Iterator<Item = usize> {
         let stops = self.settings.negative_index == NegativeIndex::Stop;
         let length = list.lengths.map_or(usize::MAX, |lengths| lengths.get(row) as usize);
         let entries = list.indices.row(row).into_iter().take(length);
@@ -421,7 +425,29 @@ const CONFUSIONS: &[Confusion] = &[
         let width = call.inputs.get("q")?.view.width();
         call.set("scale", 1.0 / (width as f64).sqrt())
     }),
+    Confusion::fitted("keys-dropped", "leaves out keys that it should see", |call, rows| {
+        wrong_entries(call, rows, Change::Dropped)
+    }),
+    Confusion::fitted("keys-added", "gives weight to keys that it should not see", |call, rows| {
+        wrong_entries(call, rows, Change::Added)
+    }),
 ];
+
+/// Keys are numbered by their place among the live entries of the row's lists.
+fn wrong_entries(call: &Misread, rows: &[WrongRow], change: Change) -> Option<String> {
+    let problem = call.problem::<SparseAttention>()?;
+    wrong_keys::fit(rows, change, "listed key", |number, channels| {
+        let kv = problem.gather(number / problem.heads).ok()?;
+        let scores = kv.dot(&Array1::from(problem.q.row(number))) * problem.scale;
+        Some(Keys {
+            first: 0,
+            scores: scores.to_vec(),
+            values: kv.select(Axis(1), channels),
+            visible: 0..kv.nrows(),
+            sink: problem.sink.map_or(f64::NEG_INFINITY, |sink| sink.get(number % problem.heads)),
+        })
+    })
+}
 
 fn negative_index_is_slot_0(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
     let lists = ["indices", "extra_indices"].into_iter().filter_map(|name| call.inputs.get(name));

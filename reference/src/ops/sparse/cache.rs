@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::bind::{Binder, FLOAT_OR_E4M3, read_finite};
 use crate::mla::{CacheFormat, Page, ScaleRule};
 use crate::params::required;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -21,6 +22,7 @@ impl Op for MlaCacheEncode {
     const OUTPUTS: &[&str] = &["cache"];
     const CONFUSIONS: &[Confusion] = ENCODE_CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = EncodeParams;
     type Problem<'a> = EncodeProblem<'a>;
@@ -81,6 +83,7 @@ impl Op for MlaCacheDecode {
     const OUTPUTS: &[&str] = &["rows"];
     const CONFUSIONS: &[Confusion] = &[];
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = DecodeParams;
     type Problem<'a> = DecodeProblem<'a>;

@@ -21,6 +21,7 @@ use crate::mla::{CacheFormat, Page};
 use crate::ops::pages::MAX_KEYS;
 use crate::params::require_positive;
 use crate::scope::require_affordable;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -37,6 +38,7 @@ impl Op for IndexerLogits {
     const OUTPUTS: &[&str] = &["logits"];
     const CONFUSIONS: &[Confusion] = &indexer_confusions::of::<Self>();
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = Some(super::probes::indexer::probe_logits);
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;
@@ -70,6 +72,7 @@ impl Op for IndexerLogitsPaged {
     const OUTPUTS: &[&str] = &["logits"];
     const CONFUSIONS: &[Confusion] = &indexer_confusions::of::<Self>();
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = Some(super::probes::indexer::probe_paged_logits);
 
     type Params = PagedParams;
     type Problem<'a> = PagedProblem<'a>;

@@ -12,6 +12,7 @@ use super::slots::{self, Mapping};
 use crate::bind::{Binder, INT, MAX_WIDTH};
 use crate::error::require;
 use crate::params::{required, within};
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, Element, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
@@ -38,6 +39,7 @@ impl Op for KpoolExpand {
     const CONFUSIONS: &[Confusion] =
         &[TAIL_FIXED, TAIL_COMPACT, TAIL_DROPPED, slots::STRIDE_IGNORED, slots::BASE_IGNORED];
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

@@ -20,6 +20,7 @@ use crate::error::require;
 use crate::expected::first_error;
 use crate::params::{required, within};
 use crate::ranking::Ranking;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, Element, Expected, Fault, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -33,6 +34,7 @@ impl Op for KpoolSelect {
     const OUTPUTS: &[&str] = &["indices", "counts"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

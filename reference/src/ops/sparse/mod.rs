@@ -10,6 +10,7 @@ pub mod kpool_select;
 mod logits;
 pub mod pool;
 mod pooling;
+mod probes;
 pub mod slots;
 pub mod topk;
 

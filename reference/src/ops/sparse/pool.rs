@@ -18,6 +18,7 @@ use crate::bind::{Binder, FLOAT_OR_E4M3, MAX_WIDTH};
 use crate::confusion::Misread;
 use crate::error::require;
 use crate::params::{require_finite, required, within};
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -40,6 +41,7 @@ impl Op for SoftmaxPool {
     const OUTPUTS: &[&str] = &["out", "state_values", "state_gates"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

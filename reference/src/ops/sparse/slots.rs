@@ -13,6 +13,7 @@ use super::indexer::PageTable;
 use crate::bind::{Binder, INT};
 use crate::error::require;
 use crate::params::{required, within};
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, Element, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
@@ -34,6 +35,7 @@ impl Op for IndexToSlot {
     const OUTPUTS: &[&str] = &["slots"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

@@ -16,6 +16,7 @@ use crate::error::require;
 use crate::expected::{first_error, require_room};
 use crate::params::{required, within};
 use crate::ranking::Ranking;
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule, Scope,
     Tensor, Work,
@@ -29,6 +30,7 @@ impl Op for Topk {
     const OUTPUTS: &[&str] = &["indices", "values"];
     const CONFUSIONS: &[Confusion] = TOPK_CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = TopkProblem<'a>;
@@ -67,6 +69,7 @@ impl Op for IndexerTopk {
     const OUTPUTS: &[&str] = &["indices", "values"];
     const CONFUSIONS: &[Confusion] = &indexer_confusions::of::<Self>();
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = Some(super::probes::indexer::probe_topk);
 
     type Params = IndexerParams;
     type Problem<'a> = IndexerTopkProblem<'a>;

@@ -18,6 +18,7 @@ use crate::ops::attention::{Arithmetic, Operand};
 use crate::params::{require_finite, required, within};
 use crate::scope::require_affordable;
 use crate::turboquant::{KeyFormat, Preset, Slot};
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
@@ -33,6 +34,7 @@ impl Op for TurboquantAttention {
     const OUTPUTS: &[&str] = &["output", "lse"];
     const CONFUSIONS: &[Confusion] = confusions::OF_ATTENTION;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;
@@ -200,6 +202,7 @@ impl<'a> Problem<'a> {
             v: Operand { stored: DType::F32, scales_exactly: false },
             out,
             head_size: self.slot.width,
+            q_factor: self.scale,
             bases: if rotates { 2.0 } else { 1.0 },
             softcap: false,
             lse_base: LseBase::E,

@@ -16,6 +16,7 @@ use crate::bind::Binder;
 use crate::params::required;
 use crate::precision::{ROUNDING_RMS, U32};
 use crate::turboquant::{Fields, KeyFormat, Preset, Slot};
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Precision, Result, Rule, Scope,
     Tensor, Work,
@@ -29,6 +30,7 @@ impl Op for TurboquantDecode {
     const OUTPUTS: &[&str] = &["key", "value", "key_rotated"];
     const CONFUSIONS: &[Confusion] = confusions::OF_DECODE;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

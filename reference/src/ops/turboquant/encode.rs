@@ -23,6 +23,7 @@ use crate::error::require;
 use crate::expected::{first_error, require_room};
 use crate::precision::U32;
 use crate::turboquant::{Fields, KeyFormat, Preset, Slot};
+use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule, Scope,
     Tensor, Work,
@@ -36,6 +37,7 @@ impl Op for TurboquantEncode {
     const OUTPUTS: &[&str] = &["slots", "centroids", "cache"];
     const CONFUSIONS: &[Confusion] = confusions::OF_ENCODE;
     const APPROXIMATIONS: &[Approximation] = &[];
+    const PROBE: Option<Probe> = None;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;
@@ -49,7 +51,15 @@ impl Op for TurboquantEncode {
             let mut value = vec![0.0; slot.width];
             read_finite("key", problem.key, row * slot.width, &mut key)?;
             read_finite("value", problem.value, row * slot.width, &mut value)?;
-            Ok([0.0, -1.0, 1.0].map(|lean| slot.quantize(&key, &value, lean)))
+            let allowed = [0.0, -1.0, 1.0].map(|lean| slot.quantize(&key, &value, lean));
+            // An infinite field decodes to NaN, so it is never a right answer.
+            let Fields { norm, minimum, scale, .. } = allowed[0];
+            require!(
+                [norm, minimum, scale].iter().all(|field| field.is_finite()),
+                "`key` or `value` of token {} is too large for the f16 fields of a slot",
+                row / problem.heads
+            );
+            Ok(allowed)
         }))?
         .into();
 

@@ -97,7 +97,8 @@ impl Tiles {
 
     /// A model of what Triton 3.9 allocates.
     pub fn shared_bytes(&self, operands: Operands, sm: u32) -> usize {
-        let copies = if (90..120).contains(&sm) {
+        // From 64 tokens a tile on, the products run asynchronously and hold one more copy.
+        let copies = if (90..120).contains(&sm) && self.m >= 64 {
             self.stages
         } else {
             self.stages.saturating_sub(1).max(1)

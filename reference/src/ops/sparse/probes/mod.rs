@@ -1,0 +1,4 @@
+//! Measures the arithmetic of the sparse kernels.
+
+pub(super) mod attention;
+pub(super) mod indexer;
