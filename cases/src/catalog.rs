@@ -99,6 +99,18 @@ impl Catalog {
         for (source, suite) in suites {
             for case in self.listed_cases(source, suite)? {
                 let at = *positions.entry(case.id.clone()).or_insert(self.cases.len());
+                if let Some(known) = self.cases.get(at)
+                    && is_built_in(&known.file)
+                    && !is_built_in(&case.file)
+                    && case.description != known.description
+                {
+                    let Case { file, id, .. } = &case;
+                    let text = format!(
+                        "{file}: its case {id} differs from the built-in case with that id, and \
+                         takes its place; give its segments names of their own to run both"
+                    );
+                    self.warn_once(id, &text);
+                }
                 match self.cases.get_mut(at) {
                     None => self.cases.push(case),
                     Some(known) if case.tier < known.tier => *known = case,

@@ -112,11 +112,7 @@ impl Source {
             let line_start = self.text[..self.text.floor_char_boundary(start)].rfind('\n');
             let line = self.text[line_start.map_or(0, |at| at + 1)..].lines().next();
             let line: String = line.unwrap_or_default().trim().chars().take(120).collect();
-            anyhow!(
-                "{}: {}\n    {line}",
-                self.place(start),
-                typed::with_suggestion(error.message())
-            )
+            anyhow!("{}: {}\n    {line}", self.place(start), error.message())
         };
         // The version comes first: a newer file may fail to parse for no fault of its own.
         let table: toml::Table = toml::from_str(&self.text).map_err(located)?;
@@ -124,7 +120,8 @@ impl Source {
         if let Some(version) = version.filter(|version| *version > known) {
             bail!("{}: `version` is {version}; this kernproof reads {known}", self.name);
         }
-        let parsed = toml::from_str(&self.text).map_err(located)?;
+        let parsed = toml::Deserializer::parse(&self.text).and_then(typed::deserialize);
+        let parsed = parsed.map_err(located)?;
         ensure!(version == Some(known), "{}: start the file with `version = {known}`", self.name);
         Ok(parsed)
     }

@@ -23,7 +23,13 @@ impl ExpertLayer {
         self.case_of(catalog, tokens, Some(tiles), "tight")
     }
 
-    fn case_of(&self, catalog: &Catalog, tokens: usize, tiles: Option<Tiles>, input: &str) -> Result<Case> {
+    fn case_of(
+        &self,
+        catalog: &Catalog,
+        tokens: usize,
+        tiles: Option<Tiles>,
+        input: &str,
+    ) -> Result<Case> {
         let Self { file: FileName { experts, width, operands, .. }, hidden, top_k } = self;
         let types = match (operands.dtype, operands.block_shape) {
             (None, _) => "bf16/unquantized".to_owned(),

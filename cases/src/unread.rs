@@ -107,7 +107,7 @@ impl Catalog {
         }
     }
 
-    fn warn_once(&self, subject: &str, text: &str) {
+    pub(crate) fn warn_once(&self, subject: &str, text: &str) {
         if self.warned.lock().is_ok_and(|mut warned| warned.insert(subject.to_owned())) {
             // A file's name may hold control characters. A closed stderr is no reason to stop.
             let text = text.replace(char::is_control, "?");

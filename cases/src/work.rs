@@ -6,8 +6,6 @@ use anyhow::Result;
 use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, View};
 
-use crate::Case;
-
 #[derive(Clone, Debug)]
 pub struct Work {
     /// Two for each term of a matrix product. Masked terms do not count.
@@ -19,8 +17,7 @@ pub struct Work {
 }
 
 impl Work {
-    // TEMPORARY: `_case` is unused. Remove it with its caller's argument.
-    pub fn of(_case: &Case, call: &Call, memory: &Memory) -> Result<Self> {
+    pub fn of(call: &Call, memory: &Memory) -> Result<Self> {
         let mut bytes =
             BTreeMap::from_iter(call.inputs.iter().map(|(name, view)| (name.clone(), size(view))));
         for output in call.describe_outputs(memory)? {
@@ -72,7 +69,7 @@ mod tests {
     ) {
         let case = Catalog::load(&[]).unwrap().case("a test", id).unwrap();
         let instance = case.build(0).unwrap();
-        let work = Work::of(&case, &instance.calls[0], &instance.memory).unwrap();
+        let work = Work::of(&instance.calls[0], &instance.memory).unwrap();
         assert_eq!((work.flop, work.bytes[tensor]), (flop.into(), bytes.into()));
     }
 

@@ -42,9 +42,17 @@ impl Evidence<'_> {
     }
 
     /// Measures the kernel's arithmetic where `verdict` is worst, and judges the call under it.
-    pub fn probe(&self, kernel: &mut dyn Kernel, verdict: &Verdict, scope: &Scope) -> Result<Probed> {
-        let mut probed =
-            Probed { measured: Measured::default(), precision: scope.precision.clone(), verdict: None };
+    pub fn probe(
+        &self,
+        kernel: &mut dyn Kernel,
+        verdict: &Verdict,
+        scope: &Scope,
+    ) -> Result<Probed> {
+        let mut probed = Probed {
+            measured: Measured::default(),
+            precision: scope.precision.clone(),
+            verdict: None,
+        };
         let Some((call, memory)) = self.call_in_memory() else { return Ok(probed) };
         let mut weaker = scope.clone();
         for _ in 0..MOST_PATHS {
@@ -121,7 +129,8 @@ impl Probed {
     /// A narrow sum that has lost more than rounding accounts for.
     fn failed_sum(&self, verdict: &Verdict) -> Option<Cause> {
         let found = self.measured.undeclared(&Precision::default());
-        let narrow = found.iter().find(|one| ["accumulator", "fast_accumulation"].contains(&one.key))?;
+        let narrow =
+            found.iter().find(|one| ["accumulator", "fast_accumulation"].contains(&one.key))?;
         let general = match &verdict.diagnosis {
             _ if self.measured.failed_control.is_some() => return None,
             diagnosis if diagnosis.overflows && narrow.value == "f16" => SUM_OVERFLOWS,
@@ -130,7 +139,8 @@ impl Probed {
         };
         let worst = verdict.outputs.iter().find(|measure| measure.fails())?.worst.as_ref()?;
         let loss = Some(1.0 - worst.got / worst.expected).filter(|loss| loss.is_finite());
-        let loss = loss.map(|loss| format!(", and the result is {} too small", crate::percent(loss)));
+        let loss =
+            loss.map(|loss| format!(", and the result is {} too small", crate::percent(loss)));
         let how = describe_finding(narrow).1;
         let details = format!("probes show that the kernel {how}{}", loss.unwrap_or_default());
         Some(Cause::new(general.name, format!("{}: {details}", general.summary)))
@@ -167,7 +177,11 @@ pub const ARITHMETIC_CAUSES: [ArithmeticCause; 14] = [
     cause("rounded-partials", "partials", "rounds the parts of a split sum to {}"),
     cause("rounded-intermediates", "intermediates", "rounds to {} between its steps"),
     cause("fp8-not-promoted", "fast_accumulation", "never promotes its FP8 sums to f32"),
-    cause("rounds-toward-zero", "round_toward_zero", "rounds toward zero (truncates), not to nearest"),
+    cause(
+        "rounds-toward-zero",
+        "round_toward_zero",
+        "rounds toward zero (truncates), not to nearest",
+    ),
     cause("flushes-subnormals", "flush_subnormals", "flushes subnormal numbers to zero"),
     cause("coarse-exp", "exp_error", "has an exp with a relative error of up to {}"),
     cause("approximate-tanh", "tanh_error", "has a tanh with a relative error of up to {}"),

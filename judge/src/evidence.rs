@@ -30,8 +30,8 @@ impl<'a> Evidence<'a> {
         inputs: Inputs<'a>,
         returned: Returned<'a>,
     ) -> Result<Self> {
-        if op.is_plain() {
-            let judged = Operation::all().iter().filter(|op| !op.is_plain()).map(Operation::name);
+        if !op.has_tensors() {
+            let judged = Operation::all().iter().filter(|op| op.has_tensors()).map(Operation::name);
             return Err(typed::unknown("operation with tensors", op.name(), judged));
         }
         let (params, outputs) = op.signature(params, &inputs)?;

@@ -1,6 +1,7 @@
 //! The list of mutants and honest variants.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
@@ -8,7 +9,8 @@ use kernproof_reference::{Memory, Params, typed};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog_file::{CatalogFile, Entries};
-use crate::{CATALOG, SWITCHES, misread, planners};
+use crate::cpu::Cpu;
+use crate::{Backend, CATALOG, SWITCHES, misread, planners, switch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -46,6 +48,32 @@ pub(crate) enum How {
 impl Mutant {
     pub(crate) fn new(kind: Kind, [op, class, what]: [&str; 3], how: How) -> Self {
         Self { name: format!("{op}: {what}"), kind, op: op.into(), class: class.into(), how }
+    }
+
+    /// Makes the call. The result is `None` if the fault does not concern it, and holds the answer
+    /// of an operation without tensors.
+    pub(crate) fn run(
+        &self,
+        call: &Call,
+        memory: &mut Memory,
+    ) -> std::thread::Result<Option<Result<Option<Params>>>> {
+        let run = || {
+            let mut call = call.clone();
+            match &self.how {
+                How::Switch(switch) => switch::turn_on(Some(*switch)),
+                How::Misread(misread) => misread(&mut call, memory)?,
+                How::Answer(answer) => return Some(Ok(answer(&call))),
+            }
+            Some(if call.outputs.is_empty() {
+                let op = call.operation().map_err(Into::into);
+                op.map(|op| Some(op.answer_or_refusal(&call.params)))
+            } else {
+                Cpu.run(&call, memory).map(|()| None)
+            })
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(run));
+        switch::turn_on(None);
+        outcome
     }
 }
 

@@ -30,6 +30,9 @@ pub struct Entries {
     /// Scales dropped or doubled, other roundings, swapped indices and narrowed sums. Those of the
     /// class `declared` have less error than the default precision allows, so they declare f32.
     pub systematic: Edits,
+    /// The mutants whose fault is a precision, by description, each with the declarations that may be
+    /// offered for it. No other mutant may be offered one.
+    pub precision: BTreeMap<String, Vec<toml::Table>>,
     /// Legal implementations, which no case may accuse.
     pub honest: Edits,
     /// The kernel whose error a peer's pass rule takes as its yardstick.

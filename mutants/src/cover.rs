@@ -8,7 +8,7 @@ use kernproof_cases::{Catalog, Instance, Space};
 use kernproof_gpu::cuda::{Target, check_support};
 use kernproof_reference::Operation;
 
-use crate::{earned, root};
+use crate::{root, sensitivity};
 
 const FOLDER: &str = "cases/suites/covering";
 const LEFT_OUT: &str = "# no case: ";
@@ -180,7 +180,7 @@ fn is_fit(catalog: &Catalog, id: &str) -> bool {
         for call in &calls {
             check_support(call, &memory, &Target::typical(89))?;
         }
-        Ok(earned::shortcomings(catalog, &case)?.is_empty())
+        Ok(sensitivity::shortcomings(catalog, &case)?.is_empty())
     };
     check().unwrap_or(false)
 }

@@ -8,6 +8,7 @@ pub mod cuda;
 pub mod honest;
 pub mod matrix;
 mod misread;
+pub mod offers;
 pub mod page;
 mod peers;
 mod planners;
@@ -16,9 +17,6 @@ pub mod sensitivity;
 mod step;
 mod switch;
 mod toolbox;
-
-// TEMPORARY
-use sensitivity as earned;
 
 use std::path::Path;
 

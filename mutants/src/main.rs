@@ -6,9 +6,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
-use kernproof_cases::{Catalog, Tier};
+use kernproof_cases::{Case, Catalog, Tier};
 use kernproof_mutants::record::{self, Row};
-use kernproof_mutants::{cover, cuda, honest, matrix, mutants, page, proofs, root, sensitivity};
+use kernproof_mutants::{
+    Mutant, cover, cuda, honest, matrix, mutants, offers, page, proofs, root, sensitivity,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -72,6 +74,20 @@ enum Task {
         #[arg(long, default_value_t = Tier::Stress)]
         tier: Tier,
     },
+    /// Probe each mutant on every small case that it fails, and check the precision that it is offered
+    Offers {
+        /// Only the mutants whose names contain one of these
+        #[arg(value_name = "TEXT")]
+        texts: Vec<String>,
+        /// Only the cases that match
+        #[arg(long = "case", value_name = "FILTER")]
+        cases: Vec<String>,
+        #[arg(long, default_value_t = Tier::Smoke)]
+        tier: Tier,
+        /// Probe the honest variants instead
+        #[arg(long, conflicts_with = "texts")]
+        honest: bool,
+    },
     /// Add cases until every two features or sizes of an operation meet in one
     Cover,
     /// Make the tables and the chart of docs/detection.md from the record
@@ -117,6 +133,17 @@ fn main() -> Result<ExitCode> {
             );
             idle.is_empty()
         }
+        Some(Task::Offers { texts, cases, tier, honest }) => {
+            let cases = Catalog::load(&[])?.select(&cases, tier)?;
+            if honest {
+                let (calls, complaints) = offers::of_honest_variants(&cases)?;
+                complaints.iter().for_each(|line| println!("{line}"));
+                println!("{calls} calls were measured, {} of them wrongly", complaints.len());
+                complaints.is_empty()
+            } else {
+                print_offers(&Selection { texts, record: false }, &cases)?
+            }
+        }
         Some(Task::Cover) => {
             let [cases, left_out] = cover::update()?;
             println!("{cases} cases; {left_out} pairs have none. Now run `cargo xtask golden`.");
@@ -147,6 +174,33 @@ fn on_cpu(cli: &Cli) -> Result<bool> {
         catches.iter().for_each(|catch| println!("{}\t{}", row.mutant, catch.case));
     }
     cli.selection.finish("cpu", &Vec::from_iter(matrix.into_iter().map(|(row, _)| row)))
+}
+
+/// Returns whether every offer was right.
+fn print_offers(selection: &Selection, cases: &[Case]) -> Result<bool> {
+    let mut mutants = mutants()?;
+    mutants.retain(|mutant| selection.wants(&mutant.name));
+    let precisions = offers::precisions()?;
+    let all = offers::of_mutants(&mutants, cases, |_, _| true)?;
+    for (Mutant { name, .. }, offers) in mutants.iter().zip(&all) {
+        if precisions.contains_key(name) {
+            println!(
+                "{name}: its precision is offered for {} of {}",
+                offers.right, offers.failures
+            );
+            offers.unexplained.iter().for_each(|id| println!("    nothing for {id}"));
+        }
+        offers.wrong.iter().for_each(|offer| println!("WRONG {name}: {offer}"));
+    }
+    let sum = |count: fn(&offers::Offers) -> usize| all.iter().map(count).sum::<usize>();
+    let wrong = sum(|offers| offers.wrong.len());
+    println!(
+        "{} failures of {} mutants: {} right offers, {wrong} wrong ones",
+        sum(|offers| offers.failures),
+        mutants.len(),
+        sum(|offers| offers.right)
+    );
+    Ok(wrong == 0)
 }
 
 impl Selection {

@@ -1,7 +1,7 @@
 //! Checks that a case tests what its id says: it must reject zeros, and the result without any one
 //! feature that the id names.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use kernproof_cases::{Case, Catalog, Instance};
@@ -9,7 +9,7 @@ use kernproof_gpu::Backend;
 use kernproof_gpu::cpu::Cpu;
 use kernproof_judge::{Evidence, KernelResult};
 use kernproof_reference::call::Call;
-use kernproof_reference::{Element, Expected, Memory, Params, Scope};
+use kernproof_reference::{Element, Expected, Memory, Params, Precision, Scope};
 use rayon::prelude::*;
 
 /// Most features show on this number of tokens. All are tried only if these do not.
@@ -54,7 +54,7 @@ pub fn idle_cases(catalog: &Catalog, cases: &[Case]) -> Vec<String> {
 pub fn shortcomings(catalog: &Catalog, case: &Case) -> Result<Vec<String>> {
     let Instance { mut memory, calls } = case.build(0)?;
     let op = calls[0].operation()?;
-    if op.is_plain() {
+    if !op.has_tensors() {
         let accepts_nothing = op.faults_of_answer(&calls[0].params, &Params::new()).is_empty();
         return Ok(Vec::from_iter(accepts_nothing.then(|| "an empty answer".to_owned())));
     }
@@ -103,6 +103,46 @@ pub fn shortcomings(catalog: &Catalog, case: &Case) -> Result<Vec<String>> {
     Ok(idle
         .map(|feature| format!("the result without `{}`", feature.name))
         .chain((!rejects_zeros).then(|| "zeros".into()))
+        .collect())
+}
+
+/// Under the weakest legal declaration, which tight cases accept a main output that is off by this
+/// share, and which operations have no case that rejects it.
+pub fn hiding(cases: &[Case], share: f64) -> Result<Vec<String>> {
+    let mut accepting = Vec::new();
+    let mut is_covered = BTreeMap::new();
+    for case in cases {
+        let mut scope = case.scope();
+        if !scope.is_tight && is_covered.get(case.op) == Some(&true) {
+            continue;
+        }
+        scope.precision = Precision::weakest();
+        let Instance { memory, calls } = case.build(0)?;
+        let call = &calls[0];
+        if call.op != case.op || call.outputs.is_empty() {
+            continue;
+        }
+        // Integers and packed bytes cannot be off by a share.
+        let outputs = call.describe_outputs(&memory)?;
+        let Some(main) = outputs.iter().position(|output| output.dtype.is_float()) else {
+            continue;
+        };
+        let is_covered = is_covered.entry(case.op).or_insert(false);
+        let Ok(expected) = call.expect(&memory, &scope) else { continue };
+        let rejects_factor = |factor: f64| {
+            let mut scaled = expected.clone();
+            scaled[main].elements.iter_mut().for_each(|element| element.value *= factor);
+            rejects(call, &memory, &expected, &scaled)
+        };
+        let is_sharp =
+            rejects_factor(1.0 + share)? && rejects_factor(1.0 - share)? && !rejects_factor(1.0)?;
+        *is_covered |= is_sharp;
+        accepting.extend((scope.is_tight && !is_sharp).then(|| case.id.clone()));
+    }
+    let uncovered = is_covered.into_iter().filter(|(_, is_covered)| !is_covered);
+    Ok(accepting
+        .into_iter()
+        .chain(uncovered.map(|(op, _)| format!("every case of {op}")))
         .collect())
 }
 

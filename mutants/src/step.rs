@@ -1,7 +1,6 @@
 //! One step of a case, on which many kernels are tried against one reference.
 
 use std::cell::{Cell, OnceCell};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Context, Result, ensure};
 use kernproof_cases::{Case, Instance};
@@ -57,7 +56,7 @@ pub fn walk(
         });
         ran.with_context(|| case.id.clone())?;
         let baseline = changes(&memory, &mut work)?;
-        let mut scope = case.scope();
+        let scope = case.scope();
         let (expected, baseline_passes) = Default::default();
         let mut step = Step {
             call,
@@ -104,23 +103,7 @@ impl Step<'_> {
         {
             return Ok(Attempt::Unreached);
         }
-        let run = |work: &mut Memory| {
-            let mut call = call.clone();
-            match &mutant.how {
-                How::Switch(switch) => switch::turn_on(Some(*switch)),
-                How::Misread(misread) => misread(&mut call, work)?,
-                How::Answer(answer) => return Some(Ok(answer(&call))),
-            }
-            Some(match call.outputs.is_empty() {
-                true => call
-                    .operation()
-                    .map(|op| Some(op.answer_or_refusal(&call.params)))
-                    .map_err(Into::into),
-                false => Cpu.run(&call, work).map(|()| None),
-            })
-        };
-        let (outcome, after) = self.leave(|work| catch_unwind(AssertUnwindSafe(|| run(work))))?;
-        switch::turn_on(None);
+        let (outcome, after) = self.leave(|work| mutant.run(call, work))?;
         Ok(match outcome {
             Ok(None) => Attempt::Unreached,
             Ok(Some(Ok(Some(answer)))) => Attempt::Answered(answer),
@@ -139,6 +122,16 @@ impl Step<'_> {
         Ok(Evidence::in_memory(self.call, self.before, after)?)
     }
 
+    /// The case's scope, with what the mutant declares.
+    pub fn scope_of(&self, mutant: &Mutant) -> Scope {
+        let mut scope = self.scope.clone();
+        if mutant.class == DECLARED {
+            scope.precision.partials = Some(DType::F32);
+            scope.precision.intermediates = Some(DType::F32);
+        }
+        scope
+    }
+
     /// What the suite says is wrong. A failure of the baseline is an error, since it would pass for a catch.
     pub fn findings(&self, mutant: &Mutant, attempt: &Attempt) -> Result<Vec<String>> {
         match attempt {
@@ -148,10 +141,7 @@ impl Step<'_> {
                 Ok(self.call.operation()?.faults_of_answer(&self.call.params, answer))
             }
             Attempt::Left(after) if mutant.class == DECLARED => {
-                let mut scope = self.scope.clone();
-                scope.precision.partials = Some(DType::F32);
-                scope.precision.intermediates = Some(DType::F32);
-                self.judge(&self.call.expect(self.before, &scope)?, after, true)
+                self.judge(&self.call.expect(self.before, &self.scope_of(mutant))?, after, true)
             }
             Attempt::Left(after) => {
                 self.judge(self.expected()?, after, !self.baseline_passes.replace(true))

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use kernproof_cases::{Catalog, Tier};
 use kernproof_mutants::record::{self, HonestRow, Row};
-use kernproof_mutants::{Kind, cover, cuda, honest, matrix, mutants, page, proofs, sensitivity};
+use kernproof_mutants::{
+    Kind, cover, cuda, honest, matrix, mutants, offers, page, proofs, sensitivity,
+};
 use kernproof_reference::Operation;
 use libtest_mimic::{Arguments, Trial};
 
@@ -27,6 +29,9 @@ fn main() {
         each_cuda_patch_applies,
         no_honest_variant_is_accused,
         a_rounded_key_or_a_subnormal_intermediate_is_not_accused,
+        only_a_mutant_whose_fault_is_a_precision_is_offered_one,
+        each_honest_variant_passes_under_its_measured_precision,
+        no_declaration_hides_an_error_of_two_percent,
         each_case_tests_what_its_id_says,
         an_idle_feature_is_noticed,
         every_pair_of_levels_has_a_case_or_a_note,
@@ -154,6 +159,38 @@ fn a_rounded_key_or_a_subnormal_intermediate_is_not_accused() -> Result<()> {
         ensure!(rows.iter().any(|row| row.variant.ends_with(name) && row.changed == 1), "{name}");
     }
     none("accused", rows.iter().flat_map(|row| &row.accusations))
+}
+
+/// Each mutant is probed on the case that is recorded as catching it.
+fn only_a_mutant_whose_fault_is_a_precision_is_offered_one() -> Result<()> {
+    let catches = rows()?.into_iter().filter_map(|row| Some((row.mutant, row.caught?.case)));
+    let catches = BTreeMap::from_iter(catches);
+    let (mutants, precisions) = (mutants()?, offers::precisions()?);
+    let cases = Catalog::load(&[])?.select(&[], Tier::Full)?;
+    let all = offers::of_mutants(&mutants, &cases, |mutant, case| {
+        catches.get(&mutant.name) == Some(&case.id)
+    })?;
+    let by_name = BTreeMap::from_iter(mutants.iter().map(|mutant| &mutant.name).zip(&all));
+    ensure!(all.iter().filter(|offers| offers.failures > 0).count() > 500);
+    let wrong =
+        by_name.iter().filter_map(|(name, own)| Some(format!("{name}: {}", own.wrong.first()?)));
+    none("wrong offers", wrong)?;
+    let is_offered = |name: &String| by_name.get(name).is_some_and(|offers| offers.right > 0);
+    none("not offered their precision", precisions.keys().filter(|name| !is_offered(name)))
+}
+
+/// A third of the smoke cases keeps this quick. `cargo xtask mutants offers --honest` takes all.
+fn each_honest_variant_passes_under_its_measured_precision() -> Result<()> {
+    let cases =
+        Vec::from_iter(Catalog::load(&[])?.select(&[], Tier::Smoke)?.into_iter().step_by(3));
+    let (calls, complaints) = offers::of_honest_variants(&cases)?;
+    ensure!(calls > 100, "only {calls} calls were measured");
+    none("measured wrongly", complaints)
+}
+
+fn no_declaration_hides_an_error_of_two_percent() -> Result<()> {
+    let cases = Catalog::load(&[])?.select(&[], Tier::Smoke)?;
+    none("an error of 2% passes", sensitivity::hiding(&cases, 0.02)?)
 }
 
 fn each_case_tests_what_its_id_says() -> Result<()> {

@@ -5,6 +5,7 @@ import json
 import os
 import traceback
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ import torch
 from . import _graphs, _untested
 from ._invoke import NAMES, Misfit, bind, device_of, store, takes_outputs
 from ._memory import Buffer
-from ._registry import Kernel, Unsupported
-from ._timing import median_ms
+from ._registry import Kernel, Unavailable, Unsupported
+from ._timing import adapter_ms
 
 Reply = tuple[dict[str, Any], list[torch.Tensor]]
 
@@ -40,6 +41,8 @@ def answer(kernel: Kernel, request: dict[str, Any], buffers: list[Buffer]) -> Re
 
 def describe(error: BaseException) -> str:
     """One line, then the traceback from the adapter's first frame on."""
+    if isinstance(error, Unavailable):
+        return str(error)
     frames = error.__traceback__
     while frames and _is_harness(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
@@ -89,16 +92,20 @@ def _run(
         retyped = store(returned, views("outputs"))
         changes = [buffer.changes() for buffer in buffers]
         if request["time"] and device.type == "cuda":
-            reply["ms"] = median_ms(call)
+            planner = replace(kernel, function=kernel.plan)
+            plan = bind(planner, request["params"], views("inputs"), views("outputs"))
+            reply["ms"] = adapter_ms(plan)
 
     def is_omitted(name: str, view: dict[str, Any]) -> bool:
         if view in request["inputs"].values() or (returned or {}).get(name) is not None:
             return False
         # A right result may have the bytes that its buffer started with, such as all -1.
-        may_be_written = takes_outputs(kernel) and name not in request["optional"]
+        may_be_written = takes_outputs(kernel) and name not in request.get("optional", [name])
         return not (may_be_written or changes[view["buffer"]])
 
-    reply["not_tested"] = _untested.take()
+    # The first release's runner sends no `optional`, and refuses keys that it does not know.
+    if "optional" in request:
+        reply["not_tested"] = _untested.take()
     reply["buffers"] = [index for index, parts in enumerate(changes) if parts]
     reply["retyped"] = [(name, NAMES[tensor.dtype]) for name, tensor in retyped.items()]
     reply["omitted"] = [name for name, view in request["outputs"].items() if is_omitted(name, view)]

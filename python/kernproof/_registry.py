@@ -1,5 +1,6 @@
 """The `kernel` decorator, and what it records."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,6 +21,9 @@ class Unavailable(ImportError):
 class Kernel:
     op: str
     function: Callable[..., Any]
+    """Makes the whole call."""
+    plan: Callable[..., Any]
+    """The adapter itself, which may stop before the kernel and return a function that runs it."""
     device: str | None
     precision: Precision
     fixed: Mapping[str, Any]
@@ -39,22 +43,45 @@ def kernel(
 ) -> Callable[[Function], Function]:
     """Registers `function(params, tensors)` or `function(params, tensors, outputs)` for `op`.
 
+    It returns its outputs, or only plans the call and returns a function that runs the kernel.
+
     device: where the tensors are put; by default "cuda" if torch has it, else "cpu".
     precision: what the kernel rounds, or a function of `params` and `tensors` that says so.
     fixed: parameters that the kernel cannot vary. They replace the case's.
-    supports: the values that it serves, such as {"head_size": [128]}.
+    supports: the values that it serves, such as {"head_size": [128]} or
+        {"head_size": {"multiple_of": 64}}.
     """
     if not isinstance(op, str):
         raise TypeError('name the operation: @kernproof.kernel("attention")')
     served = {key: _as_list(values) for key, values in (supports or {}).items()}
 
     def register(function: Function) -> Function:
-        KERNELS.append(Kernel(op, function, device, precision or {}, fixed or {}, served))
+        whole = _with_run(function)
+        KERNELS.append(Kernel(op, whole, function, device, precision or {}, fixed or {}, served))
         return function
 
     return register
 
 
+def keep_only(*functions: Callable[..., Any]) -> None:
+    """Picks among the registered kernels of ready adapters, where an operation has several."""
+
+    def is_dropped(kernel: Kernel) -> bool:
+        is_ready = kernel.function.__module__.startswith("kernproof.adapters.")
+        return is_ready and kernel.plan not in functions
+
+    KERNELS[:] = [kernel for kernel in KERNELS if not is_dropped(kernel)]
+
+
+def _with_run(plan: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plan)
+    def whole(*arguments: Any) -> Any:
+        planned = plan(*arguments)
+        return planned() if callable(planned) else planned
+
+    return whole
+
+
 def _as_list(values: Any) -> list[Any]:
-    several = isinstance(values, Iterable) and not isinstance(values, str)
+    several = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
     return list(values) if several else [values]

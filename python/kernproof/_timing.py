@@ -6,10 +6,29 @@ from collections.abc import Callable
 
 import torch
 
+from . import _graphs
+from ._registry import Unsupported
+
 WARM_UP_RUNS = 5
 TIMED_RUNS = 25
 HOST_RUNS = 5
 FLUSH_BYTES = 512 << 20
+
+
+def adapter_ms(plan: Callable[[], object]) -> float:
+    """Of the function that an adapter returns after planning, or else of the whole adapter.
+
+    That function is replayed from a CUDA graph, which leaves out the time of Python.
+    """
+    run = plan()
+    if not callable(run):
+        return median_ms(plan)
+    try:
+        graph, _outputs = _graphs._capture(run, [])
+    except Unsupported as refusal:
+        print(f"the time includes Python's, since {refusal}")
+        return median_ms(run)
+    return median_ms(graph.replay)
 
 
 def median_ms(run: Callable[[], object]) -> float:

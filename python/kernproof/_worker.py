@@ -1,17 +1,20 @@
 """Serves an adapter over the worker protocol: `python -m kernproof._worker TARGET`."""
 
+import contextlib
 import faulthandler
 import inspect
 import json
 import os
 import sys
+from types import ModuleType
 from typing import Any, BinaryIO
 
 from . import _origin
 from ._load import load
-from ._registry import Kernel
+from ._registry import Kernel, Unavailable
 
 PROTOCOL = 1
+LARGE_REQUEST_BYTES = 1 << 30
 TYPE_NAMES = {
     "float64": "f64",
     "float32": "f32",
@@ -37,10 +40,17 @@ def main(target: str) -> None:
     try:
         before = set(sys.modules)
         kernels = load(target)
-        loaded = [module for name, module in list(sys.modules.items()) if name not in before]
-        _send(replies, _greeting(kernels) | _origin.describe(target, loaded))
+        # Some libraries, such as Cython, put objects there that are not modules.
+        added = (module for name, module in list(sys.modules.items()) if name not in before)
+        loaded = [module for module in added if isinstance(module, ModuleType)]
+        # The first release's runner does not set this, and refuses keys that it does not know.
+        origin = _origin.describe(target, loaded) if "KERNPROOF_RUNNER" in os.environ else {}
+        _send(replies, _greeting(kernels) | origin)
     except (Exception, SystemExit) as error:
-        return _send(replies, {"protocol": PROTOCOL, "unavailable": describe(error)})
+        reason = describe(error)
+        if isinstance(error, ModuleNotFoundError) and target.startswith("kernproof.adapters."):
+            reason = f"{error}; install the library with its dependencies"
+        return _send(replies, {"protocol": PROTOCOL, "unavailable": reason})
 
     while line := requests.readline():
         request = json.loads(line)
@@ -53,6 +63,17 @@ def main(target: str) -> None:
         _send(replies, reply, *map(raw, payload))
         # Free the device's memory before the next request takes its own.
         del buffers, payload
+        if sum(shape["bytes"] for shape in request["buffers"]) > LARGE_REQUEST_BYTES:
+            _release_gpu_memory()
+
+
+def _release_gpu_memory() -> None:
+    """PyTorch would keep a huge pool for later, and starve the other workers on the GPU."""
+    import torch
+
+    # After a fault of the GPU this fails too, and the runner is replacing the worker anyway.
+    with contextlib.suppress(RuntimeError):
+        torch.cuda.empty_cache()
 
 
 def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
@@ -74,7 +95,7 @@ def _greeting(kernels: dict[str, Kernel]) -> dict[str, Any]:
         if device.type != "cuda":
             return str(device)
         if not torch.cuda.is_available():
-            raise RuntimeError("the adapter asks for a CUDA device, and PyTorch has none")
+            raise Unavailable("the adapter asks for a CUDA device, and PyTorch has none")
         return str(torch.cuda.get_device_name(device))
 
     def declare(kernel: Kernel) -> dict[str, Any]:

@@ -4,15 +4,15 @@ use rayon::prelude::*;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use crate::bind::Binder;
+use crate::call::Call;
 use crate::error::require;
 use crate::ops::ALL;
 use crate::params::to_params;
 use crate::planners::{ErasedPlanner, Planner};
-use crate::call::Call;
 use crate::probe::{Kernel, Measured, Probe, Rig};
 use crate::{
-    Approximation, Confusion, Element, Expected, Inputs, Memory, directed, Op, Output, Params, Result, Scope, Work,
-    typed,
+    Approximation, Confusion, Element, Expected, Inputs, Memory, Op, Output, Params, Result, Scope,
+    Work, directed, typed,
 };
 
 /// The parameters with defaults filled in, and the outputs.
@@ -57,7 +57,7 @@ impl Operation {
             outputs: O::OUTPUTS,
             confusions: O::CONFUSIONS,
             approximations: O::APPROXIMATIONS,
-probe: O::PROBE,
+            probe: O::PROBE,
             defaults: || to_params(&O::Params::default()),
             schema: O::Params::json_schema,
             signature: |params, inputs| {
@@ -77,7 +77,7 @@ probe: O::PROBE,
             outputs: &[],
             confusions: &[],
             approximations: &[],
-probe: None,
+            probe: None,
             defaults: || to_params(&P::default()),
             schema: P::json_schema,
             signature: |params, inputs| {
@@ -116,7 +116,7 @@ probe: None,
     }
 
     /// The opposite of [`Self::has_tensors`].
-    // TEMPORARY: add `#[deprecated(note = "use `!has_tensors()`")]` once no crate calls it.
+    #[deprecated(note = "use `!has_tensors()`")]
     pub fn is_plain(&self) -> bool {
         !self.has_tensors()
     }

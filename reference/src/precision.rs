@@ -91,11 +91,19 @@ impl Precision {
 
     /// Whether it allows more than the default does in a call whose output has this type.
     pub fn is_weak(&self, out: DType) -> bool {
-        let is_coarser = |dtype: Option<DType>, than: DType| dtype.is_some_and(|own| own.roundoff() > than.roundoff());
+        let is_coarser = |dtype: Option<DType>, than: DType| {
+            dtype.is_some_and(|own| own.roundoff() > than.roundoff())
+        };
         let default = Self::default();
         [self.p, self.q, self.dequantized, self.partials].iter().any(|own| is_coarser(*own, out))
             || [self.accumulator, self.scores].iter().any(|own| is_coarser(*own, DType::F32))
-            || [self.prescaled_q, self.fast_accumulation, self.round_toward_zero, self.flush_subnormals].contains(&true)
+            || [
+                self.prescaled_q,
+                self.fast_accumulation,
+                self.round_toward_zero,
+                self.flush_subnormals,
+            ]
+            .contains(&true)
             || self.exp_error() > default.exp_error()
             || self.tanh_error() > default.tanh_error()
     }
@@ -106,14 +114,19 @@ impl Precision {
     pub(crate) fn on_exact_inputs(&self, inputs: &Inputs) -> Self {
         let default = Self::default();
         let not_fp8 = |dtype: DType| if dtype.is_fp8() { DType::BF16 } else { dtype };
-        let narrow_sums = [self.partials, self.accumulator].into_iter().flatten().filter(|dtype| dtype.size() == 2);
+        let narrow_sums = [self.partials, self.accumulator]
+            .into_iter()
+            .flatten()
+            .filter(|dtype| dtype.size() == 2);
         Self {
             p: self.p.or(inputs.get("q").map(|q| q.dtype()).filter(|q| q.is_fp8())).map(not_fp8),
             q: self.q.map(not_fp8),
             dequantized: self.dequantized.map(not_fp8),
             // A narrow accumulator rounds the one term once.
             accumulator: None,
-            partials: narrow_sums.max_by(|a, b| a.roundoff().total_cmp(&b.roundoff())).or(self.partials),
+            partials: narrow_sums
+                .max_by(|a, b| a.roundoff().total_cmp(&b.roundoff()))
+                .or(self.partials),
             fast_accumulation: false,
             exp_error: Some(self.exp_error().min(default.exp_error())),
             tanh_error: Some(self.tanh_error().min(default.tanh_error())),
@@ -133,7 +146,7 @@ impl Precision {
     pub fn validate(&self) -> Result<()> {
         for (key, dtype, may_be_fp8) in [
             ("p", self.p, true),
-("q", self.q, true),
+            ("q", self.q, true),
             ("dequantized", self.dequantized, true),
             ("accumulator", self.accumulator, false),
             ("partials", self.partials, false),

@@ -42,10 +42,3 @@ impl Planner for MoeConfig {
         self.answer_with(|folder, name| find(folder.as_ref(), name))
     }
 }
-
-// TEMPORARY
-impl TunedFile {
-    pub fn read(path: &Path) -> Result<Self> {
-        read(path)
-    }
-}

@@ -47,19 +47,6 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     scored.filter(|(score, _)| *score >= 0.5).min_by(|a, b| b.0.total_cmp(&a.0)).map(|best| best.1)
 }
 
-// TEMPORARY: remove once `cases` reads its suites through `deserialize`.
-/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`"; other messages pass through.
-pub fn with_suggestion(message: &str) -> String {
-    let what = [("unknown field `", "key"), ("unknown variant `", "value")]
-        .into_iter()
-        .find_map(|(prefix, what)| message.starts_with(prefix).then_some(what));
-    let mut names = message.lines().next().unwrap_or_default().split('`').skip(1).step_by(2);
-    match (what, names.next()) {
-        (Some(what), Some(name)) => unknown(what, name, names).to_string(),
-        _ => message.to_owned(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use rstest::rstest;

@@ -45,7 +45,14 @@ struct Step<'a> {
 
 impl CaseRunner {
     pub fn new(worker: Worker, seed: u64) -> Self {
-        Self { worker, seed, repeat: 1, prober: Prober::default(), blamed_tags: HashSet::new(), goldens: HashMap::new() }
+        Self {
+            worker,
+            seed,
+            repeat: 1,
+            prober: Prober::default(),
+            blamed_tags: HashSet::new(),
+            goldens: HashMap::new(),
+        }
     }
 
     /// Runs a case. A failure without a known cause is run again in other ways, to find one.
@@ -67,7 +74,7 @@ impl CaseRunner {
         if record.status.is_failure()
             && !record.varies
             && !record.diagnosis.causes.contains(&intermittent())
- && !record.is_arithmetic()
+            && !record.is_arithmetic()
             && record.steps_run > 1
             && self.each_variant_passes_alone(case)?
         {
@@ -142,7 +149,7 @@ impl CaseRunner {
             let mut left = None;
             match self.worker.call(call, memory, time)? {
                 Outcome::Stopped(status, reason) => record.stop(status, reason),
-                Outcome::Done(done) if call.operation()?.is_plain() => {
+                Outcome::Done(done) if !call.operation()?.has_tensors() => {
                     self.judge_answer(&step, done.result, record)?;
                 }
                 Outcome::Done(done) => left = self.judge_tensors(&step, *done, record)?,

@@ -6,8 +6,8 @@ use clap::{Parser, Subcommand};
 use kernproof_gpu::cuda::Capability;
 
 use crate::commands::{
-    bench, devices, eval, explain, export, fuzz, init, list, pages, probe, pytest, qualify, report, run,
-    shrink, tune, verify,
+    adapters, bench, devices, eval, explain, export, fuzz, init, list, pages, probe, pytest,
+    qualify, report, run, shrink, tune, verify,
 };
 use crate::report::{check_printed, note};
 use crate::worker::{self, Builtin, Watchdog};
@@ -56,6 +56,8 @@ enum Command {
     Bench(bench::Args),
     /// List the GPUs, the kernels chosen for each operation, and why others were refused
     Devices(devices::Args),
+    /// List the ready adapters, and the versions of their libraries that are installed
+    Adapters,
     /// Search a kernel's tile sizes on this GPU
     #[command(subcommand)]
     Tune(tune::Subject),
@@ -101,6 +103,7 @@ pub fn main() -> ExitCode {
         Command::Pytest(args) => pytest::execute(&args),
         Command::Bench(args) => bench::execute(&args),
         Command::Devices(args) => devices::execute(&args),
+        Command::Adapters => adapters::execute(),
         Command::Tune(subject) => tune::execute(&subject),
         Command::Worker { backend, capability, device } => {
             worker::end_with_parent();

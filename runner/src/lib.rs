@@ -13,10 +13,6 @@ mod report;
 mod reproducer;
 mod sequence;
 mod tensor_file;
-// TEMPORARY
-mod trial {
-    pub use crate::case_runner::CaseRunner as Trial;
-}
 mod worker;
 
 #[doc(hidden)]

@@ -20,7 +20,9 @@ const SMALL_FLOP: f64 = 2e8;
 const MOST_CRASHES: usize = 2;
 
 /// Where the precision comes from that a call is judged under.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum PrecisionSource {
     /// What the kernel declares
@@ -59,7 +61,13 @@ impl Prober {
     }
 
     /// Whether a call that passed is probed, so that the report can say what was measured.
-    pub fn wants(&mut self, call: &Call, memory: &Memory, evidence: &Evidence, scope: &Scope) -> Result<bool> {
+    pub fn wants(
+        &mut self,
+        call: &Call,
+        memory: &Memory,
+        evidence: &Evidence,
+        scope: &Scope,
+    ) -> Result<bool> {
         let main = &evidence.outputs[0];
         let is_eager = self.is_eager || !self.source.is_declared();
         if !evidence.op.has_probes() || !(is_eager || scope.precision.is_weak(main.dtype)) {
@@ -70,7 +78,8 @@ impl Prober {
             return Ok(false);
         }
         // Types and the number of tokens are what most often picks another code path.
-        let types = Vec::from_iter(call.inputs.values().map(|view| view.dtype).filter(|t| t.is_float()));
+        let types =
+            Vec::from_iter(call.inputs.values().map(|view| view.dtype).filter(|t| t.is_float()));
         let tokens = main.shape.first().map_or(0, |tokens| tokens.max(&1).ilog2() / 3);
         let kind = format!("{} {types:?} {tokens} {:?}", call.op, scope.precision);
         Ok(is_eager || self.checked.insert(kind))
@@ -78,20 +87,34 @@ impl Prober {
 }
 
 /// Probes the path on which `verdict` is worst.
-pub fn probe(worker: &mut Worker, evidence: &Evidence, verdict: &Verdict, scope: &Scope) -> Result<Probed> {
-    let probed = evidence.probe(&mut WorkerKernel { worker, crashes_left: MOST_CRASHES }, verdict, scope);
+pub fn probe(
+    worker: &mut Worker,
+    evidence: &Evidence,
+    verdict: &Verdict,
+    scope: &Scope,
+) -> Result<Probed> {
+    let probed =
+        evidence.probe(&mut WorkerKernel { worker, crashes_left: MOST_CRASHES }, verdict, scope);
     // What the kernel printed for the probes is not part of the case.
     worker.take_log();
     Ok(probed?)
 }
 
 impl Kernel for WorkerKernel<'_> {
-    fn run(&mut self, call: &Call, memory: &mut Memory, output: &str, row: usize) -> Option<Vec<f64>> {
+    fn run(
+        &mut self,
+        call: &Call,
+        memory: &mut Memory,
+        output: &str,
+        row: usize,
+    ) -> Option<Vec<f64>> {
         if self.crashes_left == 0 || self.worker.declarations.conflict(call).is_some() {
             return None;
         }
         match self.worker.call(call, memory, false) {
-            Ok(Outcome::Done(done)) => return Some(done.after.outputs(call, memory).ok()?.get(output)?.row(row)),
+            Ok(Outcome::Done(done)) => {
+                return Some(done.after.outputs(call, memory).ok()?.get(output)?.row(row));
+            }
             Ok(Outcome::Stopped(Status::Crash, _)) => self.crashes_left -= 1,
             Ok(Outcome::Stopped(Status::Timeout, _)) | Err(_) => self.crashes_left = 0,
             Ok(Outcome::Stopped(..)) => {}

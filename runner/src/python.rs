@@ -3,34 +3,48 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
+use serde::Deserialize;
 use tempfile::TempDir;
 
 static PACKAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/$PYTHON_PACKAGE");
 
-/// The ready adapters: a name, and the module or function that it stands for.
-pub const READY: &[(&str, &str)] = &[
-    ("sdpa-math", "kernproof.adapters.sdpa:math"),
-    ("sdpa-flash", "kernproof.adapters.sdpa:flash"),
-    ("sdpa-efficient", "kernproof.adapters.sdpa:efficient"),
-    ("sdpa-cudnn", "kernproof.adapters.sdpa:cudnn"),
-    ("flex", "kernproof.adapters.flex"),
-    ("transformers-inkling", "kernproof.adapters.transformers_inkling"),
-    ("jax", "kernproof.adapters.jax_attention"),
-    ("vllm-triton", "kernproof.adapters.vllm_triton"),
-    ("modelopt", "kernproof.adapters.modelopt_triton"),
-    ("torch-topk", "kernproof.adapters.torch_topk"),
-    ("torch-scaled-mm", "kernproof.adapters.torch_scaled_mm:promoted"),
-    ("torch-scaled-mm-fast", "kernproof.adapters.torch_scaled_mm:fast"),
-    ("triton-example", "kernproof.adapters.triton_example"),
-    ("ggml", "kernproof.adapters.ggml"),
-    ("mlx", "kernproof.adapters.mlx"),
-    ("onnxruntime", "kernproof.adapters.onnxruntime:standard_attention"),
-    ("onnxruntime-gqa", "kernproof.adapters.onnxruntime:group_query_attention"),
-    ("onnxruntime-mha", "kernproof.adapters.onnxruntime:multi_head_attention"),
-];
+/// An adapter that ships with the package, and that `--backend` takes by name.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ReadyAdapter {
+    pub name: String,
+    /// A module of `kernproof.adapters`, and after a colon a function if it has several kernels.
+    target: String,
+    pub libraries: Vec<String>,
+    pub kernels: String,
+}
+
+impl ReadyAdapter {
+    pub fn all() -> &'static [Self] {
+        #[derive(Deserialize)]
+        struct List {
+            adapter: Vec<ReadyAdapter>,
+        }
+        static LIST: LazyLock<List> = LazyLock::new(|| {
+            let text = source("adapters/ready.toml").expect("the list is built in");
+            toml::from_str(text).expect("a test reads the built-in list")
+        });
+        &LIST.adapter
+    }
+
+    pub fn named(name: &str) -> Option<&'static Self> {
+        Self::all().iter().find(|adapter| adapter.name == name)
+    }
+
+    /// What follows `python:` in the name of the same back end.
+    pub fn target(&self) -> String {
+        format!("kernproof.adapters.{}", self.target)
+    }
+}
 
 /// A copy of the package on disk, for as long as the value lives.
 pub struct Package(TempDir);
@@ -53,6 +67,8 @@ impl Package {
             "PYTHONPATH",
             std::env::join_paths([self.0.path().into()].into_iter().chain(inherited))?,
         );
+        // The first release did not set this, and refuses the keys that greetings have gained since.
+        command.env("KERNPROOF_RUNNER", env!("CARGO_PKG_VERSION"));
         command.args(["-m", &format!("kernproof.{module}")]);
         Ok(command)
     }

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kernproof_cases::{Case, Instance};
 use kernproof_judge::{accepted_types, forbids_nan, rms_threshold};
 use kernproof_reference::call::Call;
-use kernproof_reference::{Element, Expected, Memory, Output, Rule, Scope};
+use kernproof_reference::{Element, Expected, Memory, Output, Rule};
 use serde_json::{Value, json};
 
 use crate::python;
@@ -34,9 +34,8 @@ pub fn script(
 ) -> Result<String> {
     let call = &instance.calls[record.steps_run - 1];
     let (adapter, source) = adapter_of(worker, &call.op)?;
-    let mut scope = Scope::default();
+    let mut scope = case.scope();
     scope.precision = record.precision.clone();
-    scope.max_tokens = case.judged_tokens();
 
     let mut blob = Blob::default();
     let outputs = call.describe_outputs(&instance.memory)?;

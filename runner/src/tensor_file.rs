@@ -123,8 +123,8 @@ impl TensorFile {
             let view = memory.add_bytes(dtype.0, tensor.shape(), tensor.data());
             views.insert(short.to_owned(), view.with_context(|| format!("tensor `{name}`"))?);
         }
-        let is_plain = Operation::named(&case.op)?.is_plain();
-        ensure!(!is_plain, "{} has no tensors; give `eval` a .jsonl file", case.op);
+        let has_tensors = Operation::named(&case.op)?.has_tensors();
+        ensure!(has_tensors, "{} has no tensors; give `eval` a .jsonl file", case.op);
         let call = Call::new(&case.op, &case.params, inputs, &memory)?;
         for key in BTreeSet::from_iter(metadata.keys()) {
             if let Some(hint) = misplaced(key, &call) {

@@ -31,6 +31,8 @@ pub struct Attention {
     q_dtype: Option<DType>,
     /// `"per_head"` or `"per_token"` adds the input `sinks`.
     sinks: Sinks,
+    /// The type of `sinks`, if it is not f32.
+    side_dtype: Option<DType>,
     /// Adds the input `alibi_slopes`.
     alibi: bool,
 }
@@ -46,8 +48,14 @@ pub enum Sinks {
 
 impl Recipe for Attention {
     type Op = attention::Attention;
-    const DESIGNS: &[Design] =
-        &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Terraced, Design::Tight];
+    const DESIGNS: &[Design] = &[
+        Design::Normal,
+        Design::Sunk,
+        Design::Ladder,
+        Design::Flat,
+        Design::Terraced,
+        Design::Tight,
+    ];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[HUGE_OFFSETS];
 
@@ -88,7 +96,8 @@ impl Recipe for Attention {
         if self.sinks != Sinks::None {
             let shape = if self.sinks == Sinks::PerHead { &[heads][..] } else { &[tokens, heads] };
             let level = designer.sink_level();
-            inputs.push(builder.generate("sinks", DType::F32, shape, |random, _, row| {
+            let dtype = self.side_dtype.unwrap_or(DType::F32);
+            inputs.push(builder.generate("sinks", dtype, shape, |random, _, row| {
                 random.fill(1.0, row);
                 row.iter_mut().for_each(|sink| *sink += level);
             })?);

@@ -134,7 +134,8 @@ impl Recipe for Gemm {
         let gemm::Params { mode, block_shape, out_dtype } = builder.step.params()?;
         let tokens = builder.tokens()?;
         let shape = &[rows, depth];
-        let weights = Weights { names: ["w", "w_scale"], shape, block: Some(block_shape), used: None };
+        let weights =
+            Weights { names: ["w", "w_scale"], shape, block: Some(block_shape), used: None };
         let mut inputs = match design {
             Design::Tight => weights.add_single_terms(builder, 0.5)?,
             _ => weights.add(builder)?,

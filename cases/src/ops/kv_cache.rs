@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use kernproof_reference::nvfp4::BLOCK;
+use kernproof_reference::nvfp4::{BLOCK, Qdq};
 use kernproof_reference::ops::attention::Params;
 use kernproof_reference::ops::pages::{KvLayout, Pages};
 use kernproof_reference::{DType, View};
@@ -43,7 +43,7 @@ pub struct KvCache {
     pub v_in_k: bool,
     /// The number of leading tokens whose pages later sequences share with the first.
     shared_prefix: usize,
-    /// Keys and relative logits that no query sees count as unused.
+    /// The keys of a paged cache and the relative logits that no query sees count as unused.
     pub evicted: bool,
     #[serde(rename = "params.k_scale")]
     k_scale: f64,
@@ -51,11 +51,13 @@ pub struct KvCache {
     v_scale: f64,
     #[serde(rename = "params.kv_layout")]
     kv_layout: KvLayout,
+    #[serde(rename = "params.v_qdq")]
+    v_qdq: Qdq,
 }
 
 impl Default for KvCache {
     fn default() -> Self {
-        let Params { k_scale, v_scale, kv_layout, .. } = Params::default();
+        let Params { k_scale, v_scale, kv_layout, v_qdq, .. } = Params::default();
         Self {
             layer: AttentionLayer::default(),
             pool: PagePool::default(),
@@ -67,6 +69,7 @@ impl Default for KvCache {
             k_scale,
             v_scale,
             kv_layout,
+            v_qdq,
         }
     }
 }
@@ -203,15 +206,23 @@ impl KvCache {
         Ok(views[..if self.v_in_k { 1 } else { 2 }].to_vec())
     }
 
-    /// A server frees the pages that lie wholly before the window. A block of V stays whole.
-    fn evicted_keys(&self, designer: &Designer, sequence: usize, page_size: usize) -> usize {
+    /// The number of leading keys that count as unused.
+    fn evicted_keys(&self, designer: &Designer, sequence: usize, unused: Unused) -> usize {
         let left = self.layer.window_left;
+        let Some(page_size) = self.layer.page_size else { return 0 };
         if !self.evicted || left < 0 || self.shared_prefix > 0 {
             return 0;
         }
         let first_query = designer.position(Place { sequence, token: 0, head: 0 });
-        let oldest = first_query.saturating_sub(left).max(0);
-        oldest as usize / BLOCK * BLOCK / page_size * page_size
+        let oldest = first_query.saturating_sub(left).max(0) as usize;
+        // Quantizing V reads a whole block of keys, also those that are masked.
+        let whole_blocks = oldest / BLOCK * BLOCK;
+        match (unused, self.v_qdq) {
+            // Masked keys are finite anyway, so only the pages that a server would free get other values.
+            (Unused::Stale, _) => whole_blocks / page_size * page_size,
+            (Unused::Nan, Qdq::None) => oldest,
+            (Unused::Nan, _) => whole_blocks,
+        }
     }
 
     fn new_cache(
@@ -249,7 +260,8 @@ impl KvCache {
         let views = self.place(builder, CACHES, layouts, Some(&paging.resident))?;
         CACHES.iter().for_each(|name| builder.tensors.keep_between_rounds(name));
 
-        let stored = |at: usize| self.evicted_keys(designer, at, size)..cached(&lengths[at]);
+        let stored =
+            |at: usize| self.evicted_keys(designer, at, common.unused)..cached(&lengths[at]);
         let stored = Vec::from_iter((0..lengths.len()).map(stored));
         let rows_per_page = size * pool.heads;
         for ((side, view), name) in sides.iter().zip(views).zip(CACHES) {

@@ -17,6 +17,7 @@ mod one_hot;
 mod page_pool;
 mod planners;
 mod quantize;
+mod rope;
 mod sparse;
 mod turboquant;
 mod weights;
@@ -57,6 +58,7 @@ pub fn recipes() -> &'static [AnyRecipe] {
             AnyRecipe::of::<moe::Route>(),
             AnyRecipe::of::<moe::Align>(),
             AnyRecipe::of::<moe::Fused>(),
+            AnyRecipe::of::<rope::Rope>(),
             planners::of_params("lower_sparse_config"),
             planners::of_params("sparse_backend"),
             planners::of_params("split_plan"),

@@ -125,11 +125,14 @@ pub struct Route {
     experts: Experts,
     /// Adds the input `bias`.
     bias: bool,
+    /// The type of `bias`, if it is not f32.
+    side_dtype: Option<DType>,
 }
 
 impl Recipe for Route {
     type Op = route::MoeRoute;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Tied, Design::Edges, Design::Negative, Design::Tight];
+    const DESIGNS: &[Design] =
+        &[Design::Normal, Design::Tied, Design::Edges, Design::Negative, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[];
 
@@ -166,7 +169,8 @@ impl Recipe for Route {
                 }
             })?];
         if self.bias {
-            inputs.push(builder.generate("bias", DType::F32, &[experts], |random, _, row| {
+            let dtype = self.side_dtype.unwrap_or(DType::F32);
+            inputs.push(builder.generate("bias", dtype, &[experts], |random, _, row| {
                 random.fill(0.2, row);
                 if design == Design::Negative {
                     row.iter_mut().for_each(|bias| *bias -= 2.0);
@@ -271,6 +275,8 @@ pub struct Fused {
     routing: Routing,
     /// Adds the inputs `w1_bias` and `w2_bias`.
     bias: bool,
+    /// The type of `topk_weights`, if it is not f32.
+    side_dtype: Option<DType>,
 }
 
 impl Default for Fused {
@@ -281,6 +287,7 @@ impl Default for Fused {
             out_features: 128,
             routing: Routing::Random,
             bias: false,
+            side_dtype: None,
         }
     }
 }
@@ -303,9 +310,10 @@ impl Recipe for Fused {
         let experts = self.experts.count()?;
         let used = self.experts.add_choices(builder, self.routing)?;
         let choices = [tokens, self.experts.top_k()?];
+        let weights_type = self.side_dtype.unwrap_or(DType::F32);
         let mut inputs = vec![
             "topk_ids",
-            builder.generate("topk_weights", DType::F32, &choices, |random, token, row| {
+            builder.generate("topk_weights", weights_type, &choices, |random, token, row| {
                 // In a tight case one expert of each token counts, so that their sum is exact.
                 fill_with(row, |at| match design {
                     Design::Tight => f64::from(at == token % choices[1]),

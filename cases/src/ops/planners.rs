@@ -79,6 +79,7 @@ fn recipe(op: &str, knobs: KnobSet, links: &'static [Link]) -> AnyRecipe {
         cost: |_| Ok(Cost::default()),
         footprint: |step| Ok(Footprint::new(step)),
         smaller: |_| Ok(Vec::new()),
+        can_be_tight: |_| Ok(false),
     }
 }
 

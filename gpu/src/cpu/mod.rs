@@ -13,6 +13,7 @@ mod moe;
 mod nm_sparsify;
 mod nvfp4;
 mod pool;
+mod rope;
 mod softmax;
 mod sparse_attention;
 mod topk;
@@ -53,6 +54,7 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     moe::MOE_ROUTE,
     moe::MOE_ALIGN,
     moe::FUSED_MOE,
+    rope::ROPE,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

@@ -85,7 +85,8 @@ pub fn diagnose(
     let got = evidence.returned[failed.name.as_str()];
     let pattern = pattern::describe(&outputs[at], &expected[at], got);
     let heat_map = Some(HeatMap::new(&outputs[at], &expected[at], got, failed));
-    let wrong = (expected[at].rule != Rule::Invariant).then(|| Wrong::new(&outputs[at], &expected[at], got));
+    let wrong = (expected[at].rule != Rule::Invariant)
+        .then(|| Wrong::new(&outputs[at], &expected[at], got));
     let falls_short = wrong.as_ref().is_some_and(Wrong::falls_short);
     let overflows = wrong.as_ref().is_some_and(Wrong::overflows);
     let general = match &wrong {

@@ -86,22 +86,29 @@ impl<'a> Wrong<'a> {
 
     /// Whether every wrong element is too small, as the results of a sum that stalls are.
     pub fn falls_short(&self) -> bool {
-        let is_short = |(_, got, right): (_, f64, f64)| got != 0.0 && (0.0..1.0).contains(&(got / right));
+        let is_short =
+            |(_, got, right): (_, f64, f64)| got != 0.0 && (0.0..1.0).contains(&(got / right));
         !self.rows.is_empty() && self.all_wrong_elements().all(is_short)
     }
 
     /// Whether some wrong element is infinite, and no wrong one is finite and too large.
     pub fn overflows(&self) -> bool {
-        let is_too_large = |(_, got, right): (_, f64, f64)| got.is_finite() && got.abs() > right.abs();
+        let is_too_large =
+            |(_, got, right): (_, f64, f64)| got.is_finite() && got.abs() > right.abs();
         self.all_wrong_elements().any(|(_, got, _)| got.is_infinite())
             && !self.all_wrong_elements().any(is_too_large)
     }
 
     /// A cause that shows in which elements are wrong, or in what they hold.
     pub fn cause(&self) -> Option<Cause> {
-        let of_rows = || self.unwritten().or_else(|| self.empty_rows()).or_else(|| self.zero_rows());
+        let of_rows =
+            || self.unwritten().or_else(|| self.empty_rows()).or_else(|| self.zero_rows());
         let has_rows = !self.rows.is_empty();
-        has_rows.then(of_rows).flatten().or_else(|| self.constant_factor()).or_else(|| self.misplaced())
+        has_rows
+            .then(of_rows)
+            .flatten()
+            .or_else(|| self.constant_factor())
+            .or_else(|| self.misplaced())
     }
 
     fn name(&self, general: &General, details: &str) -> Option<Cause> {
@@ -111,12 +118,17 @@ impl<'a> Wrong<'a> {
     /// Such as "3 of the 40 rows of `out`, first out[7, 0]".
     fn extent(&self) -> String {
         let (name, judged) = (self.output.name, self.expected.starts.len());
-        format!("{} of the {judged} rows of `{name}`, first {}", self.rows.len(), self.place(self.rows[0]))
+        format!(
+            "{} of the {judged} rows of `{name}`, first {}",
+            self.rows.len(),
+            self.place(self.rows[0])
+        )
     }
 
     /// An output starts with every bit set. No arithmetic gives that NaN, and -1 is a common result.
     fn unwritten(&self) -> Option<Cause> {
-        let is_poison = |(at, ..): (usize, _, _)| self.got.bytes(at, 1).iter().all(|byte| *byte == POISON);
+        let is_poison =
+            |(at, ..): (usize, _, _)| self.got.bytes(at, 1).iter().all(|byte| *byte == POISON);
         (self.got.dtype().is_float() && !self.output.in_place).then_some(())?;
         self.all_wrong_elements().all(is_poison).then_some(())?;
         self.name(&causes::NEVER_WRITTEN, &format!("in {}", self.extent()))
@@ -131,7 +143,10 @@ impl<'a> Wrong<'a> {
         let has_budget = matches!(self.expected.rule, Rule::Budget { .. });
         (has_budget && self.rows.iter().all(is_empty_row)).then_some(())?;
         let is_nan = self.all_wrong_elements().all(|(_, got, _)| got.is_nan());
-        self.name(if is_nan { &causes::NAN_ON_EMPTY_ROWS } else { &causes::EMPTY_ROWS }, &self.extent())
+        self.name(
+            if is_nan { &causes::NAN_ON_EMPTY_ROWS } else { &causes::EMPTY_ROWS },
+            &self.extent(),
+        )
     }
 
     fn zero_rows(&self) -> Option<Cause> {
@@ -168,7 +183,8 @@ impl<'a> Wrong<'a> {
         let residue = |got: f64, element: &Element| (got - factor * element.value).abs();
         let is_within = |(got, element): (f64, &Element)| {
             !self.is_outside(got, element) && !element.value.is_finite()
-                || residue(got, element) <= factor.abs() * f64::from(element.bound) + slack(element.value)
+                || residue(got, element)
+                    <= factor.abs() * f64::from(element.bound) + slack(element.value)
         };
         let square = |(got, element): (f64, &Element)| {
             let sigma = (factor * f64::from(element.sigma)).hypot(slack(element.value) / 2.0);
@@ -177,7 +193,8 @@ impl<'a> Wrong<'a> {
         let left = (noisy().map(square).sum::<f64>() / count).sqrt();
         let explained = (factor - 1.0).abs() * (signal / count).sqrt();
         let is_resolved = all().any(|(got, element)| got.abs() > 8.0 * slack(element.value));
-        (all().all(is_within) && left < 1.25 && explained > 2.0 * left && is_resolved).then_some(())?;
+        (all().all(is_within) && left < 1.25 && explained > 2.0 * left && is_resolved)
+            .then_some(())?;
 
         let share = crate::percent((factor - 1.0).abs());
         let size = match factor {
@@ -185,7 +202,11 @@ impl<'a> Wrong<'a> {
             1.0..1.5 => format!(", or {share} too large"),
             _ => String::new(),
         };
-        let digits = if (0.01..1e4).contains(&factor.abs()) { format!("{factor:.4}") } else { format!("{factor:.3e}") };
+        let digits = if (0.01..1e4).contains(&factor.abs()) {
+            format!("{factor:.4}")
+        } else {
+            format!("{factor:.3e}")
+        };
         let details = format!("`{}` is {digits} times what it should be{size}", self.output.name);
         self.name(&causes::CONSTANT_FACTOR, &details)
     }
@@ -205,21 +226,29 @@ impl<'a> Wrong<'a> {
     fn misplaced(&self) -> Option<Cause> {
         (self.expected.elements.ncols() >= LEAST_ELEMENTS && !self.output.in_place).then_some(())?;
         // A row that is barely wrong may be as near to a neighbour by chance.
-        let is_far = |row: &usize| 2 * self.wrong_elements(*row).count() > self.expected.elements.ncols();
-        let moves = self.sample().map(|row| Some((row, self.source_of(row).filter(|_| is_far(&row))?)));
+        let is_far =
+            |row: &usize| 2 * self.wrong_elements(*row).count() > self.expected.elements.ncols();
+        let moves =
+            self.sample().map(|row| Some((row, self.source_of(row).filter(|_| is_far(&row))?)));
         let moves: Vec<(usize, usize)> = moves.collect::<Option<_>>()?;
         let &(first, source) = moves.first()?;
 
-        let sequence = |token: usize| self.output.sequences.iter().position(|rows| rows.contains(&token));
+        let sequence =
+            |token: usize| self.output.sequences.iter().position(|rows| rows.contains(&token));
         let differs = |what: &dyn Fn(&[usize]) -> Option<usize>| {
             moves.iter().all(|(row, source)| what(&self.index(*row)) != what(&self.index(*source)))
         };
-        let keeps_token = moves.iter().all(|(row, source)| self.index(*row).first() == self.index(*source).first());
+        let keeps_token = moves
+            .iter()
+            .all(|(row, source)| self.index(*row).first() == self.index(*source).first());
         let general = match self.output.axes.get(1) {
             Some(&"head") if keeps_token => &causes::OTHER_HEAD,
             _ if differs(&|index| sequence(*index.first()?)) => &causes::OTHER_SEQUENCE,
             _ => &causes::OTHER_ROW,
         };
-        self.name(general, &format!("{} holds the result of {}", self.place(first), self.place(source)))
+        self.name(
+            general,
+            &format!("{} holds the result of {}", self.place(first), self.place(source)),
+        )
     }
 }

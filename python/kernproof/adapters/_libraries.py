@@ -6,28 +6,35 @@ Nothing here imports a library, so `python -m kernproof.adapters._libraries` ans
 import ctypes
 import ctypes.util
 import importlib.metadata
+import importlib.util
 import json
 import re
 from dataclasses import dataclass
 
 from kernproof._registry import Unavailable
 
+UNKNOWN_VERSION = "(version unknown)"
+
 
 @dataclass(frozen=True)
 class Library:
+    module: str
     distributions: tuple[str, ...]
     """The names under which pip may know it."""
-    oldest: str
-    """The oldest version that has the functions which the adapters call."""
+    oldest: str = ""
+    """The oldest version that the adapters were tried with."""
 
     def installed(self) -> str | None:
         for name in self.distributions:
             for distribution in importlib.metadata.distributions(name=name):
                 return distribution.version
-        return None
+        # A checkout on PYTHONPATH has no metadata.
+        spec = importlib.util.find_spec(self.module)
+        return UNKNOWN_VERSION if spec and spec.origin else None
 
     def advice(self) -> str:
-        return f"pip install '{self.distributions[0]}>={self.oldest}'"
+        name = self.distributions[0]
+        return f"pip install '{name}>={self.oldest}'" if self.oldest else f"pip install {name}"
 
 
 class Ggml(Library):
@@ -48,19 +55,24 @@ class Ggml(Library):
 
 
 LIBRARIES = {
-    "flashinfer": Library(("flashinfer-python",), "0.7.6"),
-    "ggml": Ggml((), "0.12"),
-    "jax": Library(("jax",), "0.4.31"),
-    "mlx": Library(("mlx",), "0.30"),
-    "modelopt": Library(("nvidia-modelopt",), "0.49"),
-    "onnx": Library(("onnx",), "1.18"),
-    "onnxruntime": Library(("onnxruntime", "onnxruntime-gpu"), "1.23"),
-    "sglang": Library(("sglang",), "1.0.1"),
-    "torch": Library(("torch",), "2.5"),
-    "transformers": Library(("transformers",), "5"),
-    "triton": Library(("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"), "3"),
-    "vllm": Library(("vllm",), "0.36"),
+    library.module: library
+    for library in [
+        Library("flashinfer", ("flashinfer-python",), "0.7.8"),
+        Ggml("ggml", (), "0.12"),
+        Library("jax", ("jax",)),
+        Library("mlx", ("mlx",), "0.32"),
+        Library("modelopt", ("nvidia-modelopt",)),
+        Library("onnx", ("onnx",), "1.24"),
+        Library("onnxruntime", ("onnxruntime", "onnxruntime-gpu"), "1.32"),
+        Library("sglang", ("sglang",), "1.0.1"),
+        Library("torch", ("torch",)),
+        Library("transformers", ("transformers",)),
+        Library("triton", ("triton",)),
+        Library("vllm", ("vllm",), "0.36"),
+    ]
 }
+# Its Triton attention has kept its interface for longer than the rest.
+LIBRARIES["vllm-triton"] = Library("vllm", ("vllm",), "0.35")
 
 
 def open_ggml() -> ctypes.CDLL:
@@ -70,15 +82,15 @@ def open_ggml() -> ctypes.CDLL:
 def require(*names: str) -> None:
     """Stops the worker with one line if a library is missing or too old."""
     for name in names:
-        if problem := _problem(name, LIBRARIES[name].installed()):
+        if problem := _problem(LIBRARIES[name], LIBRARIES[name].installed()):
             raise Unavailable(problem)
 
 
-def _problem(name: str, version: str | None) -> str | None:
-    library = LIBRARIES[name]
+def _problem(library: Library, version: str | None) -> str | None:
+    name = library.module
     if version is None:
         return f"{name} is not installed; {library.advice()}"
-    if _release(version) < _release(library.oldest):
+    if version != UNKNOWN_VERSION and _release(version) < _release(library.oldest):
         return f"{name} {version} is older than {library.oldest}; {library.advice()}"
     return None
 
@@ -89,7 +101,10 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", leading.group() if leading else "")]
 
 
+def _state(library: Library) -> dict[str, str | None]:
+    version = library.installed()
+    return {"name": library.module, "version": version, "problem": _problem(library, version)}
+
+
 if __name__ == "__main__":
-    versions = {name: library.installed() for name, library in LIBRARIES.items()}
-    states = {name: {"version": v, "problem": _problem(name, v)} for name, v in versions.items()}
-    print(json.dumps(states))
+    print(json.dumps({key: _state(library) for key, library in LIBRARIES.items()}))

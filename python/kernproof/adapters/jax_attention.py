@@ -3,11 +3,15 @@
 import os
 from typing import Any
 
-import jax
 import torch
 from torch.nn.functional import pad
 
 import kernproof
+from kernproof.adapters._libraries import require
+
+require("jax")
+
+import jax
 
 Tensors = dict[str, torch.Tensor]
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import kernproof
+from kernproof.adapters._libraries import require
 
 Tensors = dict[str, torch.Tensor]
 
@@ -20,8 +21,7 @@ Tensors = dict[str, torch.Tensor]
 def bypass_packages() -> None:
     """Lets modules be imported without their packages, which would need all their dependencies."""
     spec = importlib.util.find_spec("modelopt")
-    if spec is None or not spec.submodule_search_locations:
-        raise ImportError("`pip install --no-deps nvidia-modelopt` is missing")
+    assert spec is not None and spec.submodule_search_locations
     root = Path(spec.submodule_search_locations[0])
     for init in root.glob("**/__init__.py"):
         package = ".".join(init.parent.relative_to(root.parent).parts)
@@ -33,6 +33,7 @@ def kernels(name: str) -> Any:
     return importlib.import_module(f"modelopt.torch.kernels.{name}")
 
 
+require("modelopt", "triton")
 bypass_packages()
 prefill = kernels("common.attention.triton_fa").attention
 decode = kernels("common.attention.decode_attention").attention_decode

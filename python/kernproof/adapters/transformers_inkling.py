@@ -1,12 +1,20 @@
 """The eager attention of Inkling in transformers. It keeps its scores in the type of Q."""
 
+import importlib.util
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers.models.inkling.modeling_inkling import eager_attention_forward
 
 import kernproof
+from kernproof._registry import Unavailable
+from kernproof.adapters._libraries import require
+
+require("transformers")
+if not importlib.util.find_spec("transformers.models.inkling"):
+    raise Unavailable("this transformers has no Inkling; pip install --upgrade transformers")
+
+from transformers.models.inkling.modeling_inkling import eager_attention_forward
 
 Tensors = dict[str, torch.Tensor]
 

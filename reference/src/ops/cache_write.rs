@@ -300,5 +300,3 @@ const CONFUSIONS: &[Confusion] =
     &[Confusion::new("fp8-scales-ignored", "does not divide by k_scale and v_scale", |call| {
         call.ignore_scales(&["k_scale", "v_scale"])
     })];
-
-pub type Settings = Params; // TEMPORARY

@@ -117,5 +117,3 @@ const CONFUSIONS: &[Confusion] = &[
     }),
     Confusion::new("never-saturates", "ignores `saturate`", |call| call.set("saturate", false)),
 ];
-
-pub type Settings = Params; // TEMPORARY

@@ -167,5 +167,3 @@ impl MergeErrors {
         Budget::systematic(self.exponent(top).bound + self.parts as f64 * self.exp_error)
     }
 }
-
-pub type Settings = Params; // TEMPORARY

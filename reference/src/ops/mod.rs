@@ -14,13 +14,13 @@ pub mod nm_sparsify;
 mod norm;
 pub mod nvfp4_qdq;
 pub mod pages;
+pub mod rope;
 pub mod sparse;
 pub mod turboquant;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use crate::planners::kv_cache as kv_plan; // TEMPORARY
 use crate::{Operation, planners};
 
 /// Every operation, in the order of the manifest.
@@ -63,6 +63,7 @@ pub(crate) static ALL: &[Operation] = &[
     Operation::of::<moe::align::MoeAlign>(),
     Operation::of::<moe::fused::FusedMoe>(),
     Operation::planner::<planners::moe::config::MoeConfig>(),
+    Operation::of::<rope::Rope>(),
 ];
 
 /// The base of the logarithm in an LSE.

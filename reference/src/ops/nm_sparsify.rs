@@ -124,5 +124,3 @@ const CONFUSIONS: &[Confusion] = &[Confusion::new(
     "keeps every tied entry, not those of lowest index",
     |call| call.set("ties", "keep_all"),
 )];
-
-pub type Settings = Params; // TEMPORARY

@@ -144,5 +144,3 @@ const CONFUSIONS: &[Confusion] = &[
         |call| call.set("recipe", "modelopt"),
     ),
 ];
-
-pub type Settings = Params; // TEMPORARY

@@ -21,7 +21,13 @@ use crate::{DType, Memory, Result};
 pub trait Kernel {
     /// One row of an output, which is a run along its last axis. `None` if the kernel refused the
     /// call, crashed or did not return that output.
-    fn run(&mut self, call: &Call, memory: &mut Memory, output: &str, row: usize) -> Option<Vec<f64>>;
+    fn run(
+        &mut self,
+        call: &Call,
+        memory: &mut Memory,
+        output: &str,
+        row: usize,
+    ) -> Option<Vec<f64>>;
 }
 
 /// The probes of one operation. They note what they find in the rig.

@@ -36,7 +36,8 @@ impl<'a> Rig<'a> {
             copy.push(if is_used { buffer.try_clone()? } else { Buffer::new(1, Vec::new())? });
         }
         // Any other call would end the graphs that the later steps of a case replay.
-        let graph = original.graph.map(|(Graph::Capture(id) | Graph::Replay(id))| Graph::Replay(id));
+        let graph =
+            original.graph.map(|(Graph::Capture(id) | Graph::Replay(id))| Graph::Replay(id));
         Ok(Self {
             original,
             inputs: original.inputs(memory)?,

@@ -34,12 +34,7 @@ fn cancelling(first: usize, middle: usize, last: usize, small: f64) -> Column {
 
 /// For each triple of places, whether a term 2^-bits times as large as the other two is lost.
 /// `None` if the control is lost too, whose term no type rounds away.
-fn losses(
-    sum: &mut dyn Sum,
-    rig: &mut Rig,
-    places: &[[usize; 3]],
-    bits: i32,
-) -> Option<Vec<bool>> {
+fn losses(sum: &mut dyn Sum, rig: &mut Rig, places: &[[usize; 3]], bits: i32) -> Option<Vec<bool>> {
     let mut are_lost = |small: f64| {
         let columns = places.iter().map(|&[a, b, c]| cancelling(a, b, c, small));
         let totals = sum.totals(rig, &Vec::from_iter(columns))?;

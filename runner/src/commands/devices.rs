@@ -62,7 +62,7 @@ fn list_cuda(args: &Args) -> Result<()> {
         if shown.insert(target.capability) {
             Operation::all()
                 .iter()
-                .filter(|op| !op.is_plain())
+                .filter(|op| op.has_tensors())
                 .try_for_each(|op| show(&catalog, op.name(), target))?;
         }
     }

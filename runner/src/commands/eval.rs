@@ -120,7 +120,7 @@ fn question(line: &str, file: &Path) -> Result<(String, Params)> {
 fn answer(op: &str, params: &Params, worker: Option<&mut Worker>) -> Result<Value> {
     let operation = Operation::named(op)?;
     let memory = Memory::default();
-    let Some(worker) = worker.filter(|_| operation.is_plain()) else {
+    let Some(worker) = worker.filter(|_| !operation.has_tensors()) else {
         return Ok(operation.answer(params)?.into());
     };
     match worker.call(&Call::new(op, params, Views::new(), &memory)?, &memory, false)? {

@@ -32,7 +32,11 @@ pub fn execute(args: &Args) -> Result<Exit> {
     }
     if !args.id.contains(['/', '*']) && Operation::named(&args.id).is_err() {
         let causes = explain_cause::all();
-        bail!(typed::unknown("cause", &args.id, BTreeSet::from_iter(causes.iter().map(|cause| cause.0.as_str()))));
+        bail!(typed::unknown(
+            "cause",
+            &args.id,
+            BTreeSet::from_iter(causes.iter().map(|cause| cause.0.as_str()))
+        ));
     }
     let case = &args.sources.one_case(&args.id)?;
     say(&case.id);
@@ -62,7 +66,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
                 say(&format!("    {direction} {name}: {} {:?}", view.dtype, view.shape))
             });
         }
-        if call.operation()?.is_plain() {
+        if !call.operation()?.has_tensors() {
             say(&format!(
                 "result: {}",
                 serde_json::to_string(&call.operation()?.answer_or_refusal(&call.params))?

@@ -14,13 +14,19 @@ pub fn all() -> Vec<(String, String)> {
         add(cause.name, format!("A fault: {}. {}", cause.summary, cause.advice));
     }
     for cause in &ARITHMETIC_CAUSES {
-        let what = cause.phrase.replace("up to {}", "more than the default").replace("{}", "a narrower type");
-        add(cause.name, format!(
-            "Coarse arithmetic, and no fault: the kernel {what}. Probes measured that on the path of the \
+        let what = cause
+            .phrase
+            .replace("up to {}", "more than the default")
+            .replace("{}", "a narrower type");
+        add(
+            cause.name,
+            format!(
+                "Coarse arithmetic, and no fault: the kernel {what}. Probes measured that on the path of the \
              failing call, and the result passes once it is allowed for. To accept it, declare the key `{}` \
              of the precision, or run with --precision measured. `kernproof probe` prints the line to paste.",
-            cause.key
-        ));
+                cause.key
+            ),
+        );
     }
     for op in Operation::all() {
         for confusion in op.confusions() {
@@ -28,15 +34,25 @@ pub fn all() -> Vec<(String, String)> {
                 true => "The wrong rows that were looked at match the reference with that change",
                 false => "The whole output matches the reference with that change",
             };
-            add(confusion.name, format!("A fault in {}: the kernel {}. {evidence}.", op.name(), confusion.explanation));
+            add(
+                confusion.name,
+                format!(
+                    "A fault in {}: the kernel {}. {evidence}.",
+                    op.name(),
+                    confusion.explanation
+                ),
+            );
         }
     }
     for tag in Tag::ALL {
-        add(&tag.to_string(), format!(
-            "The kernel {}. The case passes with the same values once that demand is lifted. If the kernel \
+        add(
+            &tag.to_string(),
+            format!(
+                "The kernel {}. The case passes with the same values once that demand is lifted. If the kernel \
              never promised it, --skip-tag {tag} leaves such cases out.",
-            tag.shortcoming()
-        ));
+                tag.shortcoming()
+            ),
+        );
     }
     add(INTERMITTENT, "The same inputs were right in one run and failed in another. That is a race, or a fault of \
         the machine. --repeat makes each call several times; on NVIDIA, try compute-sanitizer's racecheck.".into());
@@ -49,7 +65,9 @@ pub fn all() -> Vec<(String, String)> {
 pub fn describe(names: &str) -> Option<String> {
     let all = all();
     let one = |name: &str| {
-        let texts = Vec::from_iter(all.iter().filter(|cause| cause.0 == name).map(|cause| cause.1.as_str()));
+        let texts = Vec::from_iter(
+            all.iter().filter(|cause| cause.0 == name).map(|cause| cause.1.as_str()),
+        );
         (!texts.is_empty()).then(|| format!("{name}\n{}", texts.join("\n")))
     };
     Some(names.split('+').map(one).collect::<Option<Vec<_>>>()?.join("\n\n"))

@@ -53,7 +53,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
 fn file_names(case: &Case, seed: u64) -> Result<Vec<String>> {
     let calls = case.build(seed)?.calls;
     let name = case.id.replace('/', "__");
-    if calls[0].operation()?.is_plain() {
+    if !calls[0].operation()?.has_tensors() {
         return Ok(vec![format!("{name}.jsonl")]);
     }
     // The outputs have to fit into the file as well.

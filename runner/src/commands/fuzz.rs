@@ -131,7 +131,7 @@ fn spaces_of(names: &[String]) -> Result<Vec<Space>> {
     let mut wanted =
         names.iter().map(|name| Operation::named(name)).collect::<Result<Vec<_>, _>>()?;
     if wanted.is_empty() {
-        wanted.extend(Operation::all().iter().filter(|op| !op.is_plain()));
+        wanted.extend(Operation::all().iter().filter(|op| op.has_tensors()));
     }
     Ok(Space::all()?
         .into_iter()

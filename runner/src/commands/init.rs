@@ -23,7 +23,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let op = operation.name();
     let path = args.output.clone().unwrap_or_else(|| format!("{op}_adapter.py").into());
     ensure!(!path.is_file(), "{} exists; name another file with -o", path.display());
-    let starter = match operation.is_plain() {
+    let starter = match !operation.has_tensors() {
         true => python::source("_planner_through_eval.py")?.replace("OPERATION", op),
         false => python::source(&format!("starters/{op}.py"))?.to_owned(),
     };

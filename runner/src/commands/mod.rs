@@ -1,5 +1,6 @@
 //! One module per subcommand, and the arguments that they share.
 
+pub mod adapters;
 pub mod bench;
 pub mod devices;
 pub mod eval;

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use kernproof_cases::{Case, Catalog, ExpertLayer};
-use kernproof_reference::ops::moe::tiles::{Tiles, shared_limit};
-use kernproof_reference::ops::moe::tuned::{FileName, TunedFile};
+use kernproof_reference::planners::moe::tiles::{Tiles, shared_limit};
+use kernproof_reference::planners::moe::tuned::{FileName, TunedFile};
 
 use crate::report::say;
 
@@ -25,7 +25,7 @@ pub struct Entries {
 
 impl Entries {
     pub fn read(path: &Path) -> Result<Self> {
-        let TunedFile(entries) = TunedFile::read(path)?;
+        let TunedFile(entries) = kernproof_reference::tuned_files::read(path)?;
         let derive = || {
             ensure!(!entries.is_empty(), "it has no entries");
             let file = FileName::parse(&path.file_name().unwrap_or_default().to_string_lossy())?;
@@ -51,7 +51,10 @@ impl Entries {
         let sm = capability.filter(|sm| shared_limit(*sm).is_some()).unwrap_or(ROOMIEST_SM);
         let (name, limit) =
             (format!("SM {}.{}", sm / 10, sm % 10), shared_limit(sm).unwrap_or_default());
-        say(&format!("{} entries; their legality is judged for {name}", self.tiles.len() / CASES_OF_ENTRY));
+        say(&format!(
+            "{} entries; their legality is judged for {name}",
+            self.tiles.len() / CASES_OF_ENTRY
+        ));
         let why = |tiles: &Tiles| {
             Some(format!("illegal on {name}: {}", tiles.illegality(self.file.operands, sm, limit)?))
         };

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kernproof_cases::Caches;
-use kernproof_reference::ops::kv_plan::align::Align;
-use kernproof_reference::ops::kv_plan::layer::{CacheType, Kind, Layer};
-use kernproof_reference::ops::kv_plan::plan::Request;
-use kernproof_reference::ops::kv_plan::unify::Policy;
+use kernproof_reference::planners::kv_cache::align::Align;
+use kernproof_reference::planners::kv_cache::layer::{CacheType, Kind, Layer};
+use kernproof_reference::planners::kv_cache::pool::PlanKvCache;
+use kernproof_reference::planners::kv_cache::unify::Policy;
 use kernproof_reference::typed;
 use serde_json::{Value, json};
 
@@ -87,13 +87,13 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let model = Caches::read(&args.config, args.tp, args.kv_cache, args.block_size)?;
     let longest = args.max_model_len.unwrap_or(model.longest.unwrap_or(USUAL_LENGTH) as u64);
     ensure!(longest > 0, "--max-model-len is 0; it must be positive");
-    let request = Request {
+    let request = PlanKvCache {
         layers: Some(model.layers.clone()),
         max_block_size: Some(args.max_block_size),
         kernel_block_size: Some(args.kernel_block_size),
         memory_bytes: Some(args.memory),
         max_model_len: Some(longest),
-        ..Request::default()
+        ..PlanKvCache::default()
     };
     request.expanded().with_context(|| args.config.display().to_string())?;
     say(&format!(
@@ -115,10 +115,10 @@ pub fn execute(args: &Args) -> Result<Exit> {
         ("tight", Policy::Tight),
     ];
     let mut columns = Vec::from(
-        policies.map(|(name, policy)| column(name, &Request { policy, ..request.clone() })),
+        policies.map(|(name, policy)| column(name, &PlanKvCache { policy, ..request.clone() })),
     );
     if let Some(layers) = aligned(&model.layers, args.kernel_block_size)? {
-        columns.insert(3, column("align, pad", &Request { layers: Some(layers), ..request }));
+        columns.insert(3, column("align, pad", &PlanKvCache { layers: Some(layers), ..request }));
     }
     print(&columns);
     if columns[1].overhead > COSTLY_LCM {
@@ -187,13 +187,13 @@ fn aligned(layers: &[Layer], kernel_block_size: u64) -> Result<Option<Vec<Layer>
     ))
 }
 
-fn column(name: &'static str, request: &Request) -> Column {
+fn column(name: &'static str, request: &PlanKvCache) -> Column {
     let mut column = Column { name, cells: Vec::new(), refusal: None, overhead: 0.0 };
     column.refusal = fill(&mut column, request).err();
     column
 }
 
-fn fill(column: &mut Column, request: &Request) -> Result<()> {
+fn fill(column: &mut Column, request: &PlanKvCache) -> Result<()> {
     let largest = |layers: &[Layer]| {
         layers.iter().try_fold(0, |largest, layer| layer.page().map(|page| page.max(largest)))
     };

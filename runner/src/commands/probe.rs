@@ -72,7 +72,8 @@ pub fn execute(args: &Args) -> Result<Exit> {
     }
     let catalog = args.sources.catalog()?;
     let mut cases = catalog.select(&[], Tier::Smoke)?;
-    cases.retain(|case| operations.iter().any(|op| op.has_tensors() && case.steps() == [op.name()]));
+    cases
+        .retain(|case| operations.iter().any(|op| op.has_tensors() && case.steps() == [op.name()]));
     let mut cases = args.changes.apply(&catalog, cases)?;
     cases.retain(|case| case.cost() <= MOST_COST);
 
@@ -94,7 +95,8 @@ pub fn execute(args: &Args) -> Result<Exit> {
         say_json(&json!({"version": FORMAT_VERSION, "backend": backend, "operations": found}))?;
     } else {
         found.iter().for_each(|(op, findings)| findings.print(op, &backend));
-        let is_asked = |op: &&&Operation| !args.operations.is_empty() || found.is_empty() && op.has_probes();
+        let is_asked =
+            |op: &&&Operation| !args.operations.is_empty() || found.is_empty() && op.has_probes();
         for op in operations.iter().filter(is_asked).filter(|op| !found.contains_key(op.name())) {
             say(&format!("\n{}: {}", op.name(), why_not_measured(op, &records)));
         }
@@ -134,22 +136,34 @@ impl Findings {
         for record in records {
             let precision = json!(record.precision).as_object().cloned().unwrap_or_default();
             let measured = if verbose { record.measured.clone() } else { Params::new() };
-            match paths.iter_mut().find(|path| path.precision == precision && path.measured == measured) {
+            match paths
+                .iter_mut()
+                .find(|path| path.precision == precision && path.measured == measured)
+            {
                 Some(path) => path.cases += 1,
-                None => paths.push(Path { cases: 1, first: record.id.clone(), precision, measured }),
+                None => {
+                    paths.push(Path { cases: 1, first: record.id.clone(), precision, measured })
+                }
             }
         }
         paths.sort_by_key(|path| std::cmp::Reverse(path.cases));
-        let failed = records.iter().filter_map(|one| Some((one.id.clone(), one.failed_control.clone()?)));
+        let failed =
+            records.iter().filter_map(|one| Some((one.id.clone(), one.failed_control.clone()?)));
         Self {
-            precision: arithmetic::combined(records.iter().map(|record| &record.precision), records),
+            precision: arithmetic::combined(
+                records.iter().map(|record| &record.precision),
+                records,
+            ),
             paths,
             failed_controls: failed.collect(),
         }
     }
 
     fn print(&self, op: &str, backend: &str) {
-        say(&format!("\n{op}, on {} cases:", self.paths.iter().map(|path| path.cases).sum::<usize>()));
+        say(&format!(
+            "\n{op}, on {} cases:",
+            self.paths.iter().map(|path| path.cases).sum::<usize>()
+        ));
         for Path { cases, first, precision, measured } in &self.paths {
             say(&format!("{cases:>5} x {}\n        first: {first}", in_words(precision)));
             if !measured.is_empty() {
@@ -158,11 +172,16 @@ impl Findings {
         }
         if let Some((id, what)) = self.failed_controls.first_key_value() {
             let count = self.failed_controls.len();
-            say(&format!("    {count} cases show a fault, which no precision excuses. On {id}, {what}."));
+            say(&format!(
+                "    {count} cases show a fault, which no precision excuses. On {id}, {what}."
+            ));
         }
         say(&match self.precision.is_empty() {
             true => "    There is nothing to declare.".to_owned(),
-            false => format!("    Declare:\n        {}", arithmetic::declaration(&self.precision, backend)),
+            false => format!(
+                "    Declare:\n        {}",
+                arithmetic::declaration(&self.precision, backend)
+            ),
         });
     }
 }
@@ -170,9 +189,14 @@ impl Findings {
 fn in_words(precision: &Params) -> String {
     let keys = kernproof_judge::ARITHMETIC_CAUSES.iter().map(|cause| cause.key);
     let finding = |(key, value): (&String, &Value)| {
-        Some(Finding { key: keys.clone().find(|own| own == key)?, value: value.clone(), default: Value::Null })
+        Some(Finding {
+            key: keys.clone().find(|own| own == key)?,
+            value: value.clone(),
+            default: Value::Null,
+        })
     };
-    let phrases = Vec::from_iter(precision.iter().filter_map(finding).map(|one| describe_finding(&one).1));
+    let phrases =
+        Vec::from_iter(precision.iter().filter_map(finding).map(|one| describe_finding(&one).1));
     match phrases.is_empty() {
         true => "nothing is coarser than the default".to_owned(),
         false => format!("the kernel {}", phrases.join(", and ")),

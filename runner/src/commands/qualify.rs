@@ -113,6 +113,6 @@ fn start(args: &Args) -> Result<(Vec<Worker>, Vec<String>)> {
 }
 
 fn with_tensors(mut cases: Vec<Case>) -> Vec<Case> {
-    cases.retain(|case| Operation::named(case.op).is_ok_and(|op| !op.is_plain()));
+    cases.retain(|case| Operation::named(case.op).is_ok_and(|op| op.has_tensors()));
     cases
 }

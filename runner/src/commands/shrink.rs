@@ -7,11 +7,11 @@ use kernproof_cases::{Case, Tag};
 use kernproof_reference::Operation;
 
 use super::{BackendArgs, Sources, seconds};
+use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::files::AtomicFile;
 use crate::report::{Record, say};
 use crate::reproducer;
-use crate::trial::Trial;
 use crate::worker::interrupted;
 
 #[derive(clap::Args)]
@@ -39,24 +39,24 @@ pub fn execute(args: &Args) -> Result<Exit> {
         "{} has no tensors to shrink; `explain` shows the call",
         case.op
     );
-    let mut trial = Trial::new(args.backend.start()?, args.seed);
-    let original = trial.run(case)?;
+    let mut runner = CaseRunner::new(args.backend.start()?, args.seed);
+    let original = runner.run(case)?;
     ensure!(original.status.is_failure(), "nothing to shrink: {}", original.describe());
 
-    let Some(smallest) = search(&mut trial, case, &original, args.max_time)? else {
+    let Some(smallest) = search(&mut runner, case, &original, args.max_time)? else {
         return Ok(Exit::Interrupted);
     };
-    save(&mut trial, &smallest, &args.sources, &args.output).map(|()| Exit::Success)
+    save(&mut runner, &smallest, &args.sources, &args.output).map(|()| Exit::Success)
 }
 
 /// Writes `repro.py` and `case.toml`, and says how to run them.
 pub(super) fn save(
-    trial: &mut Trial,
+    runner: &mut CaseRunner,
     smallest: &Case,
     sources: &Sources,
     folder: &Path,
 ) -> Result<()> {
-    let (record, instance) = trial.attempt(smallest, false)?;
+    let (record, instance) = runner.attempt(smallest, false)?;
     ensure!(record.status.is_failure(), "the failure does not repeat; it may be a race");
     let suite = folder.join("case.toml");
     let script_path = folder.join("repro.py");
@@ -65,9 +65,9 @@ pub(super) fn save(
     let rerun = match smallest.to_suite()? {
         Some(text) => {
             AtomicFile::write_whole(&suite, text.as_bytes())?;
-            Sources { suites: vec![suite], ..Sources::default() }.rerun(smallest, trial)
+            Sources { suites: vec![suite], ..Sources::default() }.rerun(smallest, runner)
         }
-        None => sources.rerun(smallest, trial),
+        None => sources.rerun(smallest, runner),
     };
 
     say("the smallest failing case found:");
@@ -78,7 +78,7 @@ pub(super) fn save(
         && smallest.variants().len() == 1
         && !smallest.tags().contains(&Tag::Fenced);
     let script =
-        has_script.then(|| reproducer::script(&trial.worker, smallest, &record, &instance));
+        has_script.then(|| reproducer::script(&runner.worker, smallest, &record, &instance));
     say(&Record { rerun: Some(rerun), ..record }.describe());
     if let Some(script) = script.transpose()? {
         AtomicFile::write_whole(&script_path, script.as_bytes())?;
@@ -89,7 +89,7 @@ pub(super) fn save(
 
 /// Takes simpler cases that fail in the same way until none does. `None` if interrupted.
 pub(super) fn search(
-    trial: &mut Trial,
+    runner: &mut CaseRunner,
     case: &Case,
     original: &Record,
     max_time: Duration,
@@ -116,7 +116,7 @@ pub(super) fn search(
             tried += 1;
             progress.set_message(format!("{tried} cases tried"));
             // A candidate may be illegal, such as a cache write without pages.
-            let fails = trial.run(candidate).is_ok_and(|record| same_failure(&record));
+            let fails = runner.run(candidate).is_ok_and(|record| same_failure(&record));
             if interrupted() {
                 return Ok(None);
             }

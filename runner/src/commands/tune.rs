@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use kernproof_cases::{Catalog, ExpertLayer, Instance};
 use kernproof_gpu::cuda::{Cuda, Target, check_support};
 use kernproof_reference::Params;
-use kernproof_reference::ops::moe::tiles::{FileType, Operands, Tiles};
-use kernproof_reference::ops::moe::tuned::FileName;
+use kernproof_reference::planners::moe::tiles::{FileType, Operands, Tiles};
+use kernproof_reference::planners::moe::tuned::FileName;
 
 use crate::case_runner::CaseRunner;
 use crate::cli::Exit;

@@ -32,7 +32,8 @@ impl Undeclared {
         for cause in failed.iter().map(|record| &record.diagnosis.causes[0]) {
             *causes.entry(format!("{}: {}", cause.name, cause.explanation)).or_default() += 1;
         }
-        let offered = failed.iter().filter_map(|record| record.diagnosis.causes[0].passes_with.as_ref());
+        let offered =
+            failed.iter().filter_map(|record| record.diagnosis.causes[0].passes_with.as_ref());
         let precision = combined(offered, records);
         let declaration = declaration(&precision, first.backend_name());
         Some(Self { causes, precision, declaration, first: first.id.clone() })
@@ -53,7 +54,10 @@ impl Undeclared {
 
 /// One declaration that allows what each of `precisions` does. It holds for every call, so each of
 /// its keys must also allow what was measured on the other records.
-pub fn combined<'a>(precisions: impl Iterator<Item = &'a Precision>, records: &[&Record]) -> Params {
+pub fn combined<'a>(
+    precisions: impl Iterator<Item = &'a Precision>,
+    records: &[&Record],
+) -> Params {
     let keys = precisions.filter_map(|precision| json!(precision).as_object().cloned());
     let mut all = Params::new();
     for (key, value) in keys.flatten() {
@@ -90,5 +94,9 @@ pub fn declaration(precision: &Params, backend: &str) -> String {
         _ => format!("\"{key}\": {value}"),
     };
     let entries = Vec::from_iter(precision.iter().map(entry)).join(", ");
-    if is_python { format!("precision={{{entries}}}") } else { format!("\"precision\": {{{entries}}}") }
+    if is_python {
+        format!("precision={{{entries}}}")
+    } else {
+        format!("\"precision\": {{{entries}}}")
+    }
 }

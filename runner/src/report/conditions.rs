@@ -72,7 +72,10 @@ impl Conditions {
                 if let Ok(Value::Object(keys)) = serde_json::to_value(precision) {
                     let own = all.entry(op.clone()).or_default();
                     let is_declared = record.precision_source.is_declared();
-                    add_values(if is_declared { &mut own.declared } else { &mut own.measured }, &keys);
+                    add_values(
+                        if is_declared { &mut own.declared } else { &mut own.measured },
+                        &keys,
+                    );
                 }
             }
             if let Some(last) = record.outputs.last().filter(|_| !record.measured.is_empty()) {
@@ -119,7 +122,13 @@ impl Conditions {
             lines.extend(texts.into_iter().map(|text| (label, text)));
         };
         add("declared", self.shared_values(|own| &own.declared));
-        add("declared weaker than measured", self.shared_values(|own| &own.overdeclared).iter().map(|found| format!("probes found {found}")).collect());
+        add(
+            "declared weaker than measured",
+            self.shared_values(|own| &own.overdeclared)
+                .iter()
+                .map(|found| format!("probes found {found}"))
+                .collect(),
+        );
         add("measured", self.shared_values(|own| &own.measured));
         add("fixed", self.shared_values(|own| &own.fixed));
         for (name, cases) in self.cases_by_name(|own| own.not_returned.clone()) {
@@ -147,7 +156,8 @@ impl Conditions {
             );
             add("too loose", vec![text]);
         }
-        let paragraphs = self.0.iter().filter_map(|(op, own)| Some(own.undeclared.as_ref()?.paragraph(op)));
+        let paragraphs =
+            self.0.iter().filter_map(|(op, own)| Some(own.undeclared.as_ref()?.paragraph(op)));
         add("coarse arithmetic", paragraphs.collect());
         lines
     }

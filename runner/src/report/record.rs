@@ -195,14 +195,16 @@ impl Record {
     pub fn note_measured(&mut self, measured: &Measured, declared: &Precision) {
         let findings = measured.findings.iter();
         self.measured = findings.map(|one| (one.key.to_owned(), one.value.clone())).collect();
-        self.overdeclared = measured.overdeclared(declared).iter().map(|one| one.key.into()).collect();
+        self.overdeclared =
+            measured.overdeclared(declared).iter().map(|one| one.key.into()).collect();
         self.failed_control = measured.failed_control.clone();
     }
 
     /// Whether it fails only by arithmetic that probes measured and the kernel did not declare.
     /// Reports of 0.1.0 offered precisions that no probe had confirmed.
     pub fn is_arithmetic(&self) -> bool {
-        let is_offered = self.diagnosis.causes.first().is_some_and(|cause| cause.passes_with.is_some());
+        let is_offered =
+            self.diagnosis.causes.first().is_some_and(|cause| cause.passes_with.is_some());
         self.status == Status::Wrong && is_offered && !self.measured.is_empty()
     }
 

@@ -10,7 +10,7 @@ use kernproof_gpu::cuda::{Capability, Cuda};
 use kernproof_gpu::wgpu::Wgpu;
 use kernproof_reference::typed;
 
-use crate::python::{Package, READY};
+use crate::python::{Package, ReadyAdapter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Builtin {
@@ -62,12 +62,9 @@ impl BackendName {
             ),
             Self::Exec(words) => (Command::new(&words[0]), words[1..].to_vec()),
             Self::Python(name) => {
-                let target = READY
-                    .iter()
-                    .find(|ready| ready.0 == name)
-                    .map_or(name.as_str(), |ready| ready.1);
+                let target = ReadyAdapter::named(name).map_or(name.clone(), ReadyAdapter::target);
                 let unpacked = package.take().map_or_else(Package::unpack, Ok)?;
-                (package.insert(unpacked).command("_worker")?, vec![target.into()])
+                (package.insert(unpacked).command("_worker")?, vec![target])
             }
         };
         command.args(arguments).args(device.map(|number| format!("--device={number}")));
@@ -79,7 +76,6 @@ impl FromStr for BackendName {
     type Err = anyhow::Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let ready = || READY.iter().map(|ready| ready.0);
         Ok(match (name, name.split_once(':')) {
             ("cpu", _) => Self::Builtin(Builtin::Cpu),
             ("cuda", _) => Self::Builtin(Builtin::Cuda),
@@ -94,11 +90,12 @@ impl FromStr for BackendName {
                 words.first().context("`exec:` needs a command")?;
                 Self::Exec(words)
             }
-            _ if ready().any(|ready| ready == name) => Self::Python(name.into()),
+            _ if ReadyAdapter::named(name).is_some() => Self::Python(name.into()),
             _ if name.ends_with(".py") => bail!("a Python adapter is named `python:{name}`"),
             _ => {
                 let kinds = ["cpu", "cuda", "wgpu", "python:FILE_OR_MODULE", "exec:COMMAND"];
-                bail!(typed::unknown("back end", name, kinds.into_iter().chain(ready())))
+                let ready = ReadyAdapter::all().iter().map(|adapter| adapter.name.as_str());
+                bail!(typed::unknown("back end", name, kinds.into_iter().chain(ready)))
             }
         })
     }

@@ -193,7 +193,7 @@ impl Worker {
     /// The built-in back ends are kernels. Calls without tensors go to the library that they plan with.
     pub fn leaves_to_planner(&self, call: &Call) -> bool {
         matches!(self.name, BackendName::Builtin(_) | BackendName::Emulated(_))
-            && call.operation().is_ok_and(Operation::is_plain)
+            && call.operation().is_ok_and(|op| !op.has_tensors())
     }
 
     /// An error means that the worker could not be started again.

@@ -1,5 +1,7 @@
 //! What a worker declares of its kernels, and which cases follow from that.
 
+mod supports;
+
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
@@ -7,7 +9,8 @@ use kernproof_cases::Case;
 use kernproof_reference::call::Call;
 use kernproof_reference::{Operation, Params, Precision, typed};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+
+use self::supports::{Supports, is_same};
 
 /// By operation. `None` means that the worker takes every call and refuses one by one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,8 +23,7 @@ pub struct Declared {
     pub precision: Precision,
     /// Parameters that the kernel cannot vary.
     pub fixed: Params,
-    /// The values that it serves, by setting or parameter.
-    pub supports: BTreeMap<String, Vec<Value>>,
+    pub supports: Supports,
     /// The file and the name of a Python adapter's function.
     pub source: Option<(String, String)>,
 }
@@ -80,33 +82,11 @@ impl Declarations {
                 return Ok(Some(format!("there is no kernel for {op}")));
             };
             let facts = case.facts(Operation::named(op)?);
-            for (key, served) in &declared.supports {
-                let unknown = || typed::unknown("key", key, facts.keys().map(String::as_str));
-                let fact = facts
-                    .get(key)
-                    .ok_or_else(unknown)
-                    .with_context(|| format!("{op}: `supports`"))?;
-                if !served.iter().any(|value| is_same(value, fact)) {
-                    let words: Vec<String> =
-                        served.iter().map(|value| value.to_string().replace('"', "")).collect();
-                    let is_derivable = key.ends_with("_size") || key == "dtype";
-                    let hint = words
-                        .first()
-                        .filter(|_| is_derivable)
-                        .map(|first| format!("; --set {key}={first} derives cases for it"));
-                    return Ok(Some(format!(
-                        "`supports` has only {key} {}{}",
-                        words.join(", "),
-                        hint.unwrap_or_default()
-                    )));
-                }
+            let refusal = declared.supports.refusal(&facts);
+            if let Some(reason) = refusal.with_context(|| format!("{op}: `supports`"))? {
+                return Ok(Some(reason));
             }
         }
         Ok(None)
     }
-}
-
-/// 1 and 1.0 are the same.
-fn is_same(a: &Value, b: &Value) -> bool {
-    a == b || a.as_f64().is_some_and(|x| Some(x) == b.as_f64())
 }

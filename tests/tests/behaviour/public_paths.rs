@@ -55,6 +55,7 @@ fn a_program_written_against_the_documented_items_still_works() -> Result<()> {
 
     let refusal: Error = op.answer(&params).unwrap_err();
     #[allow(deprecated)]
+    #[allow(deprecated, reason = "a released name stays")]
     let is_plain = op.is_plain();
     assert!(op.has_tensors() && !is_plain);
     assert!(refusal.to_string().contains(op.name()) && Operation::all().len() > 1);

@@ -50,6 +50,8 @@ pub struct SparseAttention {
     kv_dtype: Option<DType>,
     /// Any other value than `"none"` adds the input `sink`, with a logit for each head.
     sinks: Sinks,
+    /// The type of `sink`, if it is not f32.
+    side_dtype: Option<DType>,
     /// How a list marks its dead entries.
     lists: Lists,
     #[serde(rename = "params.k")]
@@ -80,7 +82,8 @@ struct List {
 
 impl Recipe for SparseAttention {
     type Op = attention::SparseAttention;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Tight];
+    const DESIGNS: &[Design] =
+        &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Tight];
     const LINKS: &[Link] = &[PAGE_SIZE];
     const TAGS: &[(Tag, &str)] = &[HUGE_OFFSETS];
 
@@ -110,7 +113,8 @@ impl Recipe for SparseAttention {
 
         if self.sinks != Sinks::None {
             let level = designer.sink_level();
-            inputs.push(builder.generate("sink", DType::F32, &[heads], |random, _, sinks| {
+            let dtype = self.side_dtype.unwrap_or(DType::F32);
+            inputs.push(builder.generate("sink", dtype, &[heads], |random, _, sinks| {
                 fill_with(sinks, |head| match (self.lists, head) {
                     (Lists::Wild, 1) => f64::INFINITY,
                     (Lists::Wild, 2) => f64::NEG_INFINITY,

@@ -136,7 +136,9 @@ impl Indexer {
         })?);
         if dtype.is_fp8() {
             names.push(builder.generate("k_scale", DType::F32, &shape[..1], |_, _, scales| {
-                fill_with(scales, |key| keys.draw(packing.place(key, 1)).1 / fp8_gain(common.design));
+                fill_with(scales, |key| {
+                    keys.draw(packing.place(key, 1)).1 / fp8_gain(common.design)
+                });
             })?);
         }
         let start = |row: &Row| packing.offsets[row.sequence];

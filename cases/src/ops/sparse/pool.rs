@@ -131,7 +131,10 @@ impl SoftmaxPool {
                 if design == Design::Tight {
                     // In each channel, one token of a group has all the weight.
                     let is_chosen = |channel: usize| channel % ratio == token % ratio;
-                    return fill_with(gates, |at| if is_chosen(at) { 0.0 } else { NEGLIGIBLE_LOGIT });
+                    return fill_with(
+                        gates,
+                        |at| if is_chosen(at) { 0.0 } else { NEGLIGIBLE_LOGIT },
+                    );
                 }
                 random.fill(2.0 * spread, gates);
                 gates.iter_mut().for_each(|gate| *gate += level);

@@ -28,7 +28,8 @@ pub struct Attention {
 
 impl Recipe for Attention {
     type Op = attention::TurboquantAttention;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Tight];
+    const DESIGNS: &[Design] =
+        &[Design::Normal, Design::Sunk, Design::Ladder, Design::Flat, Design::Tight];
     const LINKS: &[Link] = &[Link::Size { param: "num_kv_heads", knob: "kv_heads" }];
     const TAGS: &[(Tag, &str)] = &[HUGE_OFFSETS];
 

@@ -183,7 +183,10 @@ fn hopper_launch(
     let needs = [
         (tokens > WIDE_TILE && maps.is_some(), "more than 128 tokens"),
         (y.dtype.size() == 2 && has_whole_pieces, "a 16-bit output in multiples of 16 bytes"),
-        (planner.call.inputs.get("bias").is_none_or(|bias| bias.dtype == y.dtype), "a bias of the output's type"),
+        (
+            planner.call.inputs.get("bias").is_none_or(|bias| bias.dtype == y.dtype),
+            "a bias of the output's type",
+        ),
     ];
     let (true, Some(maps)) = (planner.takes_hopper("W8A8", &needs)?, maps) else { return Ok(None) };
     let (tasks, args) = gridded(weights, tokens, HOPPER_TILES, args)?;

@@ -161,7 +161,11 @@ impl Roundings {
         };
         let accumulator = declared.accumulator.filter(|dtype| dtype.size() == 2);
         let narrow_q = declared.q.filter(|dtype| dtype.roundoff() > call.q.stored.roundoff());
-        let fp8_sum = if call.q.stored.is_fp8() || narrow_q.is_some_and(DType::is_fp8) { FP8_SUM_ERROR } else { 0.0 };
+        let fp8_sum = if call.q.stored.is_fp8() || narrow_q.is_some_and(DType::is_fp8) {
+            FP8_SUM_ERROR
+        } else {
+            0.0
+        };
         // Kernels often fold log2(e) into the scale, so prescaling rounds whatever the scale is.
         let prescaling = if declared.prescaled_q { out.roundoff() } else { 0.0 };
         let p = declared.p.unwrap_or(call.q.stored);
@@ -182,7 +186,8 @@ impl Roundings {
             tanh_error: if call.softcap { declared.tanh_error() } else { 0.0 },
             scores: declared.scores.unwrap_or(DType::F32).roundoff().max(U32),
             dot_product: sum_error::running(call.head_size),
-            q: call.bases * (prescaling + dequantizing(call.q) + narrow_q.map_or(0.0, DType::roundoff)),
+            q: call.bases
+                * (prescaling + dequantizing(call.q) + narrow_q.map_or(0.0, DType::roundoff)),
             k: call.bases * dequantizing(call.k),
             v: dequantizing(call.v),
             partials: declared.partials.unwrap_or(out).roundoff(),
@@ -190,7 +195,11 @@ impl Roundings {
             // Kernels do not promote the sum of one score, however long the head is.
             fp8_products: fp8_sum * (call.head_size as f64 / PROMOTED_TERMS as f64).max(1.0),
             fp8_values: if p.is_fp8() { fp8_sum } else { 0.0 },
-            unpromoted_values: if declared.fast_accumulation && fp8_sum > 0.0 { UNPROMOTED_ERROR } else { 0.0 },
+            unpromoted_values: if declared.fast_accumulation && fp8_sum > 0.0 {
+                UNPROMOTED_ERROR
+            } else {
+                0.0
+            },
             ln_base: call.lse_base.ln(),
         }
     }
@@ -281,7 +290,10 @@ impl Roundings {
             let bound = self.partials * lin.min(running + 3.0 * quad);
             let variance = (ROUNDING_RMS * self.partials).powi(2) * parts;
             budget = budget
-                + Budget { bound: PARTIAL_ROUNDINGS * bound, variance: PARTIAL_ROUNDINGS * variance };
+                + Budget {
+                    bound: PARTIAL_ROUNDINGS * bound,
+                    variance: PARTIAL_ROUNDINGS * variance,
+                };
         }
         if self.k + self.v > 0.0 {
             // A scale rounds the few FP8 mantissas with a common bias, which does not average out.

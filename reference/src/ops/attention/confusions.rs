@@ -73,9 +73,11 @@ pub(super) const ALL: &[Confusion] = &[
         "gives a row without keys an LSE of +inf, not -inf",
         empty_lse_positive,
     ),
-    Confusion::computed("kv-head-0-for-all", "reads KV head 0 for every query head", |call, scope| {
-        with_kv_heads(call, scope, |_, _| 0)
-    }),
+    Confusion::computed(
+        "kv-head-0-for-all",
+        "reads KV head 0 for every query head",
+        |call, scope| with_kv_heads(call, scope, |_, _| 0),
+    ),
     Confusion::computed("next-kv-head", "reads the KV head after the right one", |call, scope| {
         with_kv_heads(call, scope, |right, heads| (right + 1) % heads)
     }),
@@ -113,7 +115,11 @@ fn head_mapped_modulo(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
 }
 
 /// `pick` gets the right KV head and the number of KV heads.
-fn with_kv_heads(call: &Misread, scope: &Scope, pick: fn(usize, usize) -> usize) -> Option<Vec<Expected>> {
+fn with_kv_heads(
+    call: &Misread,
+    scope: &Scope,
+    pick: fn(usize, usize) -> usize,
+) -> Option<Vec<Expected>> {
     let mut problem = call.problem::<Attention>().filter(|problem| problem.kv_heads > 1)?;
     let heads = problem.kv_heads;
     problem.kv_head_of.iter_mut().for_each(|head| *head = pick(*head, heads));
@@ -121,9 +127,14 @@ fn with_kv_heads(call: &Misread, scope: &Scope, pick: fn(usize, usize) -> usize)
 }
 
 /// Each sequence keeps its length, and finds its keys where those of the one that `pick` names start.
-fn with_keys_of(call: &Misread, scope: &Scope, pick: fn(usize, usize) -> usize) -> Option<Vec<Expected>> {
+fn with_keys_of(
+    call: &Misread,
+    scope: &Scope,
+    pick: fn(usize, usize) -> usize,
+) -> Option<Vec<Expected>> {
     let mut problem = call.problem::<Attention>().filter(|problem| problem.sequences.len() > 1)?;
-    let places = Vec::from_iter(problem.sequences.iter().map(|one| (one.first_key, one.pages.clone())));
+    let places =
+        Vec::from_iter(problem.sequences.iter().map(|one| (one.first_key, one.pages.clone())));
     for (number, sequence) in problem.sequences.iter_mut().enumerate() {
         let (first_key, pages) = places[pick(number, places.len())].clone();
         let fits = match problem.pages {

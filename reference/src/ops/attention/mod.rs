@@ -233,5 +233,3 @@ fn paged_sequences(
         |(queries, Table { keys, pages })| Sequence { queries, keys, first_key: 0, pages };
     Ok(queries.into_iter().zip(tables).map(sequence).collect())
 }
-
-pub type Settings = Params; // TEMPORARY

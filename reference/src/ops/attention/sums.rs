@@ -40,7 +40,8 @@ impl Sums {
         mut into: ArrayViewMut2<f64>,
         source: &Source,
     ) -> Result<Vec<ProductSizes>> {
-        let q_abs = q.mapv(|x| if x == 0.0 { 0.0 } else { x.abs().max(roundings.least_query) as f32 });
+        let q_abs =
+            q.mapv(|x| if x == 0.0 { 0.0 } else { x.abs().max(roundings.least_query) as f32 });
         let q_squares = roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
         let mut sizes = vec![ProductSizes::default(); of_q.len()];
         for (number, chunk) in spans(keys.clone(), KEY_CHUNK).enumerate() {
@@ -87,7 +88,8 @@ impl Sums {
             self.wide.each_mut().map(|store| store.zeros(size));
         let [mut low, mut high, recent @ ..] = self.narrow.each_mut().map(|it| it.zeros(size));
         let mut budget = BudgetSums { recent, unit: 0.0, earlier: [lin, squares, error] };
-        let has_steps = roundings.least_value > 0.0 || weights.rows.iter().any(|row| !row.steps.is_empty());
+        let has_steps =
+            roundings.least_value > 0.0 || weights.rows.iter().any(|row| !row.steps.is_empty());
         for (number, chunk) in spans(weights.keys.clone(), KEY_CHUNK).enumerate() {
             let v = self.values.place(source, number, width);
             if has_steps || !v.holds(source, &chunk) || budget.fit_unit(v.top) != v.unit {

@@ -78,11 +78,14 @@ pub(super) fn of_attention(call: &Misread, rows: &[WrongRow], change: Change) ->
 
         let q = Array1::from(problem.q.row(number)) * problem.product_scale();
         let place = |key: usize| problem.kv_row(sequence, key, problem.kv_head_of[head]);
-        let score = |key: usize| row.score(key, q.dot(&Array1::from(problem.k.row(place(key))))).value;
+        let score =
+            |key: usize| row.score(key, q.dot(&Array1::from(problem.k.row(place(key))))).value;
         let mut values = Array2::zeros((around.len(), channels.len()));
         for (key, mut into) in around.clone().zip(values.rows_mut()) {
             let v = problem.v.row(place(key));
-            into.iter_mut().zip(channels).for_each(|(x, at)| *x = v[*at] * problem.settings.v_scale);
+            into.iter_mut()
+                .zip(channels)
+                .for_each(|(x, at)| *x = v[*at] * problem.settings.v_scale);
         }
         Some(Keys {
             first: around.start,
@@ -144,9 +147,12 @@ impl Keys {
             fits.extend(Some((misfit(sums.view()), mistake)).filter(|fit| fit.0 <= 1.0));
         };
         for key in start..end {
-            let aligned = BLOCKS.into_iter().filter(|size| (self.first + key).is_multiple_of(*size));
+            let aligned =
+                BLOCKS.into_iter().filter(|size| (self.first + key).is_multiple_of(*size));
             let blocks = aligned.map(|size| key..end.min(key + size));
-            for keys in blocks.chain([start..key + 1, key..end]).filter(|keys| keys.len() < end - start) {
+            for keys in
+                blocks.chain([start..key + 1, key..end]).filter(|keys| keys.len() < end - start)
+            {
                 let sums = &before.row(keys.start - start) + &after.row(end - keys.end);
                 consider(Mistake::Drops(keys), sums);
             }
@@ -164,7 +170,8 @@ impl Keys {
         }
         // Padding only scales the output, so it is named only where it takes most of the weight.
         let total = channels.len();
-        for count in (1..=REACH).filter(|count| *count as f64 * (-top).exp() > whole[total] + sink) {
+        for count in (1..=REACH).filter(|count| *count as f64 * (-top).exp() > whole[total] + sink)
+        {
             sums.assign(&whole);
             sums[total] += count as f64 * (-top).exp();
             consider(Mistake::Pads(count), sums.clone());
@@ -193,7 +200,9 @@ impl Keys {
                 format!("lacks the first {}: {} ({due})", count(keys.len(), noun), named(keys))
             }
             Mistake::Drops(keys) => format!("lacks {} ({due})", named(keys)),
-            Mistake::Adds(keys) if self.visible.is_empty() => format!("sees {}, and should see none", named(keys)),
+            Mistake::Adds(keys) if self.visible.is_empty() => {
+                format!("sees {}, and should see none", named(keys))
+            }
             Mistake::Adds(keys) => format!("also sees {} ({due})", named(keys)),
             Mistake::Repeats(key) => format!("counts {} twice", named(&(*key..key + 1))),
             Mistake::Pads(added) => {
@@ -210,7 +219,8 @@ fn count(number: usize, noun: &str) -> String {
 /// How far the kernel's row is from the output of these sums, as a share of what rounding allows.
 fn misfit(row: &WrongRow, channels: &[usize], sums: ArrayView1<f64>, sink: f64) -> f64 {
     let total = (sums[channels.len()] + sink).max(f64::MIN_POSITIVE);
-    let size = |values: &mut dyn Iterator<Item = f64>| values.fold(0.0, |most, x| x.abs().max(most));
+    let size =
+        |values: &mut dyn Iterator<Item = f64>| values.fold(0.0, |most, x| x.abs().max(most));
     let largest = size(&mut sums.iter().take(channels.len()).map(|sum| sum / total));
     // The budgets are those of the right row, so they shrink with an output that is smaller.
     let shrink = (largest / size(&mut channels.iter().map(|at| row.expected[*at].value))).min(1.0);

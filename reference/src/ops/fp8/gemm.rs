@@ -16,8 +16,8 @@ use crate::approx::{Approx, StepRounding};
 use crate::bind::{Binder, FLOAT, finite_values, gather};
 use crate::error::require;
 use crate::expected::require_room;
-use crate::scope::require_affordable;
 use crate::probe::Probe;
+use crate::scope::require_affordable;
 use crate::{
     Approximation, Confusion, DType, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
@@ -170,5 +170,3 @@ impl<'a> Problem<'a> {
 
 const CONFUSIONS: &[Confusion] =
     &[Confusion::new("bias-ignored", "does not add the bias", |call| call.ignore("bias"))];
-
-pub type Settings = Params; // TEMPORARY

@@ -170,7 +170,8 @@ impl<'a> Weights<'a> {
                 .and(&a.dot(&w.t()))
                 .for_each(|most, defined, other| *most = most.max((other - defined.value).abs()));
         }
-        product.zip_mut_with(&furthest, |sum, most| *sum = sum.with_error(Budget::systematic(*most)));
+        product
+            .zip_mut_with(&furthest, |sum, most| *sum = sum.with_error(Budget::systematic(*most)));
         Ok(())
     }
 
@@ -188,7 +189,7 @@ impl<'a> Weights<'a> {
         });
         let chunks = (0..self.rows()).into_par_iter().step_by(CHUNK_ROWS).map(|first| {
             let rows = first..self.rows().min(first + CHUNK_ROWS);
-let w = self.defined_values(expert, rows.clone())?;
+            let w = self.defined_values(expert, rows.clone())?;
             let w_squares = w.mapv(|w| w * w);
             let mut sums = Array2::<Sum>::default((a.values.nrows(), w.nrows()));
             for stretch in &stretches {

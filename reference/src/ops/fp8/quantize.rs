@@ -288,5 +288,3 @@ const CONFUSIONS: &[Confusion] = &[
         |call| call.set("fp8_max", ()),
     ),
 ];
-
-pub type Settings = Params; // TEMPORARY

@@ -193,5 +193,3 @@ const CONFUSIONS: &[Confusion] = &[
     ),
     Confusion::new("eps-ignored", "leaves `eps` out of the norm", |call| call.set("eps", 0.0)),
 ];
-
-pub type Settings = Params; // TEMPORARY

@@ -15,7 +15,8 @@ use crate::expected::require_room;
 use crate::params::{required, within};
 use crate::probe::Probe;
 use crate::{
-    Approximation, Confusion, Expected, Fault, Op, Output, Result, Returned, Rule, Scope, Tensor, Work,
+    Approximation, Confusion, Expected, Fault, Op, Output, Result, Returned, Rule, Scope, Tensor,
+    Work,
 };
 
 pub struct MoeAlign;
@@ -172,7 +173,9 @@ impl Blocks {
         // Two experts with one local id cannot be told apart, so they keep the order of global ids.
         let locals = HashSet::<i64>::from_iter(self.experts.iter().map(|expert| expert.0 as i64));
         if locals.len() == order.len() {
-            order.sort_by_key(|at| first_blocks.get(&(self.experts[*at].0 as i64)).unwrap_or(&usize::MAX));
+            order.sort_by_key(|at| {
+                first_blocks.get(&(self.experts[*at].0 as i64)).unwrap_or(&usize::MAX)
+            });
         }
         order
     }
@@ -189,7 +192,10 @@ impl Blocks {
         }
         let column = (0..got.len()).find(|at| got[*at] != due[*at])?;
         let aside = if output == 0 { ", once each expert's slots are in order" } else { "" };
-        Some(Fault { column, what: format!("holds {} where {} is due{aside}", got[column], due[column]) })
+        Some(Fault {
+            column,
+            what: format!("holds {} where {} is due{aside}", got[column], due[column]),
+        })
     }
 }
 
@@ -197,5 +203,3 @@ const CONFUSIONS: &[Confusion] =
     &[Confusion::new("expert-map-ignored", "keeps every expert under its own number", |call| {
         call.ignore("expert_map")
     })];
-
-pub type Settings = Params; // TEMPORARY

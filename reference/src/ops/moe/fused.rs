@@ -249,5 +249,3 @@ fn routing_weights_ignored(call: &Misread, scope: &Scope) -> Option<Vec<Expected
     problem.topk_weights = ones.tensor();
     FusedMoe::expect(&problem, scope).ok()
 }
-
-pub type Settings = Params; // TEMPORARY

@@ -7,5 +7,3 @@ pub mod groups;
 mod probes;
 mod requantize;
 pub mod route;
-
-pub use crate::planners::moe::{tiles, tuned}; // TEMPORARY

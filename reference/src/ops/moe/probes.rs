@@ -73,7 +73,14 @@ impl<'a> Token<'a> {
     }
 
     /// Sets the gate and the up projection of one of an expert's channels.
-    fn write_unit(&self, rig: &mut Rig, expert: usize, row: usize, gate: f64, up: f64) -> Option<()> {
+    fn write_unit(
+        &self,
+        rig: &mut Rig,
+        expert: usize,
+        row: usize,
+        gate: f64,
+        up: f64,
+    ) -> Option<()> {
         let first = 2 * expert * self.width();
         rig.write("w1", first + row, &[gate])?;
         rig.write("w1", first + self.width() + row, &[up])
@@ -145,7 +152,8 @@ impl<'a> Token<'a> {
                 let sigmoid = 1.0 / (1.0 + (-gate).exp());
                 let exact = gate * sigmoid;
                 // The sigmoid and its product with the gate may each be rounded, also toward zero.
-                let error = (got - exact).abs() - 4.0 * self.problem.x.dtype().roundoff() * exact.abs();
+                let error =
+                    (got - exact).abs() - 4.0 * self.problem.x.dtype().roundoff() * exact.abs();
                 error.is_finite().then_some(())?;
                 of_exp = of_exp.max(error / (exact * (1.0 - sigmoid)).abs());
                 of_tanh = of_tanh.max(error / (gate * (sigmoid - 0.5)).abs());

@@ -17,8 +17,8 @@ use crate::bind::{Binder, FLOAT, finite_values};
 use crate::expected::require_room;
 use crate::params::{require_finite, required, within};
 use crate::precision::U32;
-use crate::ranking::Ranking;
 use crate::probe::Probe;
+use crate::ranking::Ranking;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Precision, Result, Rule,
     Scope, Tensor, Work,
@@ -222,5 +222,3 @@ const CONFUSIONS: &[Confusion] = &[
     }),
     Confusion::new("expert-bias-ignored", "selects without the bias", |call| call.ignore("bias")),
 ];
-
-pub type Settings = Params; // TEMPORARY

@@ -28,8 +28,8 @@ use crate::ops::attention::listed::{Listed, Summary};
 use crate::ops::attention::wrong_keys::{self, Change, Keys};
 use crate::ops::attention::{Arithmetic, Operand};
 use crate::params::{require_finite, required, within};
-use crate::scope::require_affordable;
 use crate::probe::Probe;
+use crate::scope::require_affordable;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -459,5 +459,3 @@ fn negative_index_is_slot_0(call: &Misread, scope: &Scope) -> Option<Vec<Expecte
     }
     SparseAttention::expect(&problem, scope).ok()
 }
-
-pub type Settings = Params; // TEMPORARY

@@ -197,6 +197,3 @@ const ENCODE_CONFUSIONS: &[Confusion] = &[
         call.set("scale_rule", "pow2_min_amax")
     }),
 ];
-
-pub type EncodeSettings = EncodeParams; // TEMPORARY
-pub type DecodeSettings = DecodeParams; // TEMPORARY

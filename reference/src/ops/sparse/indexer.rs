@@ -20,8 +20,8 @@ use crate::error::require;
 use crate::mla::{CacheFormat, Page};
 use crate::ops::pages::MAX_KEYS;
 use crate::params::require_positive;
-use crate::scope::require_affordable;
 use crate::probe::Probe;
+use crate::scope::require_affordable;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -346,6 +346,3 @@ impl<'a> Indexer<'a> {
         Ok((values, scales))
     }
 }
-
-pub type Settings = Params; // TEMPORARY
-pub type PagedSettings = PagedParams; // TEMPORARY

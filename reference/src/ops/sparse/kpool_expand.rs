@@ -217,5 +217,3 @@ impl Layout {
         )
     }
 }
-
-pub type Settings = Params; // TEMPORARY

@@ -19,8 +19,8 @@ use crate::bind::{Binder, INT};
 use crate::error::require;
 use crate::expected::first_error;
 use crate::params::{required, within};
-use crate::ranking::Ranking;
 use crate::probe::Probe;
+use crate::ranking::Ranking;
 use crate::{
     Approximation, Confusion, Element, Expected, Fault, Op, Output, Result, Rule, Scope, Tensor,
     Work,
@@ -194,5 +194,3 @@ const CONFUSIONS: &[Confusion] = &[
     TAIL_DROPPED,
     Confusion::new("bias-ignored", "ignores the bias", |call| call.ignore("bias")),
 ];
-
-pub type Settings = Params; // TEMPORARY

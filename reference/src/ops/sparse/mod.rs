@@ -14,7 +14,5 @@ mod probes;
 pub mod slots;
 pub mod topk;
 
-pub use crate::planners::sparse::lowering; // TEMPORARY
-
 /// The most entries in one list of keys.
 const MAX_LIST: usize = 1 << 24;

@@ -305,5 +305,3 @@ fn overlap_halves_swapped(call: &Misread, scope: &Scope) -> Option<Vec<Expected>
     std::mem::swap(&mut problem.first_own_channel, &mut problem.first_earlier_channel);
     SoftmaxPool::expect(&problem, scope).ok()
 }
-
-pub type Settings = Params; // TEMPORARY

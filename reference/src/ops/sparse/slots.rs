@@ -146,5 +146,3 @@ const CONFUSIONS: &[Confusion] = &[
         call.set("num_pages", serde_json::Value::Null)
     }),
 ];
-
-pub type Settings = Params; // TEMPORARY

@@ -15,8 +15,8 @@ use crate::bind::{Binder, FLOAT_OR_E4M3};
 use crate::error::require;
 use crate::expected::{first_error, require_room};
 use crate::params::{required, within};
-use crate::ranking::Ranking;
 use crate::probe::Probe;
+use crate::ranking::Ranking;
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule, Scope,
     Tensor, Work,
@@ -254,6 +254,3 @@ const TOPK_CONFUSIONS: &[Confusion] = &[
     Confusion::new("k-start-ignored", "ignores k_start", |call| call.ignore("k_start")),
     Confusion::new("k-end-ignored", "ignores k_end", |call| call.ignore("k_end")),
 ];
-
-pub type Settings = Params; // TEMPORARY
-pub type IndexerSettings = IndexerParams; // TEMPORARY

@@ -16,9 +16,9 @@ use crate::ops::LseBase;
 use crate::ops::attention::listed::Listed;
 use crate::ops::attention::{Arithmetic, Operand};
 use crate::params::{require_finite, required, within};
+use crate::probe::Probe;
 use crate::scope::require_affordable;
 use crate::turboquant::{KeyFormat, Preset, Slot};
-use crate::probe::Probe;
 use crate::{
     Approximation, Confusion, DType, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
 };
@@ -247,5 +247,3 @@ fn beside_its_rotation(given: Array2<f64>, is_rotated: bool) -> Array2<f64> {
     let joined = concatenate(Axis(1), &halves).expect("the halves have one shape");
     joined.as_standard_layout().into_owned()
 }
-
-pub type Settings = Params; // TEMPORARY

@@ -15,8 +15,8 @@ use crate::approx::{Approx, Budget, sum_error};
 use crate::bind::Binder;
 use crate::params::required;
 use crate::precision::{ROUNDING_RMS, U32};
-use crate::turboquant::{Fields, KeyFormat, Preset, Slot};
 use crate::probe::Probe;
+use crate::turboquant::{Fields, KeyFormat, Preset, Slot};
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Op, Output, Precision, Result, Rule, Scope,
     Tensor, Work,
@@ -148,5 +148,3 @@ impl KeyError {
         self.mixed + Budget::systematic(self.relative * x.abs())
     }
 }
-
-pub type Settings = Params; // TEMPORARY

@@ -22,8 +22,8 @@ use crate::bind::{Binder, FLOAT, INT, read_finite};
 use crate::error::require;
 use crate::expected::{first_error, require_room};
 use crate::precision::U32;
-use crate::turboquant::{Fields, KeyFormat, Preset, Slot};
 use crate::probe::Probe;
+use crate::turboquant::{Fields, KeyFormat, Preset, Slot};
 use crate::{
     Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule, Scope,
     Tensor, Work,
@@ -244,5 +244,3 @@ fn stray_field(slot: &Slot, [exact, low, high]: &Allowed, bytes: &[u8]) -> Optio
                 .map(|spare| (at.end, format!("{spare} in its spare byte")))
         })
 }
-
-pub type Settings = Params; // TEMPORARY

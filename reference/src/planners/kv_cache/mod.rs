@@ -13,11 +13,6 @@ use crate::Result;
 use crate::error::refuse;
 use crate::params::within;
 
-// TEMPORARY
-pub mod plan {
-    pub use super::pool::{PlanKvCache as Request, PoolPlan as Plan};
-}
-
 /// No size reaches this.
 const LIMIT: u64 = 1 << 63;
 

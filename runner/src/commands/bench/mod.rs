@@ -133,7 +133,7 @@ impl Timings {
             } else {
                 (record.ms.context("the back end reported no time")?, runner.worker.device.clone())
             };
-            let work = Work::of(&workload.case, call, memory)?;
+            let work = Work::of(call, memory)?;
             self.requests.push(PeerRequest::new(workload, call, memory, &work)?);
             self.lines.push(Line::new(workload, device, ms, &work));
             let seconds = start.elapsed().as_secs_f64();

@@ -62,7 +62,8 @@ pub(crate) fn probe(rig: &mut Rig) -> Result<()> {
 /// The row that sees most keys in the sequence of `token`. If that sequence has too few keys for the
 /// probes, it is the row that sees most in the call.
 fn longest_row<'a>(problem: &'a Problem, token: usize) -> Option<(&'a Sequence, usize)> {
-    let rows = || problem.sequences.iter().flat_map(|of| of.queries.clone().map(move |at| (of, at)));
+    let rows =
+        || problem.sequences.iter().flat_map(|of| of.queries.clone().map(move |at| (of, at)));
     let keys = |&(sequence, token): &(&Sequence, usize)| problem.visible(sequence, token).len();
     let own = rows().filter(|(sequence, _)| sequence.queries.contains(&token)).max_by_key(keys);
     own.filter(|row| keys(row) > 1).or_else(|| rows().max_by_key(keys))
@@ -79,7 +80,13 @@ impl Storage for DenseRow<'_> {
         rig.write("q", self.number, &[&vec![0.0; self.first_score_channel()], &q[..]].concat())
     }
 
-    fn write_key(&self, rig: &mut Rig, key: usize, k: &[f64; SCORE_CHANNELS], v: &[f64]) -> Option<()> {
+    fn write_key(
+        &self,
+        rig: &mut Rig,
+        key: usize,
+        k: &[f64; SCORE_CHANNELS],
+        v: &[f64],
+    ) -> Option<()> {
         let row = self.problem.kv_row(self.sequence, self.first_visible + key, self.kv_head);
         rig.write(self.names[0], row, &[])?;
         rig.write(self.names[1], row, v)?;

@@ -83,7 +83,9 @@ fn measure_operands(row: &mut Row, rig: &mut Rig) {
     if scales.iter().any(|scale| binade(*scale) != scale.abs()) {
         return;
     }
-    for (operand, key, default) in [(Operand::Q, "q", row.types.q), (Operand::K, "dequantized", out)] {
+    for (operand, key, default) in
+        [(Operand::Q, "q", row.types.q), (Operand::K, "dequantized", out)]
+    {
         let Some(treatment) = row.treatment(rig, operand) else { continue };
         let dtype = if let Treatment::RoundedTo(dtype) = treatment { dtype } else { DType::F32 };
         rig.measured.note(key, dtype, default);
@@ -99,7 +101,8 @@ fn measure_sums(row: &mut Row, rig: &mut Rig) -> Option<DType> {
     rig.measured.note("accumulator", types.accumulator, DType::F32);
     rig.measured.note("partials", types.partials, out);
     if q.is_fp8() && types.accumulator == DType::F32 {
-        is_unpromoted(row, rig).inspect(|is_fast| rig.measured.note("fast_accumulation", *is_fast, false));
+        is_unpromoted(row, rig)
+            .inspect(|is_fast| rig.measured.note("fast_accumulation", *is_fast, false));
     }
     Some(types.accumulator)
 }

@@ -24,8 +24,13 @@ pub(crate) trait Storage {
     fn write_query(&self, rig: &mut Rig, q: &[f64; SCORE_CHANNELS]) -> Option<()>;
 
     /// `key` counts the keys that the row sees.
-    fn write_key(&self, rig: &mut Rig, key: usize, k: &[f64; SCORE_CHANNELS], v: &[f64])
-    -> Option<()>;
+    fn write_key(
+        &self,
+        rig: &mut Rig,
+        key: usize,
+        k: &[f64; SCORE_CHANNELS],
+        v: &[f64],
+    ) -> Option<()>;
 
     /// The channels of a row of the output that show the values which were written.
     fn read_values(&self, out: Vec<f64>) -> Vec<f64> {
@@ -113,7 +118,8 @@ impl Row<'_> {
             all.try_for_each(|key| self.storage.write_key(rig, key, &buried, &[]))?;
             self.buried = Some(deep_k);
         }
-        let mut write = |key: &Key| self.storage.write_key(rig, key.at, &padded(&key.k, 0.0), &key.v);
+        let mut write =
+            |key: &Key| self.storage.write_key(rig, key.at, &padded(&key.k, 0.0), &key.v);
         let result = live
             .iter()
             .try_for_each(&mut write)

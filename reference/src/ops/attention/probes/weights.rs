@@ -35,8 +35,15 @@ impl Row<'_> {
 
     /// Whether both orders of the two keys give a shortfall that `is_match` accepts. A narrow sum
     /// changes only one of the two.
-    fn falls_short(&mut self, rig: &mut Rig, gap: f64, is_match: impl Fn(f64) -> bool) -> Option<bool> {
-        Some(is_match(self.shortfall(rig, gap, true)?) && is_match(self.shortfall(rig, gap, false)?))
+    fn falls_short(
+        &mut self,
+        rig: &mut Rig,
+        gap: f64,
+        is_match: impl Fn(f64) -> bool,
+    ) -> Option<bool> {
+        Some(
+            is_match(self.shortfall(rig, gap, true)?) && is_match(self.shortfall(rig, gap, false)?),
+        )
     }
 
     pub(super) fn weight_rounding(&mut self, rig: &mut Rig) -> Option<WeightRounding> {
@@ -54,7 +61,9 @@ impl Row<'_> {
             // Rounding toward zero turns any small gap into one whole step.
             let step = out.roundoff();
             let is_step = |shortfall: f64| is_near(shortfall, step, 0.1);
-            if self.falls_short(rig, step / 8.0, is_step)? && self.falls_short(rig, step / 3.0, is_step)? {
+            if self.falls_short(rig, step / 8.0, is_step)?
+                && self.falls_short(rig, step / 3.0, is_step)?
+            {
                 found = WeightRounding { dtype: out, is_toward_zero: true };
             }
         }
@@ -68,7 +77,10 @@ impl Row<'_> {
             let (q, keys, scores) = with_scores(rig, &[score]);
             Some(self.weights(rig, &q, &[], &[(keys[0].clone(), 0.0)])?[0] / scores[0].exp())
         };
-        Some(share_kept(edge - LN_2 / 2.0)? == 0.0 && is_near(share_kept(edge + LN_2 / 2.0)?, 1.0, 0.3))
+        Some(
+            share_kept(edge - LN_2 / 2.0)? == 0.0
+                && is_near(share_kept(edge + LN_2 / 2.0)?, 1.0, 0.3),
+        )
     }
 
     /// Whether a subnormal f16 value is lost, while a normal one is kept.

@@ -29,7 +29,8 @@ pub(in crate::ops::sparse) fn probe(rig: &mut Rig) -> Result<()> {
     let Some(token) = own else { return Ok(()) };
 
     let is_fp4 = |list: &List| list.page.is_some_and(|page| page.format == CacheFormat::V41Fp4);
-    let spacing = if problem.lists.iter().any(is_fp4) { CacheFormat::V41Fp4.layout().group } else { 1 };
+    let spacing =
+        if problem.lists.iter().any(is_fp4) { CacheFormat::V41Fp4.layout().group } else { 1 };
     let free = problem.width.saturating_sub(SCORE_CHANNELS * spacing);
     let channels = free.min(problem.settings.v_dim).min(VALUE_WIDTH * spacing) / spacing;
 
@@ -90,7 +91,13 @@ impl Storage for SparseRow<'_> {
         rig.write("q", self.number, &self.spread(&[], q))
     }
 
-    fn write_key(&self, rig: &mut Rig, key: usize, k: &[f64; SCORE_CHANNELS], v: &[f64]) -> Option<()> {
+    fn write_key(
+        &self,
+        rig: &mut Rig,
+        key: usize,
+        k: &[f64; SCORE_CHANNELS],
+        v: &[f64],
+    ) -> Option<()> {
         let (list, slot) = self.keys[key];
         let name = format!("{}kv", list.prefix);
         match list.page {

@@ -141,7 +141,9 @@ impl<'a> Row<'a> {
                 }
                 let chosen = rig.run("indices", self.number)?;
                 let losers = &self.keys[losers.clone()];
-                let is_loser = |index: &f64| losers.binary_search_by_key(&(*index as usize), |key| key.0).is_ok();
+                let is_loser = |index: &f64| {
+                    losers.binary_search_by_key(&(*index as usize), |key| key.0).is_ok()
+                };
                 if chosen.iter().any(is_loser) {
                     return Some(true);
                 }

@@ -1,0 +1,6 @@
+"""The kernels that multiply FP8 weights by 16-bit activations."""
+
+from kernproof._registry import keep_only
+from kernproof.adapters.vllm import experts, linear
+
+keep_only(linear.marlin, experts.marlin_experts)
