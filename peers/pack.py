@@ -74,6 +74,7 @@ PACKS = {
         rf"{METADATA}|_flashinfer|flashinfer/(?!data/).*\.(py|json)$"
         r"|flashinfer/data/(include/|cutlass/|cccl/|spdlog/|csrc/[^/]*$|[^/]*$)",
     ),
+    "modelopt": Pack("modelopt", ["nvidia-modelopt==0.49.0"], rf"{METADATA}|modelopt/.*\.py$"),
     "sglang": Pack(
         "sglang",
         ["sglang==1.0.1"],

@@ -1,6 +1,6 @@
 """Runs every ready adapter of a library, side by side, and writes a report for each.
 
-python3 peers/row.py flashinfer --reports FOLDER [--packs FOLDER] [-- ARGUMENTS OF kernproof run]
+python3 peers/row.py flashinfer --reports FOLDER [--record] [-- ARGUMENTS OF kernproof run]
 
 A name stands for the adapters that start with it, and with `=` before it for that adapter alone.
 """
@@ -16,6 +16,7 @@ from typing import Any
 
 import tomllib
 
+import record
 import unpacked
 
 READY = Path(__file__).resolve().parents[1] / "python/kernproof/adapters/ready.toml"
@@ -42,6 +43,9 @@ def start(
         environment |= unpacked.environment(args.packs.resolve(), name, library)
     report = args.reports / f"{name}.jsonl"
     command = [args.kernproof, "run", "--backend", name, "--jsonl", str(report), *arguments]
+    # A run that cannot start must not leave an older report to be recorded.
+    if "--resume" not in arguments:
+        report.unlink(missing_ok=True)
     with report.with_suffix(".txt").open("wb") as log:
         return subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
 
@@ -50,6 +54,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", metavar="NAME")
     parser.add_argument("--reports", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--record", action="store_true", help="put the results in docs/findings.md")
     parser.add_argument("--packs", type=Path, metavar="FOLDER", help="where they were unpacked")
     parser.add_argument("--kernproof", default="kernproof", metavar="PROGRAM")
     parser.add_argument("--seconds", type=float, help="stop then, and keep the results so far")
@@ -69,6 +74,8 @@ def main() -> int:
         code = run.wait()
         lines = (args.reports / f"{name}.txt").read_text("utf-8").splitlines()
         print(f"{name}: exit {code}: {lines[-1] if lines else 'no output'}")
+    if args.record:
+        record.add([args.reports / f"{name}.jsonl" for name in runs])
     return int(any(run.returncode for run in runs.values()))
 
 

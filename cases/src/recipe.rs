@@ -53,6 +53,12 @@ pub trait Recipe: Knobs {
     fn can_be_tight(&self, _step: &Step) -> Result<bool> {
         Ok(false)
     }
+
+    /// The keys that take a tag's demand out of this step, where no default does. There are none if
+    /// the step does not make the demand.
+    fn lift(&self, _tag: Tag, _step: &Step) -> Result<Change> {
+        Ok(Change::new())
+    }
 }
 
 /// Makes the steps of a case where a list in `steps` cannot say how they are joined.
@@ -95,6 +101,7 @@ pub struct AnyRecipe {
     pub footprint: fn(&Step) -> Result<Footprint>,
     pub smaller: fn(&Step) -> Result<Vec<Change>>,
     pub can_be_tight: fn(&Step) -> Result<bool>,
+    pub lift: fn(Tag, &Step) -> Result<Change>,
 }
 
 /// A pipeline without its types.
@@ -125,6 +132,7 @@ impl AnyRecipe {
             footprint: |step| R::footprint(&step.knobs()?, step),
             smaller: |step| Ok(R::smaller(&step.knobs()?)),
             can_be_tight: |step| R::can_be_tight(&step.knobs()?, step),
+            lift: |tag, step| R::lift(&step.knobs()?, tag, step),
         }
     }
 

@@ -23,10 +23,12 @@ impl Segment {
         ensure!(allowed, "a name has only letters, digits, `-`, `_`, `.` and `<placeholders>`");
         let table = to_json(name, &toml::Value::Table(table.clone()))?;
         let segment = Self { kind, name: name.to_owned(), file: file.to_owned(), table };
-        let example = segment.named(&example);
-        Description::check_segment(
-            &example.context("a digit or placeholder follows a placeholder")?,
-        )?;
+        let check = |number| {
+            let table = segment.named(&pattern::example(name, number));
+            Description::check_segment(&table.context("a digit or placeholder follows a placeholder")?)
+        };
+        // A placeholder may stand for a key whose least value is above 1.
+        check(1).or_else(|error| check(16).map_err(|_| error))?;
         Ok(segment)
     }
 

@@ -12,6 +12,11 @@ use crate::knobs::{keys_of, lookup};
 /// New values for some keys of a case. Null puts a key back to its default.
 pub type Change = Vec<(&'static str, Value)>;
 
+/// Sets one key if the condition holds, and else changes nothing.
+pub fn set_if(condition: bool, key: &'static str, value: impl Into<Value>) -> Change {
+    Vec::from_iter(condition.then(|| (key, value.into())))
+}
+
 /// Sizes below `size`, from `least` upward in halving steps.
 pub fn below(size: usize, least: usize) -> impl Iterator<Item = usize> {
     let cuts = std::iter::successors(Some(size.saturating_sub(least)), |cut| Some(cut / 2));

@@ -12,6 +12,7 @@ use crate::Case;
 use crate::common::Common;
 use crate::knobs::PARAMS;
 use crate::recipe::AnyRecipe;
+use crate::step::Step;
 
 /// The common keys that bring a tag when they leave their default. Recipes list their own.
 const COMMON: [(Tag, &str); 4] = [
@@ -31,11 +32,16 @@ pub enum Tag {
     Streamed,
     Graph,
     Fenced,
+    GarbageParts,
+    MaskedLogits,
+    WildLists,
+    NanLogits,
+    EmptyRows,
 }
 
 impl Tag {
     #[doc(hidden)]
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 12] = [
         Self::StaleMemory,
         Self::OddStrides,
         Self::HugeOffsets,
@@ -43,6 +49,11 @@ impl Tag {
         Self::Streamed,
         Self::Graph,
         Self::Fenced,
+        Self::GarbageParts,
+        Self::MaskedLogits,
+        Self::WildLists,
+        Self::NanLogits,
+        Self::EmptyRows,
     ];
 
     /// Completes "right, but ...", for a kernel that fails only with this demand.
@@ -61,6 +72,13 @@ impl Tag {
             Self::Lossy => {
                 "not when it should quantize or sparsify (if it cannot, declare supports lossy false)"
             }
+            Self::GarbageParts => "needs an empty part of a merge to hold zeros and an LSE of -inf",
+            Self::MaskedLogits => {
+                "not with logits of -inf in a row's range, which it must not choose"
+            }
+            Self::WildLists => "not on lists with repeats, or with entries or lengths out of range",
+            Self::NanLogits => "not when a router's logit is NaN or +inf",
+            Self::EmptyRows => "not when a query sees no key",
         }
     }
 
@@ -74,8 +92,13 @@ impl Tag {
         let recipes = case.description.recipes(case.op);
         let own = recipes.iter().flat_map(|recipe| recipe.tags);
         let knobs = common.chain(own).filter(|(tag, key)| *tag == self && !key.starts_with(PARAMS));
-        let defaults = Vec::from_iter(knobs.map(|(_, key)| (*key, Value::Null)));
-        let without_knobs = case.with_table(case.description.table_with(&defaults));
+        let mut changes = Vec::from_iter(knobs.map(|(_, key)| (*key, Value::Null)));
+        for recipe in &recipes {
+            // Knobs that cannot be read are reported when the case is built.
+            let step = Step::of(recipe, &case.description);
+            changes.extend((recipe.lift)(self, &step).unwrap_or_default());
+        }
+        let without_knobs = case.with_table(case.description.table_with(&changes));
 
         let Common { params, steps, .. } = case.description.common();
         let mut off = Params::from_iter(recipes.iter().flat_map(|recipe| self.params_off(recipe)));
@@ -123,5 +146,51 @@ impl FromStr for Tag {
 impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+    use crate::Catalog;
+
+    #[rstest]
+    #[case(
+        Tag::GarbageParts,
+        "merge_attention_states/4q2kv-d64/prefill-9/bf16/_/normal",
+        "holes",
+        "holes/clean"
+    )]
+    #[case(Tag::MaskedLogits, "topk/latent-1h/around-100/top64/_", "holes/normal", "normal")]
+    #[case(
+        Tag::WildLists,
+        "sparse_attention/latent-16h/around-100/bf16/top200/_/normal",
+        "wild",
+        "gaps"
+    )]
+    #[case(
+        Tag::WildLists,
+        "index_to_slot/latent-1h/around-100/top64/paged16/_/normal",
+        "wild",
+        "counted"
+    )]
+    #[case(Tag::NanLogits, "moe_route/e5-top2-h256-n128/tokens-9/f32/_", "edges", "tied")]
+    #[case(Tag::EmptyRows, "attention/4q2kv-d64/_/bf16/normal", "empty-rows", "mixed-short")]
+    #[case(Tag::EmptyRows, "attention/4q2kv-d64/chunk-9of4/bf16/_/normal", "left3", "non-causal")]
+    fn a_tag_marks_only_its_demand_and_can_be_lifted(
+        #[case] tag: Tag,
+        #[case] id: &str,
+        #[case] with: &str,
+        #[case] without: &str,
+    ) {
+        let catalog = Catalog::load(&[]).unwrap();
+        let case = |part: &str| catalog.unlisted(&id.replace("/_", &format!("/{part}"))).unwrap();
+        assert_eq!(case(with).tags(), [tag]);
+        assert_eq!(case(without).tags(), []);
+        let lifted = tag.lifted(&case(with));
+        assert_eq!(lifted.tags(), []);
+        lifted.build(0).unwrap();
     }
 }

@@ -35,8 +35,19 @@ def describe(target: str, loaded: list[ModuleType]) -> dict[str, Any]:
         "package": sorted(
             file.relative_to(PACKAGE).as_posix() for file in package if file.stem not in WORKER_ONLY
         ),
+        "libraries": _libraries(),
     }
     return {"adapter": adapter, "fingerprint": _fingerprint(loaded)}
+
+
+def _libraries() -> dict[str, str]:
+    """The versions that known failures can be limited to."""
+    from .adapters._libraries import LIBRARIES
+
+    # ggml is no Python module, so its bindings stand for it.
+    names = {*sys.modules, *(["ggml"] if "kernproof.adapters._ggml_graph" in sys.modules else [])}
+    loaded = (library for library in LIBRARIES.values() if library.module in names)
+    return {library.module: version for library in loaded if (version := library.installed())}
 
 
 def _fingerprint(loaded: list[ModuleType]) -> str:

@@ -94,6 +94,7 @@ impl CaseRunner {
             backend: Some(self.worker.name.to_string()),
             device: Some(self.worker.device.clone()),
             hardware: self.worker.hardware.clone(),
+            libraries: self.worker.adapter.iter().flat_map(|own| own.libraries.clone()).collect(),
             seed: Some(self.seed),
             judged_tokens: case.judged_tokens(),
             tags: case.tags(),

@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
+use kernproof_cases::Source;
 use serde::Deserialize;
 use tempfile::TempDir;
 
@@ -38,6 +39,13 @@ impl ReadyAdapter {
 
     pub fn named(name: &str) -> Option<&'static Self> {
         Self::all().iter().find(|adapter| adapter.name == name)
+    }
+
+    /// The faults of its library that are known, if there are any.
+    pub fn known_failures(&self) -> Option<Source> {
+        let name = format!("adapters/known/{}.toml", self.name);
+        let text = source(&name).ok()?.to_owned();
+        Some(Source { name: format!("kernproof/{name}"), text })
     }
 
     /// What follows `python:` in the name of the same back end.

@@ -18,7 +18,7 @@ use crate::cost::Cost;
 use crate::footprint::{Footprint, output_type};
 use crate::random::Random;
 use crate::recipe::{Link, Recipe};
-use crate::shrink::Change;
+use crate::shrink::{Change, set_if};
 use crate::step::Step;
 use crate::values::{descale, fill_with, is_power_of_two, unused_values};
 
@@ -163,6 +163,19 @@ impl Recipe for Attention {
         Ok(one_hot.works(self.cache.layer.head_size, params.softcap)
             && params.scale != Some(0.0)
             && [params.k_scale, params.v_scale].into_iter().all(is_power_of_two))
+    }
+
+    /// Under any mask, a query sees a key if its sequence has as many keys as queries.
+    fn lift(&self, tag: Tag, step: &Step) -> Result<Change> {
+        if tag != Tag::EmptyRows {
+            return Ok(Change::new());
+        }
+        let params = Params::parse(&step.call_params())?;
+        let mut batch = step.common().lengths();
+        let has_empty_row = |lengths: &Lengths| keys_seen(&params, *lengths).any(|keys| keys == 0);
+        let is_demanded = batch.iter().any(has_empty_row);
+        batch.iter_mut().for_each(|lengths| lengths.k = lengths.k.max(lengths.q));
+        Ok(set_if(is_demanded, "batch", serde_json::to_value(batch)?))
     }
 }
 

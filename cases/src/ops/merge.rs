@@ -14,7 +14,7 @@ use crate::cost::Cost;
 use crate::footprint::{Footprint, output_type, product};
 use crate::knobs::MAX_WIDTH;
 use crate::recipe::{Link, Recipe};
-use crate::shrink::{Change, fewer, narrower};
+use crate::shrink::{Change, fewer, narrower, set_if};
 use crate::step::Step;
 use crate::values::{NEGLIGIBLE_LOGIT, fill_with, unused_values};
 
@@ -35,13 +35,23 @@ pub struct Merge {
     v_head_size: Option<usize>,
     /// A third of the parts are empty, and so is every part of each eleventh row.
     holes: bool,
+    /// An empty part holds zeros and an LSE of -inf, in place of unused values and either infinity.
+    clean_holes: bool,
     /// How far below zero the design `sunk` puts every LSE.
     depth: f64,
 }
 
 impl Default for Merge {
     fn default() -> Self {
-        Self { parts: 2, q_heads: 1, head_size: 128, v_head_size: None, holes: false, depth: 24.0 }
+        Self {
+            parts: 2,
+            q_heads: 1,
+            head_size: 128,
+            v_head_size: None,
+            holes: false,
+            clean_holes: false,
+            depth: 24.0,
+        }
     }
 }
 
@@ -70,18 +80,22 @@ impl Recipe for Merge {
         };
         let level = if common.design == Design::Sunk { -self.depth } else { 0.0 };
 
-        let outs = builder.generate("outs", common.dtype, &shape, |random, row, values| {
-            if is_empty(row) {
-                unused_values(common.unused, random, values)
-            } else {
-                random.fill(1.0, values)
-            }
-        })?;
+        let outs =
+            builder.generate(
+                "outs",
+                common.dtype,
+                &shape,
+                |random, row, values| match is_empty(row) {
+                    true if self.clean_holes => values.fill(0.0),
+                    true => unused_values(common.unused, random, values),
+                    false => random.fill(1.0, values),
+                },
+            )?;
         let lses = builder.generate("lses", DType::F32, &shape[..3], |random, row, lses| {
             fill_with(lses, |head| {
                 let noise = 2.0 * common.spread * random.normal(head);
                 if is_empty(row * heads + head) {
-                    f64::INFINITY.copysign(noise)
+                    f64::INFINITY.copysign(if self.clean_holes { -1.0 } else { noise })
                 } else if common.design == Design::Tight {
                     // One part of each row has all the weight.
                     let is_chosen = (row % tokens + head) % self.parts == row / tokens;
@@ -119,5 +133,9 @@ impl Recipe for Merge {
 
     fn can_be_tight(&self, _: &Step) -> Result<bool> {
         Ok(!self.holes)
+    }
+
+    fn lift(&self, tag: Tag, _: &Step) -> Result<Change> {
+        Ok(set_if(tag == Tag::GarbageParts && self.holes, "clean_holes", true))
     }
 }

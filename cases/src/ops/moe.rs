@@ -19,7 +19,7 @@ use crate::footprint::{Footprint, product};
 use crate::knobs::{MAX_WIDTH, required};
 use crate::random::Random;
 use crate::recipe::{Link, Recipe};
-use crate::shrink::{Change, any_or_aligned, fewer};
+use crate::shrink::{Change, any_or_aligned, fewer, set_if};
 use crate::step::Step;
 use crate::values::{EXACT, NEGLIGIBLE_LOGIT, fill_with, one_or_two};
 
@@ -127,6 +127,8 @@ pub struct Route {
     bias: bool,
     /// The type of `bias`, if it is not f32.
     side_dtype: Option<DType>,
+    /// The design `edges` has no logit that is NaN or +inf.
+    without_nan: bool,
 }
 
 impl Recipe for Route {
@@ -156,6 +158,7 @@ impl Recipe for Route {
                         fill_with(row, |at| NEGLIGIBLE_LOGIT * if at < top_k { -1.0 } else { 1.0 });
                         random.named("order").shuffle(row);
                     }
+                    (Design::Edges, 0 | 1) if self.without_nan => {}
                     (Design::Edges, 0) => row[somewhere] = f64::NAN,
                     (Design::Edges, 1) => row[somewhere] = f64::INFINITY,
                     (Design::Edges, 2) => row.fill(f64::NEG_INFINITY),
@@ -201,6 +204,11 @@ impl Recipe for Route {
 
     fn can_be_tight(&self, step: &Step) -> Result<bool> {
         Ok(!self.bias && step.params::<route::Params>()?.num_groups <= 1)
+    }
+
+    fn lift(&self, tag: Tag, step: &Step) -> Result<Change> {
+        let has_nan = step.common().design == Design::Edges;
+        Ok(set_if(tag == Tag::NanLogits && has_nan, "without_nan", true))
     }
 }
 

@@ -12,6 +12,7 @@ use crate::cost::Cost;
 use crate::footprint::Footprint;
 use crate::knobs::{KnobSet, MAX_WIDTH};
 use crate::recipe::{AnyRecipe, Link};
+use crate::shrink::Change;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -80,6 +81,7 @@ fn recipe(op: &str, knobs: KnobSet, links: &'static [Link]) -> AnyRecipe {
         footprint: |step| Ok(Footprint::new(step)),
         smaller: |_| Ok(Vec::new()),
         can_be_tight: |_| Ok(false),
+        lift: |_, _| Ok(Change::new()),
     }
 }
 

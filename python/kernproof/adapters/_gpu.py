@@ -101,6 +101,12 @@ def with_bias(y: torch.Tensor, tensors: Tensors) -> Tensors:
     return {"y": y + tensors["bias"] if "bias" in tensors else y}
 
 
+def rope_table(params: Params, tensors: Tensors) -> torch.Tensor:
+    """Cosines and sines with the attention factor in them, as an engine builds its table."""
+    table, factor = tensors["cos_sin"], params["attention_factor"]
+    return packed(table if factor == 1 else table.float() * factor)
+
+
 def caches(params: Params, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of the K and V caches as [pages, tokens, heads, D]."""
     k, v = tensors["k_cache"], tensors["v_cache"]

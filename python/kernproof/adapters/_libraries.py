@@ -29,7 +29,11 @@ class Library:
             for distribution in importlib.metadata.distributions(name=name):
                 return distribution.version
         # A checkout on PYTHONPATH has no metadata.
-        spec = importlib.util.find_spec(self.module)
+        try:
+            spec = importlib.util.find_spec(self.module)
+        except ValueError:
+            # An adapter has put a stand-in of its own among the modules.
+            return UNKNOWN_VERSION
         return UNKNOWN_VERSION if spec and spec.origin else None
 
     def advice(self) -> str:

@@ -110,6 +110,7 @@ def flash_attention_4(params: Params, tensors: Tensors, outputs: Tensors) -> Run
     need(batch.q.dtype != E4M3 or sizes[0] in (64, 96, 128, 192, 256), "this head size in FP8")
     is_hopper = torch.cuda.get_device_capability()[0] == 9
     need(is_hopper or sizes[0] in (*range(129), 256) or sizes == (192, 128), "this head size")
+    need(batch.table is None or sizes[0] % 16 == 0, "pages with heads that are no multiple of 16")
     if "rel_logits" in tensors:
         return plan_inkling(params, tensors, batch, outputs["out"])
     sinks = packed(tensors["sinks"]) if "sinks" in tensors else None

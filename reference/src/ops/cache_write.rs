@@ -13,14 +13,17 @@ use ndarray::Array2;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::fp8::quantize::DIVISION_ERROR;
 use super::pages::{KvLayout, Pages};
 use crate::bind::{Binder, FLOAT, INT, read_finite};
 use crate::error::{refuse, require};
+use crate::format::power_of_two_from;
 use crate::nvfp4::{BLOCK, Qdq, Quantizer, UNIT_AMAX, require_amax};
 use crate::params::require_finite;
 use crate::probe::Probe;
 use crate::{
-    Approximation, Confusion, Element, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
+    Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule, Scope,
+    Tensor, Work,
 };
 
 pub struct KvCacheWrite;
@@ -126,6 +129,8 @@ pub struct Params {
     pub k_amax: f64,
     /// The magnitude that sets the global scale of V.
     pub v_amax: f64,
+    /// The kernel's division by a scale is approximate, so a near tie may round to either FP8 code.
+    pub approximate_division: bool,
 }
 
 impl Default for Params {
@@ -138,6 +143,7 @@ impl Default for Params {
             v_qdq: Qdq::None,
             k_amax: UNIT_AMAX.into(),
             v_amax: UNIT_AMAX.into(),
+            approximate_division: false,
         }
     }
 }
@@ -182,6 +188,11 @@ impl<'a> Problem<'a> {
         let width = side.new.view.width();
         let dtype = side.cache.dtype();
         let mut slots: BTreeMap<usize, Array2<f64>> = BTreeMap::new();
+        // Every way to divide by a power of two is exact.
+        let inexact_scale = side.scale.filter(|scale| {
+            self.settings.approximate_division && power_of_two_from(scale.abs()) != scale.abs()
+        });
+        let mut quotients = BTreeMap::new();
         for &(token, slot) in &self.writes {
             let mut written = Array2::zeros((heads, width));
             for (head, row) in
@@ -192,6 +203,9 @@ impl<'a> Problem<'a> {
                     Some(_) => read_finite(&side.cache_name[..1], side.new, start, row)?,
                     None => side.new.read(start, row),
                 }
+            }
+            if let Some(scale) = inexact_scale {
+                quotients.insert(slot, &written / f64::from(scale));
             }
             let largest = dtype.largest();
             let scaled = |x: f64| {
@@ -217,7 +231,10 @@ impl<'a> Problem<'a> {
             .iter_mut()
             .zip(slots.values().flatten())
             .for_each(|(e, x)| *e = Element::exact(*x));
-        Ok(expected)
+        Ok(match inexact_scale {
+            Some(_) => with_free_ties(expected, quotients.into_values().flatten().collect(), dtype),
+            None => expected,
+        })
     }
 
     /// A finished block may take in older keys, which then change too.
@@ -260,6 +277,24 @@ impl<'a> Problem<'a> {
     }
 }
 
+/// Accepts each code that an approximate division could give. `quotients` are the exact ones.
+fn with_free_ties(expected: Expected, quotients: Vec<f64>, dtype: DType) -> Expected {
+    let largest = dtype.largest();
+    let code = move |quotient: f64| dtype.round(quotient.clamp(-largest, largest));
+    expected.judged_by(move |row, got, _| {
+        let due = &quotients[row * got.len()..];
+        let is_near = |at: &usize| {
+            [1.0 - DIVISION_ERROR, 1.0 + DIVISION_ERROR].into_iter().any(|factor| {
+                let near = Element::exact(code(due[*at] * factor));
+                Rule::Exact.error(dtype, got[*at], &near) == 0.0
+            })
+        };
+        let column = (0..got.len()).find(|at| !is_near(at))?;
+        let what = format!("holds {}; expected {}", got[column], code(due[column]));
+        Some(Fault { column, what })
+    })
+}
+
 fn finished_blocks(binder: &mut Binder, pool: Pages) -> Result<Vec<Vec<usize>>> {
     // Rows past the last offset are padding.
     let offsets = binder.required("cu_seqlens_q", INT, &["B+1"])?.to_vec();
@@ -296,7 +331,13 @@ fn writes(slot_mapping: Tensor, pages: Pages) -> Result<Vec<(usize, usize)>> {
     Ok(writes)
 }
 
-const CONFUSIONS: &[Confusion] =
-    &[Confusion::new("fp8-scales-ignored", "does not divide by k_scale and v_scale", |call| {
+const CONFUSIONS: &[Confusion] = &[
+    Confusion::new("fp8-scales-ignored", "does not divide by k_scale and v_scale", |call| {
         call.ignore_scales(&["k_scale", "v_scale"])
-    })];
+    }),
+    Confusion::new(
+        "approximate-division",
+        "divides approximately, which moves ties (if it may, fix `approximate_division` to true)",
+        |call| call.set("approximate_division", true),
+    ),
+];

@@ -18,15 +18,18 @@ use crate::report::{
     note, say, warn,
 };
 use crate::sequence::{Correction, Sequence, Turn};
-use crate::worker::{Worker, interrupted};
+use crate::worker::{BackendName, Worker, interrupted};
 
 const MAX_JOBS: i64 = 256;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A TOML file of the cases that are expected to fail, where, and why
+    /// A TOML file of the cases that are expected to fail, where, and why; it replaces a ready adapter's own
     #[arg(long, value_name = "FILE")]
     pub known_failures: Option<PathBuf>,
+    /// Let a ready adapter fail on the faults of its library that are already known
+    #[arg(long, conflicts_with = "known_failures")]
+    no_known_failures: bool,
     /// Run only the Ith of N parts of about equal cost; `report merge` joins them
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
@@ -118,6 +121,14 @@ impl<'a> RunSetup<'a> {
         Ok(Self { options, sources, cases, own, prelude, known, repeat })
     }
 
+    /// Expects the known failures that ship with this back end, unless the user decided otherwise.
+    pub fn expect_failures_of(&mut self, backend: &BackendName) -> Result<()> {
+        if self.options.known_failures.is_some() || self.options.no_known_failures {
+            return Ok(());
+        }
+        self.known.add_shipped(backend)
+    }
+
     /// Every seed, with the position of each of this shard's cases.
     pub fn work(&self) -> Vec<(u64, usize)> {
         let Options { seed, seeds, .. } = *self.options;
@@ -126,7 +137,8 @@ impl<'a> RunSetup<'a> {
     }
 
     /// With `--resume`, takes over what `jsonl` holds of the same work on the same devices.
-    pub fn begin(self, workers: &[Worker], mut jsonl: JsonLines) -> Result<Run<'a>> {
+    pub fn begin(mut self, workers: &[Worker], mut jsonl: JsonLines) -> Result<Run<'a>> {
+        workers.iter().try_for_each(|worker| self.expect_failures_of(&worker.name))?;
         let Options { seed, seeds, shard, resume, .. } = *self.options;
         let mut plan = RunPlan {
             kernproof: env!("CARGO_PKG_VERSION").to_owned(),
@@ -323,6 +335,7 @@ impl RunSetup<'_> {
             (Status::UnexpectedPass, Some(path)) => {
                 flags.extend(["--known-failures".into(), path.display().to_string()]);
             }
+            _ if self.options.no_known_failures => flags.push("--no-known-failures".into()),
             _ => {}
         }
         let after = if record.after.is_empty() { &self.options.after } else { &record.after };

@@ -32,7 +32,8 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let sources = &args.selection.sources;
     let catalog = sources.catalog()?;
     let cases = args.selection.cases_of(&catalog)?;
-    let setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
+    let mut setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
+    args.backend.backend.iter().try_for_each(|name| setup.expect_failures_of(name))?;
     let name = |&(seed, at): &(u64, usize)| match args.options.seeds {
         1 => cases[at].id.clone(),
         _ => format!("{}[seed{seed}]", cases[at].id),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::{Record, Status};
+use crate::python::ReadyAdapter;
 use crate::worker::BackendName;
 
 const FORMAT_VERSION: i64 = 1;
@@ -31,22 +32,38 @@ struct KnownFile {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    case: String,
+    case: Filters,
     backend: Option<String>,
     vendor: Option<String>,
     device: Option<String>,
     driver: Option<String>,
     status: Option<Status>,
     reason: String,
+    // These came later. Leaving them out keeps the hash of an older file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    library: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    may_pass: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a filter, or a list of filters")]
+enum Filters {
+    One(String),
+    Several(Vec<String>),
 }
 
 struct Known {
     /// The file and the line.
     place: String,
     entry: Entry,
-    case: Filter,
+    cases: Vec<Filter>,
     backend: Option<String>,
     driver: Vec<Comparison>,
+    /// A library's name, and the range of its versions.
+    library: Option<(String, Vec<Comparison>)>,
 }
 
 /// One part of a range, such as `>=570.86`.
@@ -57,7 +74,21 @@ struct Comparison {
 
 impl KnownFailures {
     pub fn read(path: &Path) -> Result<Self> {
-        let source = Source::read(path)?;
+        Self::parse(&Source::read(path)?)
+    }
+
+    /// Adds the file that ships with a ready adapter, if the back end is one.
+    pub fn add_shipped(&mut self, backend: &BackendName) -> Result<()> {
+        let BackendName::Python(name) = backend else { return Ok(()) };
+        let Some(source) = ReadyAdapter::named(name).and_then(ReadyAdapter::known_failures) else {
+            return Ok(());
+        };
+        let own = |known| Known { backend: Some(backend.to_string()), ..known };
+        self.0.extend(Self::parse(&source)?.0.into_iter().map(own));
+        Ok(())
+    }
+
+    fn parse(source: &Source) -> Result<Self> {
         let file: KnownFile = source.parse_versioned(FORMAT_VERSION)?;
         let known = file.failure.into_iter().map(|entry| {
             let place = source.place(entry.span().start);
@@ -74,8 +105,8 @@ impl KnownFailures {
 
     /// A warning for each entry that matches none of the ids, or so many that it would hide new faults.
     pub fn warnings(&self, listed: &[&str], chosen: &[&str]) -> Vec<String> {
-        let warning = |known: &Known| {
-            let matching = |ids: &[&str]| ids.iter().filter(|id| known.case.matches(id)).count();
+        let warning = |known: &Known, filter: &Filter, text: &str| {
+            let matching = |ids: &[&str]| ids.iter().filter(|id| filter.matches(id)).count();
             let too_many = |ids: &[&str], whose: &str| {
                 let count = matching(ids);
                 (count >= FEW_CASES && 2 * count > ids.len()).then(|| {
@@ -87,18 +118,27 @@ impl KnownFailures {
             };
             let what = match matching(listed) + matching(chosen) {
                 0 => "no case".to_owned(),
+                // Such an entry hides only the failures with that cause.
+                _ if known.entry.cause.is_some() => return None,
                 _ => too_many(listed, "all").or_else(|| too_many(chosen, "this run's"))?,
             };
-            Some(format!("{}: `{}` matches {what}", known.place, known.entry.case))
+            Some(format!("{}: `{text}` matches {what}", known.place))
         };
-        self.0.iter().filter_map(warning).collect()
+        let mut warnings = Vec::new();
+        for known in &self.0 {
+            let filters = known.cases.iter().zip(known.entry.case.texts());
+            warnings.extend(filters.filter_map(|(filter, text)| warning(known, filter, text)));
+        }
+        warnings
     }
 
     /// Turns a listed failure into `known-failure`, and a listed pass into `unexpected-pass`.
     pub fn apply(&self, record: &mut Record) {
         let Some(is_right) = record.status.is_right() else { return };
-        let fits =
-            |known: &&Known| is_right || known.entry.status.is_none_or(|s| s == record.status);
+        let fits = |known: &&Known| match is_right {
+            true => !known.entry.may_pass && known.entry.cause.is_none(),
+            false => known.entry.describes_failure(record),
+        };
         let Some(known) = self.0.iter().filter(fits).find(|known| known.matches(record)) else {
             return;
         };
@@ -111,11 +151,34 @@ impl KnownFailures {
     }
 }
 
+impl Entry {
+    fn describes_failure(&self, record: &Record) -> bool {
+        let is_diagnosed =
+            |name: &String| record.diagnosis.causes.iter().any(|one| one.name == *name);
+        self.status.is_none_or(|status| status == record.status)
+            && self.cause.as_ref().is_none_or(is_diagnosed)
+    }
+}
+
+impl Filters {
+    fn texts(&self) -> &[String] {
+        match self {
+            Self::One(text) => std::slice::from_ref(text),
+            Self::Several(texts) => texts,
+        }
+    }
+}
+
 impl Known {
     fn new(place: String, entry: Entry) -> Result<Self> {
-        let Entry { case, backend, vendor, device, driver, status, reason } = &entry;
+        let Entry { case, backend, vendor, device, driver, status, reason, library, cause, .. } =
+            &entry;
+        let texts = case.texts();
+        let has_gap = texts.is_empty() || texts.iter().any(|text| text.trim().is_empty());
+        ensure!(!has_gap, "`case` is empty");
         for (key, text) in [
-            ("case", Some(case)),
+            ("cause", cause.as_ref()),
+            ("library", library.as_ref()),
             ("vendor", vendor.as_ref()),
             ("device", device.as_ref()),
             ("reason", Some(reason)),
@@ -130,7 +193,10 @@ impl Known {
         let backend = backend.context("`backend`")?.map(|name| name.to_string());
         let range = driver.iter().flat_map(|range| range.split(',')).map(Comparison::parse);
         let driver = range.collect::<Result<_>>().context("`driver`")?;
-        Ok(Self { place, case: Filter::new(case).context("`case`")?, backend, driver, entry })
+        let library = library.as_deref().map(parse_library).transpose().context("`library`")?;
+        let cases = texts.iter().map(|text| Filter::new(text));
+        let cases = cases.collect::<Result<_>>().context("`case`")?;
+        Ok(Self { place, cases, backend, driver, library, entry })
     }
 
     fn matches(&self, record: &Record) -> bool {
@@ -138,7 +204,8 @@ impl Known {
         let name = record.hardware.as_ref().map(|own| &own.name).or(record.device.as_ref());
         let Entry { vendor, device, .. } = &self.entry;
         let driver = version_in(&hardware.driver);
-        self.case.matches(&record.id)
+        self.cases.iter().any(|filter| filter.matches(&record.id))
+            && self.library.as_ref().is_none_or(|(name, range)| has_library(record, name, range))
             && self.backend.as_ref().is_none_or(|backend| backend == record.backend_name())
             && vendor.as_ref().is_none_or(|own| own.trim().eq_ignore_ascii_case(&hardware.vendor))
             && device.as_ref().is_none_or(|part| name.is_some_and(|name| contains(name, part)))
@@ -170,6 +237,23 @@ impl Comparison {
         let parts = driver.iter().chain(std::iter::repeat(&0)).take(self.version.len());
         self.allowed.contains(&parts.cmp(&self.version))
     }
+}
+
+/// Reads a text such as `vllm >=0.36, <0.37`. A name alone stands for every version.
+fn parse_library(text: &str) -> Result<(String, Vec<Comparison>)> {
+    let text = text.trim();
+    let (name, range) = text.split_at(text.find([' ', '<', '>', '=']).unwrap_or(text.len()));
+    let is_name = name.starts_with(|first: char| first.is_ascii_alphabetic());
+    ensure!(is_name, "`{text}` names no library; it looks like \"vllm >=0.36, <0.37\"");
+    let range = range.split_terminator(',').map(Comparison::parse);
+    Ok((name.to_owned(), range.collect::<Result<_>>()?))
+}
+
+fn has_library(record: &Record, name: &str, range: &[Comparison]) -> bool {
+    let Some(version) = record.libraries.get(name).map(|text| version_in(text)) else {
+        return false;
+    };
+    range.iter().all(|part| version.as_ref().is_some_and(|own| part.allows(own)))
 }
 
 fn numbers(version: &str) -> Option<Vec<u64>> {

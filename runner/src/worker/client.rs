@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_gpu::Hardware;
 use kernproof_reference::call::Call;
-use kernproof_reference::{Memory, Operation};
+use kernproof_reference::Memory;
 
 use super::call::{Done, Outcome, talk};
 use super::declared::Declarations;

@@ -1,5 +1,6 @@
 //! The messages between the runner and a worker. `docs/protocol.md` is their specification.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, Read, Write};
 use std::path::PathBuf;
 
@@ -50,6 +51,9 @@ pub struct Adapter {
     pub function: String,
     /// The files of kernproof's package that the adapter needs.
     pub package: Vec<String>,
+    /// The version of each known library that it loaded.
+    #[serde(default)]
+    pub libraries: BTreeMap<String, String>,
 }
 
 /// Followed by the bytes of every extent of every buffer.

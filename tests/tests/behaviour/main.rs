@@ -10,6 +10,7 @@ mod diagnosis;
 mod exports;
 mod fuzzing;
 mod garbled;
+mod layers;
 mod linear;
 mod lossy;
 mod pages;

@@ -190,6 +190,10 @@ impl Recipe for SparseAttention {
             && self.layer.scale != Some(0.0)
             && OneHot::new(step.common().longest()).works(self.layer.head_size, 0.0))
     }
+
+    fn lift(&self, tag: Tag, _: &Step) -> Result<Change> {
+        Ok(self.lists.lift(tag))
+    }
 }
 
 impl SparseAttention {

@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Tag;
 use crate::random::Random;
+use crate::shrink::{Change, set_if};
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -17,6 +19,13 @@ pub enum Lists {
     Counted,
     /// There are also other negative entries, entries past the end, repeats, and lengths out of range.
     Wild,
+}
+
+impl Lists {
+    /// A wild list becomes one whose dead entries are all -1.
+    pub fn lift(self, tag: Tag) -> Change {
+        set_if(tag == Tag::WildLists && self == Self::Wild, "lists", "gaps")
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -114,6 +114,10 @@ impl Recipe for IndexToSlot {
         ]
         .concat()
     }
+
+    fn lift(&self, tag: Tag, _: &Step) -> Result<Change> {
+        Ok(self.mapping.lists.lift(tag))
+    }
 }
 
 /// A case without a `page_size` has no page table.
@@ -181,5 +185,9 @@ impl Recipe for KpoolExpand {
 
     fn smaller(&self) -> Vec<Change> {
         [smaller_pools(self.topk, self.pool), self.mapping.pages.smaller()].concat()
+    }
+
+    fn lift(&self, tag: Tag, _: &Step) -> Result<Change> {
+        Ok(self.mapping.lists.lift(tag))
     }
 }

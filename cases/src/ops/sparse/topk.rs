@@ -60,7 +60,7 @@ impl Recipe for Topk {
         Design::Negative,
     ];
     const LINKS: &[Link] = &[];
-    const TAGS: &[(Tag, &str)] = &[];
+    const TAGS: &[(Tag, &str)] = &[(Tag::MaskedLogits, "holes")];
 
     fn check(&self, _: &Common) -> Result<()> {
         Ok(())

@@ -17,6 +17,7 @@ mod moe;
 mod nm_sparsify;
 mod nvfp4_qdq;
 mod pool;
+mod rope;
 mod routing;
 mod sparse_attention;
 mod topk;
@@ -65,6 +66,7 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     routing::MOE_ROUTE,
     routing::MOE_ALIGN,
     moe::FUSED_MOE,
+    rope::ROPE,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

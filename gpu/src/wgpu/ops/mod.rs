@@ -11,6 +11,7 @@ mod lists;
 mod moe;
 mod pool;
 mod quantize;
+mod rope;
 mod turboquant;
 
 use anyhow::Result;
@@ -49,6 +50,7 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     moe::MOE_ROUTE,
     moe::MOE_ALIGN,
     moe::FUSED_MOE,
+    rope::ROPE,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

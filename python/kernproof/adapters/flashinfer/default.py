@@ -3,4 +3,4 @@
 from kernproof._registry import keep_only
 from kernproof.adapters.flashinfer import attention, mla, ops
 
-keep_only(attention.fa2, mla.sparse_decode, ops.append, ops.merge_states)
+keep_only(attention.fa2, mla.sparse_decode, ops.append, ops.merge_states, ops.rope)

@@ -4,6 +4,7 @@ import flashinfer
 import torch
 
 import kernproof
+from kernproof import _untested
 from kernproof.adapters._gpu import DENSE_MLA, batch_of, live_entries, packed, padded
 from kernproof.adapters._shared import Params, Run, Tensors, need
 from kernproof.adapters.flashinfer._planning import page_lists, refusing_unbuilt, workspace
@@ -70,6 +71,8 @@ def sparse_decode(params: Params, tensors: Tensors) -> Run:
     need("sink" not in tensors and "extra_kv" not in tensors, "a sink or a second list")
     need(cache.stride(0) == params["page_size"] * ROW_BYTES, "a cache with gaps between its pages")
     rows = cache.view(-1, ROW_BYTES)
+    if params["page_size"] != PAGE_SIZE:
+        _untested.note("paging")
     pages = padded(rows, 0, PAGE_SIZE).view(-1, PAGE_SIZE, ROW_BYTES)
     lists = padded(live_entries(tensors, "", len(rows)), 1, LIST_WIDTH, -1)[:, None]
     lengths = torch.full([len(q)], LIST_WIDTH, dtype=torch.int, device=q.device)

@@ -1,10 +1,10 @@
-"""FlashInfer's merge, cache write and top-k."""
+"""FlashInfer's merge, cache write, rotary embedding and top-k."""
 
 import flashinfer
 import torch
 
 import kernproof
-from kernproof.adapters._gpu import aligned, ints, is_aligned, packed
+from kernproof.adapters._gpu import aligned, ints, is_aligned, packed, rope_table
 from kernproof.adapters._shared import Params, Run, Tensors, need, ranges
 
 HEAD_SIZES = [64, 128, 256, 512]
@@ -49,6 +49,30 @@ def append(params: Params, tensors: Tensors) -> Run:
         flashinfer.append_paged_kv_cache(
             k, v, requests, positions, cache, pages, offsets, last_length, params["kv_layout"]
         )
+
+    return run
+
+
+@kernproof.kernel(
+    "rope",
+    device="cuda",
+    supports={
+        "dtype": ["bf16", "f16"],
+        "frequencies": False,
+        "q_only": False,
+        "rotary_offset": 0,
+        "inverse": False,
+        "mrope_section": None,
+    },
+)
+def rope(params: Params, tensors: Tensors) -> Run:
+    q, k = (packed(tensors[name]) for name in "qk")
+    table, is_neox = rope_table(params, tensors).float(), params["style"] == "neox"
+    arguments = packed(tensors["positions"]), q.flatten(1), k.flatten(1), q.shape[2], table, is_neox
+
+    def run() -> Tensors:
+        new_q, new_k = flashinfer.apply_rope_with_cos_sin_cache(*arguments)
+        return {"q": new_q.view_as(q), "k": new_k.view_as(k)}
 
     return run
 

@@ -50,7 +50,10 @@ def write_in_cuda(params: Params, tensors: Tensors) -> Run:
 
 
 @kernproof.kernel(
-    "kv_cache_write", device="cuda", supports={**WRITE, "kv_dtype": ["bf16", "f16", "f32", "e4m3"]}
+    "kv_cache_write",
+    device="cuda",
+    fixed={"approximate_division": True},
+    supports={**WRITE, "kv_dtype": ["bf16", "f16", "f32", "e4m3"]},
 )
 def write_in_triton(params: Params, tensors: Tensors) -> Run:
     need_e4m3(tensors["k_cache"].dtype)
