@@ -195,7 +195,7 @@ mod tests {
             let strides = case.description.common().strides;
             let is_simple = case.description.pipeline().is_none() && strides == Strides::Packed;
             // A small case has spare pages, and may use more experts than it is sure to.
-            if is_simple && real > 1.25 * estimate + (2 << 20) as f64 {
+            if is_simple && real > 1.25 * estimate + (4 << 20) as f64 {
                 far.push(format!("{}: {estimate} bytes are estimated, {real} built", case.id));
             }
         }

@@ -25,7 +25,9 @@ impl Segment {
         let segment = Self { kind, name: name.to_owned(), file: file.to_owned(), table };
         let check = |number| {
             let table = segment.named(&pattern::example(name, number));
-            Description::check_segment(&table.context("a digit or placeholder follows a placeholder")?)
+            Description::check_segment(
+                &table.context("a digit or placeholder follows a placeholder")?,
+            )
         };
         // A placeholder may stand for a key whose least value is above 1.
         check(1).or_else(|error| check(16).map_err(|_| error))?;

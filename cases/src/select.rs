@@ -131,17 +131,17 @@ impl Catalog {
         };
         names.insert(before_input, &name);
         let appended = join(&names);
+        // A case may be illegal until a later override is applied, so only the last one is checked.
+        let describe = |id: &str| Some(self.case(&case.file, id).ok()?.description);
+        let meaning = describe(&appended);
+        let means_the_same = |id: &str| meaning.is_some() && describe(id) == meaning;
         let Some(&place) = voided.last() else {
-            let unchanged = self.case(&case.file, &appended)?.description
-                == self.case(&case.file, &id)?.description;
-            return Ok(if unchanged { id } else { appended });
+            return Ok(if means_the_same(&id) { id } else { appended });
         };
         let moved = names.remove(before_input);
         names.insert(place + 1, moved);
         let in_place = join(&names);
-        let same = self.case(&case.file, &in_place)?.description
-            == self.case(&case.file, &appended)?.description;
-        Ok(if same { in_place } else { appended })
+        Ok(if means_the_same(&in_place) { in_place } else { appended })
     }
 
     fn no_match(&self, filter: &str, as_an_id: anyhow::Error) -> anyhow::Error {

@@ -39,7 +39,7 @@ impl Step {
 
     /// The operation's parameters as the case sets them, in the operation's own type.
     pub fn params<T: DeserializeOwned>(&self) -> Result<T> {
-        typed::decode(&self.case_params()).context("parameters")
+        typed::decode(self.case_params()).context("parameters")
     }
 
     /// The parameters that the call gets, without the defaults.

@@ -1,10 +1,12 @@
 //! `cargo xtask mutants`.
 
 use std::collections::BTreeMap;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Parser, Subcommand};
 use kernproof_cases::{Case, Catalog, Tier};
 use kernproof_mutants::record::{self, Row};
@@ -98,8 +100,14 @@ enum Task {
 
 fn main() -> Result<ExitCode> {
     let cli = Cli::parse();
-    // A mutant that crashes has been caught, which is no news.
-    std::panic::set_hook(Box::new(|_| {}));
+    // A mutant that crashes has been caught, which is no news. Only a panic that ends the run shows.
+    static LAST_PANIC: Mutex<String> = Mutex::new(String::new());
+    let last_panic = || LAST_PANIC.lock().unwrap_or_else(PoisonError::into_inner);
+    panic::set_hook(Box::new(move |panic| *last_panic() = panic.to_string()));
+    panic::catch_unwind(AssertUnwindSafe(|| run(cli))).map_err(|_| anyhow!("{}", last_panic()))?
+}
+
+fn run(cli: Cli) -> Result<ExitCode> {
     let is_clean = match cli.task {
         None => on_cpu(&cli)?,
         Some(Task::Cuda { selection, kernproof }) => {

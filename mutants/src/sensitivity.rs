@@ -58,8 +58,10 @@ pub fn shortcomings(catalog: &Catalog, case: &Case) -> Result<Vec<String>> {
         let accepts_nothing = op.faults_of_answer(&calls[0].params, &Params::new()).is_empty();
         return Ok(Vec::from_iter(accepts_nothing.then(|| "an empty answer".to_owned())));
     }
-    let features =
-        catalog.without_each_variant(case).into_iter().filter(|(name, _)| name != NO_LIMIT);
+    // A variant that adds steps is no parameter of one call.
+    let is_feature =
+        |(name, without): &(String, Case)| name != NO_LIMIT && without.steps() == case.steps();
+    let features = catalog.without_each_variant(case).into_iter().filter(is_feature);
     let mut features =
         Vec::from_iter(features.map(|(name, without)| Feature { name, without, is_needed: None }));
     let mut rejects_zeros = false;

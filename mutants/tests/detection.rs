@@ -166,9 +166,20 @@ fn only_a_mutant_whose_fault_is_a_precision_is_offered_one() -> Result<()> {
     let catches = rows()?.into_iter().filter_map(|row| Some((row.mutant, row.caught?.case)));
     let catches = BTreeMap::from_iter(catches);
     let (mutants, precisions) = (mutants()?, offers::precisions()?);
-    let cases = Catalog::load(&[])?.select(&[], Tier::Full)?;
+    // The recorded cases of narrow sums are too large to probe, or lose more than may be declared.
+    let shorter_sums = [
+        "attention/4q2kv-d64/chunk-24of1500/bf16/normal",
+        "sparse_attention/latent-16h/decode-1000/bf16/top2000/normal",
+        "fp8_block_gemm/n64-k2048/tokens-4/bf16/w8a8/flat",
+    ];
+    let catalog = Catalog::load(&[])?;
+    let mut cases = catalog.select(&[], Tier::Full)?;
+    for id in shorter_sums {
+        cases.push(catalog.unlisted(id)?);
+    }
     let all = offers::of_mutants(&mutants, &cases, |mutant, case| {
         catches.get(&mutant.name) == Some(&case.id)
+            || precisions.contains_key(&mutant.name) && shorter_sums.contains(&&*case.id)
     })?;
     let by_name = BTreeMap::from_iter(mutants.iter().map(|mutant| &mutant.name).zip(&all));
     ensure!(all.iter().filter(|offers| offers.failures > 0).count() > 500);

@@ -149,7 +149,9 @@ def test_cargo_install_gives_a_binary_that_needs_no_checkout(command, adapter, r
         pytest.skip("this is no git checkout")
     # The dependencies come from the release build. Our crates embed the same files unoptimised.
     built = repository / os.environ.get("CARGO_TARGET_DIR", "target")
-    crates = ["kernproof"] + [f"kernproof-{x}" for x in ("cases", "golden", "gpu", "judge", "reference")]
+    crates = ["kernproof"] + [
+        f"kernproof-{x}" for x in ("cases", "golden", "gpu", "judge", "reference")
+    ]
     settings = [f"profile.release.package.{crate}.opt-level=0" for crate in crates]
     settings.append(f"build.build-dir={json.dumps(str(built))}")
     options = ["--locked", "--root", "installed", "--target-dir", "built"]

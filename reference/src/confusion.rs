@@ -97,7 +97,11 @@ impl Confusion {
         let mut call = Misread { params: params.clone(), inputs: inputs.clone() };
         let rewrite = match self.misreading {
             Misreading::Computes(compute) => {
-                return operation.finish(compute(&call, scope)?, params, inputs, scope).ok();
+                let mut own = scope.clone();
+                if scope.is_tight {
+                    own.precision = scope.precision.on_exact_inputs(inputs);
+                }
+                return operation.finish(compute(&call, &own)?, params, inputs, scope).ok();
             }
             Misreading::Fits(_) => return None,
             Misreading::RewritesCall(rewrite) => rewrite,

@@ -183,8 +183,11 @@ pub(crate) const fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
-/// The least power of two that is not below a positive `x`.
+/// The least power of two that is not below a positive `x`. NaN stays NaN.
 pub(crate) fn power_of_two_from(x: f32) -> f32 {
+    if x.is_nan() {
+        return x;
+    }
     let fraction = (1 << 52) - 1;
     f64::from_bits((f64::from(x).to_bits() + fraction) & !fraction) as f32
 }

@@ -39,6 +39,7 @@ mod scope;
 mod selection;
 mod simd;
 mod tensor;
+mod tight;
 
 #[doc(hidden)]
 pub mod approx;

@@ -26,6 +26,8 @@ pub trait Op {
     const APPROXIMATIONS: &'static [Approximation];
     /// What measures a kernel's arithmetic. Without probes, only rounding toward zero is measured.
     const PROBE: Option<Probe>;
+    /// Whether no step rounds on a tight case. One that always does, such as a norm, makes it false.
+    const IS_EXACT_WHEN_TIGHT: bool = true;
 
     /// The parameters. The comments on its fields become `docs/reference.md`.
     type Params: Default + Serialize + DeserializeOwned + JsonSchema;

@@ -12,7 +12,7 @@ use crate::planners::{ErasedPlanner, Planner};
 use crate::probe::{Kernel, Measured, Probe, Rig};
 use crate::{
     Approximation, Confusion, Element, Expected, Inputs, Memory, Op, Output, Params, Result, Scope,
-    Work, directed, typed,
+    Work, directed, tight, typed,
 };
 
 /// The parameters with defaults filled in, and the outputs.
@@ -40,6 +40,7 @@ pub struct Operation {
     confusions: &'static [Confusion],
     approximations: &'static [Approximation],
     probe: Option<Probe>,
+    is_exact_when_tight: bool,
     defaults: fn() -> Params,
     schema: Describe,
     signature: fn(&Params, &Inputs) -> Result<Signature>,
@@ -58,6 +59,7 @@ impl Operation {
             confusions: O::CONFUSIONS,
             approximations: O::APPROXIMATIONS,
             probe: O::PROBE,
+            is_exact_when_tight: O::IS_EXACT_WHEN_TIGHT,
             defaults: || to_params(&O::Params::default()),
             schema: O::Params::json_schema,
             signature: |params, inputs| {
@@ -78,6 +80,7 @@ impl Operation {
             confusions: &[],
             approximations: &[],
             probe: None,
+            is_exact_when_tight: false,
             defaults: || to_params(&P::default()),
             schema: P::json_schema,
             signature: |params, inputs| {
@@ -185,9 +188,13 @@ impl Operation {
         inputs: &Inputs,
         scope: &Scope,
     ) -> Result<Vec<Expected>> {
-        if scope.precision.round_toward_zero || scope.precision.flush_subnormals {
+        let is_exact = scope.is_tight && self.is_exact_when_tight;
+        if is_exact || scope.precision.round_toward_zero || scope.precision.flush_subnormals {
             for (expected, output) in expected.iter_mut().zip(self.outputs(params, inputs)?) {
                 directed::widen(expected, output.dtype, &scope.precision);
+                if is_exact && !output.optional {
+                    tight::limit(expected);
+                }
             }
         }
         require_finite_budgets(expected)

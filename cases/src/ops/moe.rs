@@ -10,7 +10,7 @@ use kernproof_reference::{DType, element_count};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::weights::Weights;
+use super::weights::{Weights, operand_values};
 use crate::Tag;
 use crate::builder::InputBuilder;
 use crate::common::{Common, Design};
@@ -302,7 +302,7 @@ impl Default for Fused {
 
 impl Recipe for Fused {
     type Op = fused::FusedMoe;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Spikes, Design::Tight];
+    const DESIGNS: &[Design] = &[Design::Normal, Design::Flat, Design::Spikes, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[];
 
@@ -329,7 +329,7 @@ impl Recipe for Fused {
                 })
             })?,
             builder.generate("x", dtype, &[tokens, hidden], |random, _, row| {
-                random.fill(spread, row);
+                operand_values(design, random, spread, row);
                 match design {
                     Design::Spikes => {
                         keep_one_in_each_group(row, block_shape[1].max(1), random.named("spike"))

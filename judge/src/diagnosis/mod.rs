@@ -16,6 +16,10 @@ use symptoms::Wrong;
 
 /// Candidates are tried on this number of tokens first; only those that pass are confirmed on all.
 const TRIAL_TOKENS: usize = 12;
+/// A budget is wide if it lets a relative error of this size pass.
+const WIDE_BUDGET: f64 = 0.1;
+/// A failure is clear if it is this many times the limit.
+const CLEAR_FAILURE: f64 = 2.0;
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Diagnosis {
@@ -98,6 +102,11 @@ pub fn diagnose(
     };
     let rows = wrong.filter(|_| at == 0).map(|wrong| wrong.some_rows()).unwrap_or_default();
     drop(expected);
+    // Wide budgets that are barely exceeded admit many wrong kernels, so a match would be chance.
+    let is_wide = failed.detectable_error.is_some_and(|error| error > WIDE_BUDGET);
+    if is_wide && failed.bound_used.max(failed.rms_used) < CLEAR_FAILURE {
+        return Diagnosis { pattern, causes: Vec::new(), heat_map, falls_short, overflows };
+    }
 
     // The worst token is enough to rule most candidates out, unless only the RMS is off.
     let mut trial = scope.clone();

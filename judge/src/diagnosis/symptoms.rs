@@ -22,6 +22,11 @@ pub struct Wrong<'a> {
     rows: Vec<usize>,
 }
 
+/// A few of the rows, from all over the output.
+fn spread(rows: &[usize]) -> impl Iterator<Item = usize> {
+    rows.iter().copied().step_by(rows.len().div_ceil(SAMPLE).max(1))
+}
+
 impl<'a> Wrong<'a> {
     pub fn new(output: &'a Output, expected: &'a Expected, got: Tensor<'a>) -> Self {
         let mut wrong = Self { output, expected, got, rows: Vec::new() };
@@ -67,12 +72,17 @@ impl<'a> Wrong<'a> {
         format!("{}{:?}", self.output.name, self.index(row))
     }
 
-    /// Wrong rows from all over the output.
-    fn sample(&self) -> impl Iterator<Item = usize> {
-        self.rows.iter().copied().step_by(self.rows.len().div_ceil(SAMPLE).max(1))
+    /// A row's largest error, as a share of its largest value.
+    fn gross_error(&self, row: usize) -> f64 {
+        let (mut error, mut size) = (0.0_f64, f64::MIN_POSITIVE);
+        for (got, element) in self.pairs(row) {
+            error = error.max((got - element.value).abs());
+            size = size.max(element.value.abs()).max(got.abs());
+        }
+        error / size
     }
 
-    /// Some wrong rows, for a confusion that is fitted to them.
+    /// Some of the rows that are furthest off, for a confusion that is fitted to them.
     pub fn some_rows(&self) -> Vec<WrongRow> {
         let describe = |row: usize| WrongRow {
             number: self.expected.starts[row] / self.got.view.width(),
@@ -81,7 +91,10 @@ impl<'a> Wrong<'a> {
             expected: self.expected.elements.row(row).to_vec(),
             roundoff: self.output.dtype.roundoff(),
         };
-        self.sample().map(describe).collect()
+        let errors = Vec::from_iter(self.rows.iter().map(|row| self.gross_error(*row)));
+        let least = errors.iter().copied().fold(0.0, f64::max) / 4.0;
+        let far = self.rows.iter().zip(errors).filter(|(_, error)| *error >= least);
+        spread(&Vec::from_iter(far.map(|(row, _)| *row))).map(describe).collect()
     }
 
     /// Whether every wrong element is too small, as the results of a sum that stalls are.
@@ -228,8 +241,8 @@ impl<'a> Wrong<'a> {
         // A row that is barely wrong may be as near to a neighbour by chance.
         let is_far =
             |row: &usize| 2 * self.wrong_elements(*row).count() > self.expected.elements.ncols();
-        let moves =
-            self.sample().map(|row| Some((row, self.source_of(row).filter(|_| is_far(&row))?)));
+        let moves = spread(&self.rows)
+            .map(|row| Some((row, self.source_of(row).filter(|_| is_far(&row))?)));
         let moves: Vec<(usize, usize)> = moves.collect::<Option<_>>()?;
         let &(first, source) = moves.first()?;
 

@@ -23,6 +23,7 @@ SPLITS, LEAST_UNSPLIT_GRID = 16, 128
     device="cuda",
     supports={
         "kv_dtype": ["bf16", "f16", "f32", "e4m3", "e5m2"],
+        "head_size": {"at_least": 16},
         "v_head_size": {"same_as": "head_size"},
         "causal_align": "bottom_right",
         "rel_extent": 0,

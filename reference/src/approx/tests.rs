@@ -54,14 +54,14 @@ fn a_defined_rounding_absorbs_a_small_error(
 }
 
 #[test]
-fn only_a_lenient_kernel_may_skip_or_add_a_rounding() {
+fn any_kernel_may_skip_a_rounding_and_only_a_lenient_one_may_add_one() {
     let strict = Precision { intermediates: Some(F32), ..Precision::default() };
     let bounds = [Precision::default(), strict].map(|precision| {
         let rounding = StepRounding::new(BF16, &precision);
         let x = Approx::exact(300.5);
         [rounding.defined(x).bound, rounding.optional(x).bound]
     });
-    assert_eq!(bounds, [[0.5, 1.0], [0.0, 0.0]]);
+    assert_eq!(bounds, [[0.5, 1.0], [0.5, 0.0]]);
 }
 
 #[test]

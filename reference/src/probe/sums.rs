@@ -26,6 +26,8 @@ pub(crate) struct SumTypes {
 
 /// The number of places and of stretches that are tried along a sum.
 const SAMPLES: usize = 8;
+/// One of these should be at least two of a kernel's tiles, and less than one part of its split sum.
+const DISTANCES: [usize; 3] = [32, 128, 512];
 
 /// A small term between a large one and its negative is lost if the sum is rounded on the way.
 fn cancelling(first: usize, middle: usize, last: usize, small: f64) -> Column {
@@ -64,17 +66,52 @@ fn is_rounded_repeatedly(sum: &mut dyn Sum, rig: &mut Rig, bits: i32) -> Option<
     Some(lost.chunks(2).filter(|stretch| stretch.contains(&true)).count() > 1)
 }
 
-/// A narrow accumulator loses the small term wherever it stands. Narrow partial results keep it if
-/// it has a part to itself.
+/// Whether the small term is lost at this place with no other terms in the call, while the large ones
+/// cancel without it. Parts of unequal weight are rounded unequally, which would look like a loss.
+fn is_lost_alone(sum: &mut dyn Sum, rig: &mut Rig, places: [usize; 3], bits: i32) -> Option<bool> {
+    let (small, [a, b, c]) = (LARGE / 2_f64.powi(bits), places);
+    let totals = sum.totals(rig, &[small, 0.0].map(|term| cancelling(a, b, c, term)))?;
+    Some(!is_near(totals[0], small, 0.5) && totals[1].abs() < small / 2.0)
+}
+
+/// Whether a sum that is split is also rounded inside its parts. If a term is lost at some distance
+/// from both large ones, the parts are longer than that. Then not every short stretch can hold the end
+/// of a part, so a loss in each of them is the accumulator's.
+fn is_rounded_within_parts(sum: &mut dyn Sum, rig: &mut Rig, bits: i32) -> Option<bool> {
+    let length = sum.length();
+    for distance in DISTANCES.into_iter().filter(|distance| 2 * distance < length) {
+        let mut is_lost = |places| is_lost_alone(sum, rig, places, bits);
+        let mut is_always_lost = is_lost([0, distance, 2 * distance])?;
+        for start in (0..2 * distance).step_by(distance / 2) {
+            let end = start + distance / 2;
+            is_always_lost = is_always_lost
+                && (is_lost([start, start + 1, end])? || is_lost([start, end - 1, end])?);
+        }
+        if is_always_lost {
+            return Some(true);
+        }
+    }
+    Some(false)
+}
+
+/// A narrow accumulator loses the small term, unless the tile that holds it also ends the sum. Narrow
+/// partial results keep it if it has a part to itself, as it does in the middle.
 pub(crate) fn sum_types(sum: &mut dyn Sum, rig: &mut Rig) -> Option<SumTypes> {
     let length = Some(sum.length()).filter(|length| *length >= 3)?;
     let mut types = SumTypes { accumulator: DType::F32, partials: DType::F32 };
     for (dtype, bits) in &super::NARROW_TYPES[..2] {
-        let lost = losses(sum, rig, &across(length, 1, length - 2), *bits)?;
+        let places = across(length, 1, length - 2);
+        let lost = losses(sum, rig, &places, *bits)?;
         if !lost.contains(&true) {
             break;
         }
-        if !lost.contains(&false) && is_rounded_repeatedly(sum, rig, *bits)? {
+        let mut is_running = true;
+        for middle in [SAMPLES / 2 - 1, SAMPLES / 2] {
+            is_running =
+                is_running && lost[middle] && is_lost_alone(sum, rig, places[middle], *bits)?;
+        }
+        is_running = is_running && is_rounded_repeatedly(sum, rig, *bits)?;
+        if is_running || is_rounded_within_parts(sum, rig, *bits)? {
             types.accumulator = *dtype;
         } else {
             types.partials = *dtype;

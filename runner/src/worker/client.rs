@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kernproof_gpu::Hardware;
-use kernproof_reference::call::Call;
 use kernproof_reference::Memory;
+use kernproof_reference::call::Call;
 
 use super::call::{Done, Outcome, talk};
 use super::declared::Declarations;

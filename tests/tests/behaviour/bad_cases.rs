@@ -159,3 +159,18 @@ fn a_users_key_is_named_only_if_none_of_its_cases_reads_it() {
                   no step reads `eps`; did you mean `norm_eps`?";
     assert!(matches!(&warnings[..], [only] if only.ends_with(ending)), "{warnings:?}");
 }
+
+#[rstest]
+#[case::changed("[geometry.llama3-8b]\nhead_size = 8", true)]
+#[case::listed_again("", false)]
+fn a_case_that_replaces_a_built_in_one_is_pointed_out(
+    #[case] geometry: &str,
+    #[case] is_replaced: bool,
+) {
+    let scratch = Scratch::new();
+    let id = "attention/llama3-8b/mixed-short/f16/deep";
+    let suite =
+        scratch.file("mine.toml", format!("version = 1\n{geometry}\n[[cases]]\nids = ['{id}']"));
+    let listed = kernproof!("list", id, "--cases", suite).finish().expect(0, &[]);
+    assert_eq!(listed.stderr.contains("takes its place"), is_replaced, "{}", listed.stderr);
+}

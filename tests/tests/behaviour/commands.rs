@@ -146,7 +146,7 @@ fn an_fp8_write_clamps(#[case] cache: DType, #[case] largest: f64) {
 #[case::narrower(small_attention().with("out.out", E4M3, &[2, 1, 1], &[0.0, 1.0]), 1, "expected bf16 or wider")]
 #[case::optional_output(
     small_attention().with("out.out", F16, &[2, 1, 1], &[0.0, 1.0]).with("out.lse", F32, &[2, 1], &[1.0]), 1, "`lse`")]
-#[case::undeclared(small_attention().with("out.out", BF16, &[2, 1, 1], &[0.0, 1.03]), 1, "would pass")]
+#[case::undeclared(small_attention().with("out.out", BF16, &[2, 1, 1], &[0.0, 1.03]), 1, "outside their budget")]
 #[case::declared(
     small_attention().with("out.out", BF16, &[2, 1, 1], &[0.0, 1.03]).meta("declare", json!({"p": "e4m3"})), 0, "1 pass")]
 #[case::declared_under_its_key(

@@ -147,3 +147,16 @@ fn a_far_pool_has_live_pages_on_both_sides_of_its_boundary(#[values(31, 32)] bit
     assert!(offsets.iter().any(|offset| (boundary * 0.99..boundary).contains(offset)));
     assert!(offsets.iter().any(|offset| *offset > boundary));
 }
+
+#[test]
+fn every_key_before_the_window_is_nan_also_on_a_page_that_is_partly_visible() {
+    // The query sees keys 30 to 39, so the second page holds 14 evicted keys and 2 visible ones.
+    let Instance { memory, calls } =
+        build("attention/1q1kv-d64/decode-40/bf16/left9/paged16/evicted/nan/normal");
+    let read = |name: &str| memory.tensor(&calls[0].inputs[name]).unwrap();
+    for cache in ["k_cache", "v_cache"] {
+        let row = |key: usize| read("block_table").get(key / 16) as usize * 16 + key % 16;
+        let is_nan = |key: usize| read(cache).row(row(key)).iter().all(|x| x.is_nan());
+        assert_eq!(Vec::from_iter((16..40).filter(|key| is_nan(*key))), Vec::from_iter(16..30));
+    }
+}

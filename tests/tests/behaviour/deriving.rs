@@ -147,3 +147,10 @@ fn the_encoder_of_a_whole_layer_is_asked_for_the_layers_format() {
     let case = Catalog::load(&[]).unwrap().unlisted(id).unwrap();
     assert_eq!(case.facts(Operation::named("mla_cache_encode").unwrap())["format"], "v4_fp8");
 }
+
+#[test]
+fn only_the_case_with_every_set_must_be_legal() {
+    let mut command = kernproof!("list", "attention/llama3-8b/mixed/bf16/ladder");
+    let listed = command.args(["--set", "q_heads=2", "--set", "kv_heads=1"]).finish();
+    listed.expect(0, &["/q_heads=2/kv_heads=1/ladder"]);
+}

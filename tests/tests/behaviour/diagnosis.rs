@@ -9,6 +9,7 @@ use rstest::rstest;
 use crate::{model, run_model};
 
 const SHAPE: &str = "attention/8q2kv-d64/chunk-24of300/bf16";
+const BATCH: &str = "attention/8q2kv-d64/decode-4x70/bf16/paged16/normal";
 
 /// A confusion, the quirks of a model kernel that has it, and a case that shows it. A quirk
 /// `key=value` makes the kernel use that parameter, and `-name` makes it ignore an input.
@@ -29,6 +30,13 @@ const CONFUSED: &[(&str, &str, &str)] = &[
     ("k-scale-ignored", "k_scale=1", "kv-e4m3/normal"),
     ("v-scale-ignored", "v_scale=1", "kv-e4m3/normal"),
     ("head-mapped-modulo", "head-modulo", "normal"),
+    ("kv-head-0-for-all", "kv-head:first", "attention/8q4kv-d64/chunk-24of300/bf16/normal"),
+    ("next-kv-head", "kv-head:next", "attention/8q4kv-d64/chunk-24of300/bf16/normal"),
+    ("keys-of-first-sequence", "pages:first", BATCH),
+    ("keys-of-previous-sequence", "pages:previous", BATCH),
+    ("keys-of-next-sequence", "pages:next", BATCH),
+    ("keys-dropped", "drop-last-key", "ladder"),
+    ("keys-added", "phantom-key", "sunk"),
     ("sink-counted-twice", "split,sink-twice", "sinks/normal"),
     ("sink-ignored", "-sinks", "sinks/normal"),
     ("softcap-ignored", "softcap=0", "softcap5/normal"),
@@ -49,6 +57,11 @@ const CONFUSED: &[(&str, &str, &str)] = &[
         "fp8-scales-ignored",
         "k_scale=1,v_scale=1",
         "kv_cache_write/8q2kv-d64/prefill-9/paged16/kv-e4m3/normal",
+    ),
+    (
+        "approximate-division",
+        "k_scale=0.75000006",
+        "kv_cache_write/8q2kv-d64/prefill-9/paged16/kv-e4m3/k_scale=0.75/normal",
     ),
     (
         "log-scaling-ignored",
@@ -178,6 +191,32 @@ const CONFUSED: &[(&str, &str, &str)] = &[
     ("expert-map-ignored", "-expert_map", "moe_align/e8-top2/tokens-9/block4/mapped/normal"),
     ("gate-and-up-swapped", "up-first", "fused_moe/e4-top2-h64-n32/tokens-9/normal"),
     ("routing-weights-ignored", "unweighted", "fused_moe/e4-top2-h64-n32/tokens-9/normal"),
+    ("style-neox", r#"style="neox""#, "rope/4q2kv-d64/prefill-9/interleaved/normal"),
+    ("style-interleaved", r#"style="interleaved""#, "rope/4q2kv-d64/prefill-9/normal"),
+    ("angle-exact", r#"angle="exact""#, "rope/4q2kv-d64/chunk-9of16777216/f32/frequencies/normal"),
+    (
+        "angle-f32",
+        r#"angle="f32""#,
+        "rope/4q2kv-d64/chunk-9of16777216/f32/frequencies/exact-angle/normal",
+    ),
+    (
+        "sections-interleaved",
+        "mrope_interleaved=true",
+        "rope/4q2kv-d64/mixed-short/f32/mrope12-10-10/normal",
+    ),
+    (
+        "sections-in-blocks",
+        "mrope_interleaved=false",
+        "rope/4q2kv-d64/mixed-short/f32/mrope12-10-10/sections-in-turn/normal",
+    ),
+    ("rotary-offset-ignored", "rotary_offset=0", "rope/4q2kv-d64/prefill-9/rotary32from32/normal"),
+    (
+        "attention-factor-ignored",
+        "attention_factor=1",
+        "rope/4q2kv-d64/prefill-9/yarn-factor/normal",
+    ),
+    ("sin-negated", "inverse=true", "rope/4q2kv-d64/prefill-9/normal"),
+    ("pairs-written-as-halves", "pairs-as-halves", "rope/4q2kv-d64/prefill-9/interleaved/normal"),
 ];
 
 #[test]
@@ -191,6 +230,48 @@ fn each_confusion_is_diagnosed_by_name() {
     for confusion in Operation::all().iter().flat_map(Operation::confusions) {
         assert!(tested.contains(confusion.name), "{} has no test", confusion.name);
     }
+}
+
+/// A cause that any operation can have, a quirk, a case, and a phrase of the explanation.
+const GENERAL: &[(&str, &str, &str, &str)] = &[
+    ("constant-factor", "three-percent", PREFILL, "3.0% too large"),
+    ("constant-factor", "three-percent", PRODUCT, "3.0% too large"),
+    ("never-written", "late-rows-unwritten", PRODUCT, "4 of the 12 rows"),
+    ("rows-are-zero", "late-rows-zero", PREFILL, "first out[2, 0]"),
+    ("nan-on-empty-rows", "empty-rows-nan", EMPTY_ROWS, "are NaN"),
+    ("empty-rows-wrong", "empty-rows-one", EMPTY_ROWS, "nothing to sum"),
+    ("rows-of-another-head", "heads-swapped", PREFILL, "out[0, 0] holds the result of out[0, 1]"),
+    ("rows-of-another-sequence", "tokens-rotated", BATCH, "holds the result of out[1, 0]"),
+    ("rows-misplaced", "tokens-rotated", PRODUCT, "y[0] holds the result of y[1]"),
+    ("sum-stalls", "narrow-accumulator", "attention/2q1kv-d64/decode-65000/bf16/flat", "too small"),
+    ("sum-overflows", "narrow-accumulator", LARGE_VALUES, "running sum in f16"),
+    (
+        "better-candidates-left-out",
+        "miss-best",
+        "topk/latent-4h/decode-100/top16/normal",
+        "leaves out key",
+    ),
+];
+const PREFILL: &str = "attention/4q2kv-d64/chunk-9of40/f16/normal";
+const EMPTY_ROWS: &str = "attention/8q2kv-d64/empty-rows/bf16/normal";
+const LARGE_VALUES: &str = "attention/2q1kv-d64/decode-600/f16/magnitude=1000/flat";
+const PRODUCT: &str = "fp8_block_gemm/n64-k256/tokens-12/normal";
+
+#[test]
+fn each_general_cause_is_diagnosed_and_explained() {
+    for (name, quirk, id, phrase) in GENERAL {
+        run_model(id, quirk, "{}").expect(1, &[&format!(": {name}: "), phrase]);
+        kernproof!("explain", name).finish().expect(0, &["A fault: "]);
+    }
+    for cause in kernproof_judge::GENERAL_CAUSES {
+        assert!(GENERAL.iter().any(|tested| tested.0 == cause.name), "{} has no test", cause.name);
+    }
+}
+
+#[test]
+fn a_dropped_key_is_named() {
+    let id = "attention/4q2kv-d64/decode-70/bf16/ladder";
+    run_model(id, "drop-last-key", "{}").expect(1, &["lacks the last 1 key: key 69"]);
 }
 
 #[rstest]
@@ -230,14 +311,14 @@ fn a_hundred_failures_with_one_cause_are_one_group() {
     assert!(run.stdout.lines().count() < 24, "{}", run.stdout);
 }
 
-/// One case cannot tell coarse roundings apart; several narrow them down.
+/// No declaration admits a sum that has stalled, so that one is reported as a fault.
 #[test]
 fn an_accumulator_in_16_bits_is_diagnosed_by_name() {
     let ids = ["chunk-24of1500/bf16/normal", "decode-16000/bf16/flat", "decode-65000/bf16/normal"];
     let ids = ids.map(|rest| format!("attention/8q2kv-d64/{rest}"));
     let mut command =
         crate::run(&ids.each_ref().map(String::as_str), &model("narrow-accumulator", "{}"));
-    command.finish().expect(1, &["3 x accumulator-in-16-bits: "]);
+    command.finish().expect(1, &["2 x accumulator-in-16-bits: ", "why: sum-stalls: "]);
 }
 
 #[rstest]

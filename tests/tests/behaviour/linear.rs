@@ -27,10 +27,10 @@ const STRICT: &str = r#"{"intermediates":"f32"}"#;
 #[case(ROWWISE, "unpromoted", r#"{"fast_accumulation":true}"#, 0, "1 pass")]
 #[case(&format!("{EXPERTS}/fp8-w8a8/normal"), "last-scale-stale", "{}", 1, "`y`")]
 #[case(&format!("{EXPERTS}/fp8-w8a8/normal"), r#"apply="reciprocal",round_activation=false"#, "{}", 0, "1 pass")]
-#[case(&format!("{EXPERTS}/fp8-w8a16/normal"), "two-percent-more", "{}", 1, "`y`")]
+#[case(&format!("{EXPERTS}/fp8-w8a16/tight"), "two-percent-more", "{}", 1, "`y`")]
 #[case(&format!("{EXPERTS}/dropped/normal"), "none-is-expert-0", "{}", 1, "`y`")]
-#[case(SPIKES, "two-percent-more", STRICT, 1, "`y`")]
-#[case(SPIKES, r#"quant="fp8_w8a16""#, STRICT, 1, "`y`")]
+#[case(&format!("{EXPERTS}/fp8-w8a8/tight"), "two-percent-more", "{}", 1, "`y`")]
+#[case(SPIKES, "round_activation=false", STRICT, 0, "1 pass")]
 #[case("moe_route/e64-top6/tokens-9/bf16/tied", "rising", "{}", 0, "1 pass")]
 #[case("moe_route/e64-top6/tokens-9/f32/normal", "ids-rising", "{}", 1, "weighs expert")]
 #[case("moe_align/e4-top2/tokens-32/block4/normal", "swap-neighbours", "{}", 0, "1 pass")]
@@ -98,7 +98,7 @@ fn entry(m: usize, k: usize) -> serde_json::Value {
 }
 
 #[rstest]
-#[case(TUNED, json!({"1": entry(16, 64), "40": entry(32, 256)}).to_string(), 0, "2 pass")]
+#[case(TUNED, json!({"1": entry(16, 64), "40": entry(32, 256)}).to_string(), 0, "4 pass")]
 #[case(TUNED, json!({"1": entry(16, 64), "40": entry(48, 128)}).to_string(), 1, "`BLOCK_SIZE_M` comes to 48")]
 #[case(TUNED, json!({"1": entry(1024, 128)}).to_string(), 1, "417792 bytes of shared memory")]
 #[case(TUNED, json!({"8": {"BLOCK_SIZE_M": 16}}).to_string(), 2, "batch size 8: missing field `BLOCK_SIZE_N`")]

@@ -1,5 +1,6 @@
 //! Tests of the product as its users meet it.
 
+mod arithmetic;
 mod attribution;
 mod bad_cases;
 mod bad_tensors;

@@ -54,7 +54,6 @@ fn a_program_written_against_the_documented_items_still_works() -> Result<()> {
     assert_eq!(rule, Rule::Values);
 
     let refusal: Error = op.answer(&params).unwrap_err();
-    #[allow(deprecated)]
     #[allow(deprecated, reason = "a released name stays")]
     let is_plain = op.is_plain();
     assert!(op.has_tensors() && !is_plain);

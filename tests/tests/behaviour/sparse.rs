@@ -127,7 +127,7 @@ fn a_graph_is_captured_on_short_sequences_and_replayed_on_others() {
     "rows of glm_fp8 have 512 channels"
 )]
 #[case("topk/llama3-8b/decode-9/normal", "parameter `k` is missing")]
-#[case("topk/latent-4h/decode-9/k=-3/normal", "`k` is -3")]
+#[case("topk/latent-4h/decode-9/k=-3/normal", "`params.k`: invalid value: integer `-3`")]
 #[case("kpool_select/glm-53-flash/decode-9/topk=7/normal", "`topk` is 7, no multiple of `pool` 4")]
 #[case(
     "kpool_expand/glm-53-flash/decode-9/width2050/normal",

@@ -77,7 +77,7 @@ fn a_truncated_output_is_caught_when_partials_are_f32() {
     let (id, precision) =
         ("attention/4q2kv-d128/chunk-24of300/bf16/ladder", r#"{"partials": "f32"}"#);
     run_model(id, "none", precision).expect(0, &["1 pass"]);
-    run_model(id, "truncate-output", precision).expect(1, &["`out`"]);
+    run_model(id, "truncate-output", precision).expect(1, &["rounds-toward-zero"]);
 }
 
 /// Each passes by default. Where a declaration can deny the behaviour, that declaration fails,
@@ -113,7 +113,7 @@ fn an_honest_behaviour_passes(
         crate::run(&ids, &model(quirks, denial))
             .arg("--fail-fast")
             .finish()
-            .expect(1, &["it would pass"]);
+            .expect(1, &["1 wrong"]);
     }
 }
 

@@ -55,7 +55,8 @@ impl Heads {
                 random.fill(1.0 / gain / libm::sqrt((heads * width) as f64), row);
                 match design {
                     Design::Negative => row.iter_mut().for_each(|weight| *weight = -weight.abs()),
-                    Design::Flat | Design::Close | Design::Tight => {
+                    Design::Tight => fill_with(row, |at| one_or_two(random, at) / gain / 128.0),
+                    Design::Flat | Design::Close => {
                         row.iter_mut().for_each(|weight| *weight = weight.abs())
                     }
                     _ => {}

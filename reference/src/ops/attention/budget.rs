@@ -12,8 +12,8 @@ use crate::{DType, Element, Precision};
 const PARTIAL_ROUNDINGS: f64 = 2.0;
 /// A sum that loses more than this share of itself has stalled. That is a fault, whatever is declared.
 const LARGEST_LOSS: f64 = 1.0 / 16.0;
-/// Rounding may move a sink by at most this much, which keeps every budget finite.
-const LARGEST_SINK_SHIFT: f64 = 32.0;
+/// Rounding may move a score or a sink by at most this much, which keeps every budget finite.
+const LARGEST_SCORE_SHIFT: f64 = 32.0;
 
 /// The roundings that a kernel of the declared precision may make on this problem. A roundoff is 0
 /// where that rounding cannot occur.
@@ -69,6 +69,8 @@ pub(super) struct RowSums {
     pub squares: f64,
     /// Σ p δ, with δ the relative error of a weight
     pub weight_error: f64,
+    /// The share of the denominator by which a rounded sink moves it.
+    pub rounded_sink: f64,
     /// The weight of the keys that score the same as their neighbour.
     pub tied: f64,
     /// The weight of the keys that a kernel may keep or leave out.
@@ -211,7 +213,11 @@ impl Roundings {
     /// The part of a score's error that all keys of a row share.
     pub fn row_score_error(&self, row: &Row, keys: usize, products: ProductSizes) -> f64 {
         let summing = 8.0 * U32 * products.lin + self.fp8_products * products.quad;
-        let rounded_q = self.q * products.lin.min(2.0 * products.quad);
+        let mut rounded_q = self.q * products.lin.min(2.0 * products.quad);
+        if self.least_query > 0.0 {
+            // An FP8 Q can move a score so far that its weight no longer follows in proportion.
+            rounded_q = rounded_q.max(rounded_q.min(LARGEST_SCORE_SHIFT).exp_m1());
+        }
         // ALiBi may be formed from absolute positions.
         let reach = (keys as f64).max(row.position.abs() as f64);
         summing + rounded_q + 3.0 * U32 * row.slope.abs() * reach
@@ -230,9 +236,13 @@ impl Roundings {
     }
 
     pub fn sink_weight_error(&self, sink: f64) -> f64 {
+        self.exp_error + 3.0 * self.scores * sink.abs()
+    }
+
+    /// The relative change of a sink's weight if the kernel takes the sink in a narrower type.
+    pub fn rounded_sink_error(&self, sink: f64) -> f64 {
         let shift = (self.sinks.round(sink) - sink).abs();
-        let rounded = if shift.is_finite() { shift.min(LARGEST_SINK_SHIFT).exp_m1() } else { 0.0 };
-        self.exp_error + 3.0 * self.scores * sink.abs() + rounded
+        if shift.is_finite() { shift.min(LARGEST_SCORE_SHIFT).exp_m1() } else { 0.0 }
     }
 
     /// The normalised weight below which P is subnormal, and the one below which it becomes zero.
@@ -275,6 +285,8 @@ impl Roundings {
         let mut budget = random(score + drift, (score + drift) / 4.0)
             + random(0.0, drift / 2.0)
             + random(0.0, weight_error / lin * spread);
+        // A rounded sink moves all rows of its head the same way.
+        budget = budget + Budget::systematic(size * row.rounded_sink);
 
         let p = self.p.roundoff;
         budget =
@@ -337,6 +349,7 @@ impl Roundings {
         let products = row.products;
         let rounded_k = self.k * products.lin.min(products.quad * (1.0 + 3.0 * row.squares.sqrt()));
         let bound = row.weight_error
+            + row.rounded_sink
             + self.exp_error
             + summing
             + logarithm

@@ -174,6 +174,7 @@ impl Softmax<'_> {
         let mut total = (sink - top).exp();
         if total > 0.0 {
             sums.weight_error = total * self.roundings.sink_weight_error(sink);
+            sums.rounded_sink = total * self.roundings.rounded_sink_error(sink);
         }
         let p = &mut *scores.values;
         let errors = scores.errors;
@@ -197,7 +198,7 @@ impl Softmax<'_> {
         sums.lse = top + total.ln();
         sums.largest = largest;
         sums.squares *= largest * largest;
-        [&mut sums.weight_error, &mut sums.tied, &mut sums.doubt]
+        [&mut sums.weight_error, &mut sums.rounded_sink, &mut sums.tied, &mut sums.doubt]
             .into_iter()
             .for_each(|sum| *sum *= largest);
         RowWeights { sums, steps, underflow: self.roundings.underflow(largest) }

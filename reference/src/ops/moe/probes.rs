@@ -23,6 +23,9 @@ struct Token<'a> {
 /// The first product, read through a second one that only passes its input on.
 struct UpProjection(RowSums);
 
+/// The sum over two of a token's experts. Each term is one weight of a second product.
+struct ExpertSum<'a>(&'a Token<'a>);
+
 pub(super) fn probe(rig: &mut Rig) -> Result<()> {
     let problem = &rig.problem::<FusedMoe>()?;
     let tokens = std::iter::once(rig.focus(0)).chain(0..problem.tokens);
@@ -31,6 +34,9 @@ pub(super) fn probe(rig: &mut Rig) -> Result<()> {
         ["w1_scale", "w2_scale"].iter().for_each(|name| rig.fill(name, 1.0));
         ["w1_bias", "w2_bias"].iter().for_each(|name| rig.fill(name, 0.0));
         token.measure_second_product(rig);
+        if token.open_experts(rig, 2).is_some() {
+            measure_rounding(&mut ExpertSum(&token), rig, problem.x.dtype());
+        }
         token.measure_sum_of_experts(rig);
         token.measure_first_product(rig);
         token.measure_silu(rig);
@@ -68,6 +74,10 @@ impl<'a> Token<'a> {
             for row in 0..self.width() {
                 self.write_unit(rig, expert, row, OPEN_GATE, 1.0 / OPEN_GATE)?;
             }
+        }
+        // The others could overflow, and a weight of 0 would turn that into NaN.
+        for &(expert, _) in &self.experts[count..] {
+            (0..self.width()).try_for_each(|row| self.write_unit(rig, expert, row, 0.0, 0.0))?;
         }
         rig.write("topk_weights", self.number, &weights)
     }
@@ -140,8 +150,10 @@ impl<'a> Token<'a> {
     /// A sigmoid is made from exp or from tanh. The error of exp shows as a share of SiLU, and that of
     /// tanh as a share of the gate.
     fn measure_silu(&self, rig: &mut Rig) -> Option<()> {
-        // Requantized activations are further off than any sigmoid.
-        (!self.is_fp8()).then(|| self.open_experts(rig, 1))??;
+        // Requantized activations and narrow sums are further off than any sigmoid.
+        let found = rig.measured.undeclared(&Precision::default());
+        let is_narrow = found.iter().any(|one| ["accumulator", "partials"].contains(&one.key));
+        (!self.is_fp8() && !is_narrow).then(|| self.open_experts(rig, 1))??;
         let count = self.pass_on(rig, 1.0)?;
         let (mut of_exp, mut of_tanh) = (0.0_f64, 0.0_f64);
         for gates in GATES.chunks(count) {
@@ -182,5 +194,26 @@ impl Sum for UpProjection {
     fn totals(&mut self, rig: &mut Rig, columns: &[Column]) -> Option<Vec<f64>> {
         self.0.rows.clone().try_for_each(|row| rig.write(self.0.weights, row, &[]))?;
         self.0.totals(rig, columns)
+    }
+}
+
+impl Sum for ExpertSum<'_> {
+    fn length(&self) -> usize {
+        2
+    }
+
+    fn totals(&mut self, rig: &mut Rig, columns: &[Column]) -> Option<Vec<f64>> {
+        let (token, hidden) = (self.0, self.0.hidden());
+        let mut totals = Vec::new();
+        for some in columns.chunks(hidden) {
+            for (row, column) in some.iter().enumerate() {
+                for (at, &(expert, _)) in token.experts[..2].iter().enumerate() {
+                    let term = column.iter().find(|term| term.0 == at).map_or(0.0, |term| term.1);
+                    rig.write("w2", expert * hidden + row, &[term])?;
+                }
+            }
+            totals.extend(&rig.run("y", token.number)?[..some.len()]);
+        }
+        Some(totals)
     }
 }

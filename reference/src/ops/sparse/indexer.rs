@@ -313,6 +313,10 @@ impl<'a> Indexer<'a> {
                 .zip(scorer.logits(&keys, &scales))
                 .for_each(|(column, x)| logits[*column] = x);
         }
+        // A selection is judged on these logits too.
+        if scope.is_tight {
+            crate::tight::limit_row(logits);
+        }
         Ok(())
     }
 

@@ -42,6 +42,7 @@ impl Op for SoftmaxPool {
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
     const PROBE: Option<Probe> = None;
+    const IS_EXACT_WHEN_TIGHT: bool = false;
 
     type Params = Params;
     type Problem<'a> = Problem<'a>;

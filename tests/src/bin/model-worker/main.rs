@@ -9,6 +9,7 @@
 //! `[VENDOR, NAME, DRIVER, COMPILER]` as JSON.
 
 mod attention;
+mod general;
 mod linear;
 mod lossy;
 mod sparse;
@@ -149,7 +150,9 @@ impl Backend for Model {
 
     fn run(&mut self, call: &Call, memory: &mut Memory) -> Result<()> {
         self.begin_call();
-        let call = &self.misread(call)?;
+        let mut call = self.misread(call)?;
+        general::change_inputs(self, &mut call, memory)?;
+        let call = &call;
         self.misbehave_before(call)?;
         match call.op.as_str() {
             _ if self.has("write-nothing") => {}
@@ -158,6 +161,7 @@ impl Backend for Model {
             op if op.starts_with("fp8_") || op.contains("moe") => linear::run(self, call, memory)?,
             _ => sparse::run(self, call, memory)?,
         }
+        general::change_output(self, call, memory)?;
         self.misbehave_after(call, memory);
         Ok(())
     }

@@ -33,6 +33,13 @@ pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
     match call.op.as_str() {
         "indexer_logits" => indexer(model, &call, memory),
         "topk" | "indexer_topk" => selection(model, &call, memory),
+        "rope" if model.has("pairs-as-halves") => call.outputs.values().try_for_each(|view| {
+            rewrite(view, memory, |_, values| {
+                let (firsts, seconds) = (values.iter().step_by(2), values[1..].iter().step_by(2));
+                let halves = Vec::from_iter(firsts.chain(seconds).copied());
+                values.copy_from_slice(&halves);
+            })
+        }),
         _ => Ok(()),
     }
 }

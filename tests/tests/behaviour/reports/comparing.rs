@@ -13,14 +13,14 @@ const FIRST_RELEASE: &str = include_str!("../../../data/report-of-0.1.0.jsonl");
 #[test]
 fn diff_shows_what_broke_was_mended_and_moved() {
     let scratch = Scratch::new();
-    scratch.run("--jsonl a").quirks("zeros@1").finish().expect(1, &["1 wrong"]);
-    scratch.run("--jsonl b").gpu("Acme X1", "580.1").quirks("zeros@2,exp-wobbles@3").finish();
+    scratch.run("--jsonl a").quirks("one-nan@1").finish().expect(1, &["1 wrong"]);
+    scratch.run("--jsonl b").gpu("Acme X1", "580.1").quirks("one-nan@2,truncate-output@3").finish();
     let phrases = [
         "driver 570.86.10",
         "driver 580.1",
         "broke:\n    attention/3q1kv-d8/prefill-5/bf16/normal: pass -> wrong",
         "mended:\n    attention/3q1kv-d8/prefill-3/bf16/normal: wrong -> pass",
-        "moved toward the limit:\n    attention/3q1kv-d8/prefill-7/bf16/normal: bound of `lse`",
+        "moved toward the limit:\n    attention/3q1kv-d8/prefill-7/bf16/normal: ",
         "1 broke, 1 mended, 1 moved",
         "4 unchanged",
     ];

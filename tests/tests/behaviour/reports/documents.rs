@@ -71,7 +71,7 @@ fn printed_json_stays_json() {
 #[test]
 fn junit_counts_each_status() {
     let scratch = Scratch::new();
-    scratch.run("--junit junit").quirks("zeros@1,refuse@2,fail-f16@7").finish().expect(1, &[]);
+    scratch.run("--junit junit").quirks("one-nan@1,refuse@2,fail-f16@7").finish().expect(1, &[]);
     let text = scratch.text("junit");
     let junit = roxmltree::Document::parse(&text).unwrap();
     let count = |tag| junit.descendants().filter(|node| node.has_tag_name(tag)).count();

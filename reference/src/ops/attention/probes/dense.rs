@@ -3,7 +3,10 @@
 use super::{NO_SINK, Row, SCORE_CHANNELS, Storage, Types, measure};
 use crate::ops::attention::{Attention, Problem, Sequence};
 use crate::probe::Rig;
-use crate::{Op, Result};
+use crate::{Op, Params, Result};
+
+/// The number of keys that are added to a window of one.
+const WIDER_WINDOW: usize = 7;
 
 struct DenseRow<'a> {
     problem: &'a Problem<'a>,
@@ -20,7 +23,14 @@ pub(crate) fn probe(rig: &mut Rig) -> Result<()> {
     let problem = &rig.problem::<Attention>()?;
     let Some((sequence, token)) = longest_row(problem, rig.focus(0)) else { return Ok(()) };
     let head = rig.focus(1);
-    let visible = problem.visible(sequence, token);
+    let mut visible = problem.visible(sequence, token);
+    // With one key, a rounded score and a rounded LSE look alike, so a window of one key is widened.
+    let mut needed = Params::new();
+    if visible.len() == 1 && problem.settings.window_left == 0 {
+        let more = visible.start.min(WIDER_WINDOW);
+        needed.insert("window_left".into(), more.into());
+        visible.start -= more;
+    }
     // If V is the start of K, the last channels of K are not free.
     let [k, v] = [problem.k, problem.v].map(|tensor| (tensor.view.buffer, tensor.view.offset));
     let Some(free) = problem.head_size.checked_sub(SCORE_CHANNELS) else { return Ok(()) };
@@ -55,7 +65,8 @@ pub(crate) fn probe(rig: &mut Rig) -> Result<()> {
         types: Types { q, k, v, out: problem.out_type() },
         buried: None,
     };
-    measure(row, rig, Attention::APPROXIMATIONS.iter().flat_map(|one| one.off()).collect());
+    let lossless = Attention::APPROXIMATIONS.iter().flat_map(|one| one.off()).collect();
+    measure(row, rig, lossless, needed);
     Ok(())
 }
 

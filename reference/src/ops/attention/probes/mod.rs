@@ -20,13 +20,15 @@ use weights::note_function;
 /// A sink this far below zero takes no weight from the live keys.
 pub(crate) const NO_SINK: f64 = -128.0;
 
-/// Runs every probe on one row. `lossless` turns the operation's approximations off.
-pub(crate) fn measure(mut row: Row, rig: &mut Rig, lossless: Params) -> Option<()> {
+/// Runs every probe on one row. `lossless` turns the operation's approximations off, and the row
+/// has its keys only with the changes in `needed`.
+pub(crate) fn measure(mut row: Row, rig: &mut Rig, lossless: Params, needed: Params) -> Option<()> {
     // A soft cap, a scale of 0 or a quantizer would hide most roundings. A kernel that cannot do
     // without them is probed with them, and the controls then decide what can be measured.
     let original_cap = rig.param("softcap").and_then(serde_json::Value::as_f64).unwrap_or(0.0);
     let has_v_scale = binade(factor(rig, "v_scale")) != factor(rig, "v_scale").abs();
     let mut simple = lossless;
+    simple.extend(needed.clone());
     simple.extend(["q_scale", "k_scale", "v_scale"].map(|name| (name.to_owned(), json!(1.0))));
     simple.insert("softcap".into(), json!(0.0));
     if !(1.0 / 64.0..=4.0).contains(&factor(rig, "scale").abs()) {
@@ -34,7 +36,7 @@ pub(crate) fn measure(mut row: Row, rig: &mut Rig, lossless: Params) -> Option<(
     }
     rig.change_params(&simple);
     if check_controls(&mut row, rig).is_none() {
-        simple.clear();
+        simple = needed.clone();
         rig.change_params(&simple);
         product_scale(rig).is_normal().then(|| check_controls(&mut row, rig))??;
     }
@@ -45,14 +47,17 @@ pub(crate) fn measure(mut row: Row, rig: &mut Rig, lossless: Params) -> Option<(
     let sum = measure_sums(&mut row, rig).unwrap_or(DType::F32);
     let p = measure_weights(&mut row, rig);
 
-    // Rounded scores and FP8 weights are further off than the functions that make them.
-    let fine_p = p.filter(|p| !p.is_fp8() && scores == Some(DType::F32));
+    // These roundings, and FP8 weights, put a weight further off than exp and tanh do.
+    let hiding = ["scores", "prescaled_q", "q", "dequantized", "round_toward_zero"];
+    let found = rig.measured.undeclared(&Precision::default());
+    let is_hidden = scores.is_none() || found.iter().any(|one| hiding.contains(&one.key));
+    let fine_p = p.filter(|p| !p.is_fp8() && !is_hidden);
     let exp_error = fine_p.and_then(|p| row.exp_error(rig, p, sum));
     note_function(rig, "exp_error", exp_error, Precision::default().exp_error());
     if let Some(p) = fine_p.filter(|_| original_cap > 0.0 && exp_error.is_some()) {
         let mut capped = simple.clone();
         capped.insert("softcap".into(), json!(original_cap.clamp(32.0, 64.0)));
-        rig.change_params(if simple.is_empty() { &simple } else { &capped });
+        rig.change_params(if simple == needed { &simple } else { &capped });
         let error = row.tanh_error(rig, factor(rig, "softcap"), p);
         note_function(rig, "tanh_error", error, Precision::default().tanh_error());
     }

@@ -5,8 +5,9 @@ use crate::DType;
 use crate::probe::sums::{Column, Sum};
 use crate::probe::{LARGE, NARROW_TYPES, Rig, binade, is_near};
 
-/// Numbers between 1 and 2 with no short form, whose roundings differ.
-const AWKWARD: [f64; 3] = [1.3371, 1.7183, 1.1414];
+/// Numbers between 1 and 2 with no short form. The roundings of the first three often cancel, but FP8
+/// holds none of the others. One call has room for three.
+const AWKWARD: [[f64; 3]; 2] = [[1.3371, 1.7183, 1.1414], [1.0237, 1.0551, 1.0863]];
 
 #[derive(Clone, Copy)]
 pub(super) enum Operand {
@@ -85,23 +86,35 @@ impl Row<'_> {
             Operand::K => self.types.k,
         };
         let gain = self.types.out.roundoff().recip().min(4096.0);
-        let residues = self.residues(rig, of, &AWKWARD.map(|x| stored.round(x)), 2.0 * gain)?;
-        if residues.iter().all(|residue| residue.abs() < 0.1) {
+        // This gain can overflow an operand that is rounded to FP8, so no result is an answer too.
+        let residues = AWKWARD
+            .iter()
+            .map(|xs| self.residues(rig, of, &xs.map(|x| stored.round(x)), 2.0 * gain))
+            .collect::<Option<Vec<_>>>()
+            .map(|all| all.concat());
+        let stays_within = |most: f64| {
+            residues.as_ref().is_some_and(|all| all.iter().all(|residue| residue.abs() <= most))
+        };
+        if stays_within(0.1) {
             return Some(Treatment::Kept);
         }
-        // With x = 2 all three numbers are rounded alike.
-        (self.residues(rig, of, &[2.0], 2.0 * gain)?[0].abs() < 0.1).then_some(())?;
         for (dtype, bits) in NARROW_TYPES.into_iter().rev() {
             let x = 1.0 + 2_f64.powi(-bits);
             if stored.round(x) == x && dtype.roundoff() > self.types.out.roundoff() {
                 // A type that rounds x to 1 leaves all of x - 1.
-                if is_near(self.residues(rig, of, &[x], 2_f64.powi(bits))?[0], 1.0, 0.3) {
-                    return Some(Treatment::RoundedTo(dtype));
+                let gain = 2_f64.powi(bits);
+                if is_near(self.residues(rig, of, &[x], gain)?[0], 1.0, 0.3) {
+                    return self.cancels(rig, of, gain)?.then_some(Treatment::RoundedTo(dtype));
                 }
             }
         }
         // Three roundings of numbers that add up to at most 4 leave no more than this.
-        residues.iter().all(|residue| residue.abs() <= 16.0).then_some(Treatment::Prescaled)
+        (stays_within(16.0) && self.cancels(rig, of, 2.0 * gain)?).then_some(Treatment::Prescaled)
+    }
+
+    /// The control of `residues`: with x = 2, all three numbers are rounded alike.
+    fn cancels(&mut self, rig: &mut Rig, of: Operand, gain: f64) -> Option<bool> {
+        Some(self.residues(rig, of, &[2.0], gain)?[0].abs() < 0.1)
     }
 
     /// The coarsest type that V passes through. A narrow sum loses the last bit of a value in one order

@@ -60,7 +60,7 @@ pub(in crate::ops::sparse) fn probe(rig: &mut Rig) -> Result<()> {
         types: Types { q: problem.q.dtype(), k: kv, v: kv, out: problem.out_type() },
         buried: None,
     };
-    measure(row, rig, Params::new());
+    measure(row, rig, Params::new(), Params::new());
     Ok(())
 }
 
