@@ -29,6 +29,8 @@ COLUMNS = {
     "": "others",
 }
 """The title of each library, by the start of its adapters' names."""
+FRAMEWORKS = ["torch", "transformers", "triton"]
+"""These are named only for an adapter that has no other library."""
 FAILURES = ["demand", "arithmetic", "fault"]
 OUTCOMES = ["pass", *FAILURES, "unsupported"]
 
@@ -114,9 +116,8 @@ def by_adapter(records: dict[str, Json]) -> str:
     for name, record in records.items():
         counts = sum(map(Counter, record["judged"].values()), Counter[str]())
         counts["unsupported"] = record["unsupported"]
-        versions = dict(record["libraries"])
-        if len(versions) > 1:
-            versions.pop("torch", None)
+        versions = record["libraries"]
+        versions = {key: versions[key] for key in versions if key not in FRAMEWORKS} or versions
         missing = record["planned"] - counts.total()
         notes = [
             *(["measured precision"] if record["precision"] == "measured" else []),

@@ -120,7 +120,7 @@ def test_set_derives_cases_that_supports_would_skip(judge, adapter):
 
 def test_a_declared_precision_is_honoured(judge, adapter):
     body, case = "out *= 1.02", "attention/4q2kv-d64/prefill-3/bf16/normal"
-    judge(adapter(body), case).expect(1, 'declared the precision {"p":"e4m3"}')
+    assert "would pass" not in judge(adapter(body), case).expect(1, "2.0% too large").text
     judge(adapter(body, keywords="precision={'p': torch.float8_e4m3fn}"), case).expect(0)
 
 

@@ -47,8 +47,9 @@ def test_a_library_passes_in_f32(judge, name):
 
 def test_the_f16_sum_of_ggml_is_caught(judge):
     need("ggml")
-    run = judge("ggml", "attention/llama3-8b/decode-4099/f16/paged16/flat")
-    assert run.expect(1).statuses == ["wrong"]
+    case = "attention/llama3-8b/decode-4099/f16/paged16/flat"
+    judge("ggml", case, "--no-known-failures").expect(1, "sum-stalls", "34% too small")
+    assert judge("ggml", case).expect(0).statuses == ["known-failure"]
 
 
 def test_a_side_input_is_converted_exactly_or_refused():

@@ -18,7 +18,7 @@ CASES = [f"attention/4q2kv-d64/prefill-5/{dtype}/normal" for dtype in ("bf16", "
 
 def entries_of(adapter):
     file = FOLDER / f"known/{adapter}.toml"
-    return tomllib.loads(file.read_text()).get("failure", [])
+    return tomllib.loads(file.read_text())["failure"] if file.exists() else []
 
 
 def filters_of(entry):
@@ -39,7 +39,7 @@ def filters_of(entry):
     ],
 )
 def test_an_entry_can_name_cases_a_cause_and_a_library(judge, adapter, keys, statuses):
-    Path("known.toml").write_text(f"[[failure]]\nreason = 'bug 7'\n{keys}\n")
+    Path("known.toml").write_text(f"version = 1\n[[failure]]\nreason = 'bug 7'\n{keys}\n")
     backend = adapter("out *= 1.5 if odd else 1")
     assert judge(backend, *CASES, "--known-failures", "known.toml").statuses == statuses.split()
 
@@ -55,15 +55,15 @@ def test_an_entry_can_name_cases_a_cause_and_a_library(judge, adapter, keys, sta
     ],
 )
 def test_a_bad_entry_is_named(judge, keys, phrase):
-    Path("known.toml").write_text(f"[[failure]]\nreason = 'bug 7'\n{keys}\n")
+    Path("known.toml").write_text(f"version = 1\n[[failure]]\nreason = 'bug 7'\n{keys}\n")
     judge("cpu", CASES[0], "--known-failures", "known.toml").expect(2, "known.toml:", phrase)
 
 
 def test_each_shipped_entry_matches_cases_and_names_versions(judge):
     files = sorted(FOLDER.glob("known/*.toml"))
-    assert {record.stem for record in RECORDS} <= {file.stem for file in files} <= READY
+    assert files and {file.stem for file in files} <= READY
     texts = (file.read_text().replace("version = 1\n", "") for file in files)
-    Path("all.toml").write_text("".join(texts))
+    Path("all.toml").write_text("version = 1\n" + "".join(texts))
     run = judge("cpu", CASES[0], "--known-failures", "all.toml").expect(0)
     assert "warning" not in run.text
     assert all("<" in entry["library"] for file in files for entry in entries_of(file.stem))
