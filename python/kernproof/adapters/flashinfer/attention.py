@@ -51,6 +51,7 @@ def fa2(params: Params, tensors: Tensors) -> Run:
 def fa3(params: Params, tensors: Tensors) -> Run:
     need(torch.cuda.get_device_capability()[0] == 9, "it needs compute capability 9.x")
     batch = checked_batch(params, tensors)
+    need(batch.v.shape[-1] != 192, "V with a head size of 192")
     if batch.q.dtype == E4M3:
         need("sinks" not in tensors and not params["softcap"], "sinks or a soft cap in FP8")
     elif batch.table is not None:
@@ -81,8 +82,6 @@ def checked_batch(params: Params, tensors: Tensors) -> Batch:
     batch = batch_of(params, tensors)
     sizes = batch.k.shape[-1], batch.v.shape[-1]
     need(sizes[0] == sizes[1] or sizes == (192, 128), "this head size of V")
-    # The merge of split keys refuses this size, and so does FA3.
-    need(sizes[1] != 192, "V with a head size of 192")
     if batch.k.element_size() > 1:
         need_unit_scales(params)
     elif batch.q.dtype != E4M3:
