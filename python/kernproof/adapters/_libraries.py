@@ -61,6 +61,7 @@ class Ggml(Library):
 LIBRARIES = {
     library.module: library
     for library in [
+        Library("cutlass", ("nvidia-cutlass-dsl",)),
         Library("flashinfer", ("flashinfer-python",), "0.7.8"),
         Ggml("ggml", (), "0.12"),
         Library("jax", ("jax",)),

@@ -1,6 +1,5 @@
 """FlashAttention-3 and FlashAttention-4, as vLLM builds and calls them."""
 
-import importlib.util
 from typing import Any
 
 import torch
@@ -24,7 +23,6 @@ require_gpu(9, 10, 11)
 from vllm import vllm_flash_attn
 
 LATENT, ROTARY = 512, 64
-HAS_CUTE = importlib.util.find_spec("cutlass") is not None
 SUPPORTS = {
     "kv_dtype": ["bf16", "f16", "e4m3"],
     "q_dtype": {"same_as": "kv_dtype"},
@@ -106,9 +104,10 @@ def flash_attention_3(params: Params, tensors: Tensors, outputs: Tensors) -> Run
     supports={**SUPPORTS, "head_size": [{"multiple_of": 8, "at_most": 256}, 512]},
 )
 def flash_attention_4(params: Params, tensors: Tensors, outputs: Tensors) -> Run:
+    # FlashAttention-3, which shares this module, needs no compiler.
+    require("cutlass")
     batch = batch_of(params, tensors)
     sizes = batch.k.shape[-1], batch.v.shape[-1]
-    need(HAS_CUTE, "the CuTe compiler is not installed; pip install nvidia-cutlass-dsl")
     need(sizes[0] == sizes[1] or sizes == (192, 128), "this head size of V")
     need(batch.q.dtype != E4M3 or sizes[0] in (64, 96, 128, 192, 256), "this head size in FP8")
     is_hopper = torch.cuda.get_device_capability()[0] == 9

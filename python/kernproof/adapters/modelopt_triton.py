@@ -14,8 +14,7 @@ import torch
 
 import kernproof
 from kernproof.adapters._libraries import require
-
-Tensors = dict[str, torch.Tensor]
+from kernproof.adapters._shared import Tensors
 
 
 def bypass_packages() -> None:
