@@ -225,7 +225,8 @@ impl InputBuilder<'_> {
 
     /// Packs the sequences, with this number of rows for each.
     pub fn packing(&self, length: impl Fn(&Lengths) -> usize) -> Result<Packing> {
-        ensure!(self.lengths.iter().any(|lengths| lengths.q > 0), "`batch` has no query tokens");
+        let has_tokens = self.lengths.iter().any(|lengths| lengths.q > 0);
+        ensure!(has_tokens || self.common.no_tokens, "`batch` has no query tokens");
         Ok(Packing::new(self.lengths.iter().map(length)))
     }
 

@@ -4,12 +4,13 @@ use anyhow::{Context, Result};
 use kernproof_reference::{Operation, Params, Scope};
 use serde_json::Value;
 
+use crate::batch::Lengths;
 use crate::common::{Common, Design};
 use crate::description::Description;
 use crate::footprint::Demand;
 use crate::knobs::{PARAMS, assign};
 use crate::step::Step;
-use crate::{Instance, Tag, Tier, instance, released};
+use crate::{Instance, Tag, Tier, instance, ops, released};
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -17,6 +18,8 @@ pub struct Case {
     pub op: &'static str,
     pub tier: Tier,
     pub purpose: String,
+    /// It comes from the sweep, and no suite lists it.
+    pub is_swept: bool,
     /// The suite that lists it.
     pub(crate) file: String,
     /// The line of that suite, or 0 if no suite lists it.
@@ -73,8 +76,9 @@ impl Case {
 
     /// Only a single call is tight: a later one works on what the kernel returned, or on other lengths.
     fn is_tight(&self) -> bool {
-        let Common { design, then, decode_steps, replays, .. } = self.description.common();
-        if *design != Design::Tight || !then.is_empty() || decode_steps + replays > 0 {
+        let Common { design, values, then, decode_steps, replays, .. } = self.description.common();
+        let is_one_call = then.is_empty() && decode_steps + replays == 0;
+        if *design != Design::Tight || values.is_some() || !is_one_call {
             return false;
         }
         let [step] = &self.real_steps()[..] else { return false };
@@ -99,6 +103,25 @@ impl Case {
             }
             _ => vec![self.clone()],
         }
+    }
+
+    /// The same case with only its first request, if it has several. The tokens of a lone prefill
+    /// count as requests, since that is the shape of the operations that take token by token.
+    pub fn first_request_alone(&self) -> Option<Self> {
+        let common = self.description.common();
+        let first = match common.lengths()[..] {
+            [Lengths { q, k }] if q == k && q > 1 => Lengths { q: 1, k: 1 },
+            [first, _, ..] => first,
+            _ => return None,
+        };
+        let batch = serde_json::to_value([first]).ok()?;
+        Some(self.with_table(self.description.table_with(&[("batch", batch)])))
+    }
+
+    /// The keys of this case that a kernel of `op` must name in `supports` to be sent it.
+    pub fn opt_in_keys(&self, op: &str) -> Vec<&'static str> {
+        let keys = ops::recipe(op).map_or(&[][..], |recipe| recipe.opt_in).iter().copied();
+        keys.filter(|key| self.description.table().contains_key(*key)).collect()
     }
 
     /// The same case with these parameters replaced, in every step and variant.

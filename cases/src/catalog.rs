@@ -11,7 +11,7 @@ use kernproof_reference::{Params, typed};
 use crate::description::Description;
 use crate::recipe::AnyRecipe;
 use crate::segment::{Segment, merge_tables};
-use crate::suite::{Source, Suite};
+use crate::suite::{Group, Source, Suite};
 use crate::{Case, Model, Override, Tier, ops, pattern, released};
 
 static SUITES: Dir = include_dir!("$CARGO_MANIFEST_DIR/suites");
@@ -22,12 +22,21 @@ pub(crate) const THEN: &str = "then";
 #[derive(Default)]
 pub struct Catalog {
     pub(crate) segments: Vec<Segment>,
-    pub(crate) cases: Vec<Case>,
+    pub(crate) listings: Vec<Listing>,
     pub(crate) workloads: Vec<Workload>,
     /// The name of the suite that was derived from a model's config.
     pub(crate) model_file: Option<String>,
     /// What has been warned of, so that each warning is given once.
     pub(crate) warned: Mutex<HashSet<String>>,
+}
+
+/// An id in a suite. Its case is made only when it is chosen, since most commands need few.
+pub(crate) struct Listing {
+    pub id: String,
+    pub tier: Tier,
+    purpose: String,
+    pub file: String,
+    line: usize,
 }
 
 /// A case that `bench` times beside a peer.
@@ -72,8 +81,8 @@ impl Catalog {
         if model.is_none() {
             catalog.add_cases(&built_in)?;
             let positions = released::positions();
-            let position = |case: &Case| positions.get(case.id.as_str()).copied();
-            catalog.cases.sort_by_cached_key(|case| position(case).unwrap_or(usize::MAX));
+            let position = |one: &Listing| positions.get(one.id.as_str()).copied();
+            catalog.listings.sort_by_cached_key(|one| position(one).unwrap_or(usize::MAX));
         }
         catalog.add_cases(&added)?;
         Ok(catalog)
@@ -97,24 +106,12 @@ impl Catalog {
         let mut positions: HashMap<String, usize> =
             self.ids().map(str::to_owned).zip(0..).collect();
         for (source, suite) in suites {
-            for case in self.listed_cases(source, suite)? {
-                let at = *positions.entry(case.id.clone()).or_insert(self.cases.len());
-                if let Some(known) = self.cases.get(at)
-                    && is_built_in(&known.file)
-                    && !is_built_in(&case.file)
-                    && case.description != known.description
-                {
-                    let Case { file, id, .. } = &case;
-                    let text = format!(
-                        "{file}: its case {id} differs from the built-in case with that id, and \
-                         takes its place; give its segments names of their own to run both"
-                    );
-                    self.warn_once(id, &text);
-                }
-                match self.cases.get_mut(at) {
-                    None => self.cases.push(case),
-                    Some(known) if case.tier < known.tier => *known = case,
-                    Some(known) if case.description != known.description => *known = case,
+            for listing in listings(source, suite)? {
+                let at = *positions.entry(listing.id.clone()).or_insert(self.listings.len());
+                let differs = !is_built_in(&listing.file) && self.check_listing(&listing, at)?;
+                match self.listings.get_mut(at) {
+                    None => self.listings.push(listing),
+                    Some(known) if listing.tier < known.tier || differs => *known = listing,
                     Some(_) => {}
                 }
             }
@@ -132,31 +129,26 @@ impl Catalog {
         Ok(())
     }
 
-    /// The cases of one suite. An id that it lists again is left out, unless its tier is then lower.
-    fn listed_cases(&self, source: &Source, suite: &Suite) -> Result<Vec<Case>> {
-        let mut cases = Vec::new();
-        let mut tiers: HashMap<String, Tier> = HashMap::new();
-        for group in &suite.cases {
-            for ids in &group.ids {
-                let line = source.line(ids.span().start);
-                let place = || format!("{}:{line}", source.name);
-                for id in pattern::expand(ids.get_ref()).with_context(place)? {
-                    if tiers.get(&id).is_some_and(|tier| *tier <= group.tier) {
-                        continue;
-                    }
-                    let case = self.case(&source.name, &id);
-                    let case = case.with_context(|| format!("{}: case {id}", place()))?;
-                    cases.push(Case {
-                        tier: group.tier,
-                        purpose: group.purpose.clone(),
-                        line,
-                        ..case
-                    });
-                    tiers.insert(id, group.tier);
-                }
-            }
+    /// Checks a case of the user's, and returns whether it differs from the one that is listed `at`.
+    fn check_listing(&self, listing: &Listing, at: usize) -> Result<bool> {
+        let case = self.listed(listing)?;
+        let Some(known) = self.listings.get(at) else { return Ok(false) };
+        let differs = case.description != self.listed(known)?.description;
+        if differs && is_built_in(&known.file) {
+            let Case { file, id, .. } = &case;
+            let text = format!(
+                "{file}: its case {id} differs from the built-in case with that id, and \
+                 takes its place; give its segments names of their own to run both"
+            );
+            self.warn_once(id, &text);
         }
-        Ok(cases)
+        Ok(differs)
+    }
+
+    pub(crate) fn listed(&self, listing: &Listing) -> Result<Case> {
+        let Listing { id, tier, purpose, file, line } = listing;
+        let case = self.case(file, id).with_context(|| format!("{file}:{line}: case {id}"))?;
+        Ok(Case { tier: *tier, purpose: purpose.clone(), line: *line, ..case })
     }
 
     /// The case that an id stands for when `file` names it.
@@ -179,6 +171,7 @@ impl Catalog {
             op: recipe.name(),
             tier: Tier::Stress,
             purpose: String::new(),
+            is_swept: false,
             file: file.to_owned(),
             line: 0,
             description: Description::new(recipe.name(), table)?,
@@ -239,6 +232,27 @@ impl Catalog {
             None => bail!(typed::unknown(kind, name, of_kind().map(|(_, it)| it.name.as_str()))),
         }
     }
+}
+
+/// The ids of one suite. One that it lists again is left out, unless its tier is then lower.
+fn listings(source: &Source, suite: &Suite) -> Result<Vec<Listing>> {
+    let mut listings = Vec::new();
+    let mut tiers: HashMap<String, Tier> = HashMap::new();
+    for Group { tier, purpose, ids } in &suite.cases {
+        for ids in ids {
+            let line = source.line(ids.span().start);
+            let place = || format!("{}:{line}", source.name);
+            for id in pattern::expand(ids.get_ref()).with_context(place)? {
+                if tiers.get(&id).is_some_and(|earlier| earlier <= tier) {
+                    continue;
+                }
+                tiers.insert(id.clone(), *tier);
+                let (purpose, file) = (purpose.clone(), source.name.clone());
+                listings.push(Listing { id, tier: *tier, purpose, file, line });
+            }
+        }
+    }
+    Ok(listings)
 }
 
 pub(crate) fn is_built_in(file: &str) -> bool {

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::{self, Lengths, MAX_TOKENS, Sequences};
+use crate::special::{Place, Special, Values};
 
 const MAX_VARIANTS: usize = 16;
 const MAX_STEPS: usize = 64;
@@ -33,6 +34,8 @@ pub struct Common {
     /// A list of `{ q, k, count, k_step }`: `count` sequences of `q` queries, with `k`, `k + k_step`, ...
     /// keys. The queries are the newest tokens.
     pub batch: Vec<Sequences>,
+    /// The batch is meant to have no queries, as on an idle rank. Otherwise that is refused as a slip.
+    pub no_tokens: bool,
     /// Only this number of tokens is judged, spread over the call. Without it, all are.
     #[schemars(range(min = 1, max = MAX_TOKENS))]
     pub judged_tokens: Option<usize>,
@@ -50,6 +53,10 @@ pub struct Common {
     pub design: Design,
     /// The standard deviation of the scores, or of the main input.
     pub spread: f64,
+    /// Gives some inputs [special values](#special-values-and-layouts), such as `"k.zeros"`.
+    pub values: Option<Special<Values>>,
+    /// Gives some tensors [a layout of their own](#special-values-and-layouts), such as `"out.far-bytes"`.
+    pub place: Option<Special<Place>>,
 }
 
 /// An entry of `steps`.
@@ -114,6 +121,7 @@ impl Default for Common {
             replays: 0,
             draw: 0,
             batch: Vec::new(),
+            no_tokens: false,
             judged_tokens: None,
             dtype: DType::BF16,
             index_dtype: DType::I32,
@@ -122,6 +130,8 @@ impl Default for Common {
             fenced: false,
             design: Design::Normal,
             spread: 1.0,
+            values: None,
+            place: None,
         }
     }
 }

@@ -29,10 +29,19 @@ impl Cost {
 impl Case {
     /// Only the ratios between cases mean anything.
     pub fn cost(&self) -> u64 {
+        self.cost_with(PER_STEP)
+    }
+
+    /// The part of the cost that grows with the tensors, in about microseconds.
+    pub fn work(&self) -> u64 {
+        self.cost_with(0.0)
+    }
+
+    fn cost_with(&self, per_step: f64) -> u64 {
         let of_step = |step: &Step| {
             // An illegal case costs nothing, since it is refused.
             let Cost { elements, products } = (step.recipe.cost)(step).unwrap_or_default();
-            PER_STEP + PER_ELEMENT * elements + PER_PRODUCT * products
+            per_step + PER_ELEMENT * elements + PER_PRODUCT * products
         };
         let of_variant = |variant: &Description| {
             let rounds = 1 + variant.common().decode_steps + variant.common().replays;

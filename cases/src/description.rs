@@ -12,7 +12,7 @@ use crate::knobs::{KnobSet, PARAMS, assign};
 use crate::recipe::{AnyPipeline, AnyRecipe};
 use crate::segment::merge_tables;
 use crate::step::Step;
-use crate::{ops, released};
+use crate::{ops, released, special};
 
 /// All that a case is, apart from its id. Only the common keys are typed here: each step's recipe
 /// reads its own knobs from the table, so two operations may give one key different meanings.
@@ -170,6 +170,7 @@ impl Description {
         ensure!(ways.len() <= 1, "`{}` exclude each other", ways.join("` and `"));
         let steps = self.steps_unjoined(op);
         ensure!(steps.iter().any(|step| step.recipe.name() == op), "`steps` does not include {op}");
+        special::check(&self.common, ops::recipe(op)?.operation)?;
         steps.iter().try_for_each(|step| (step.recipe.check)(step))
     }
 

@@ -4,13 +4,13 @@ use anyhow::{Result, ensure};
 use kernproof_reference::call::{Call, Graph};
 use kernproof_reference::{Buffer, Memory};
 
-use crate::GENERATOR_VERSION;
 use crate::batch::Lengths;
 use crate::builder::{InputBuilder, Tensors};
 use crate::common::Common;
 use crate::description::Description;
 use crate::random::Random;
 use crate::step::Step;
+use crate::{GENERATOR_VERSION, special};
 
 /// A case, ready to run: its calls in order, on one memory. Outputs are poisoned.
 pub struct Instance {
@@ -25,7 +25,9 @@ pub fn build(id: &str, op: &str, description: &Description, seed: u64) -> Result
         let draw = variant.common().draw;
         let random = if draw == 0 { random } else { random.named("draw").at(draw) };
         let first_buffer = instance.memory.buffers().len();
-        instance.calls.extend(rounds(&Step::new(op, &variant)?, random, &mut instance.memory)?);
+        let mut calls = rounds(&Step::new(op, &variant)?, random, &mut instance.memory)?;
+        special::apply(variant.common(), &mut calls, &mut instance.memory)?;
+        instance.calls.extend(calls);
         if variant.common().fenced {
             instance.memory.buffers_mut()[first_buffer..].iter_mut().for_each(Buffer::fence);
         }

@@ -88,6 +88,12 @@ impl Assignment {
         {
             return recipe.param_defaults.contains_key(name);
         }
+        if let ("values" | "place", Some((tensors, _))) =
+            (&*self.key, self.value.as_str().and_then(|text| text.split_once('.')))
+        {
+            let names = [recipe.operation.input_names(), recipe.operation.output_names()].concat();
+            return tensors.split('+').all(|name| names.contains(&name));
+        }
         released::set_applies(recipe, &self.key, &self.value).unwrap_or_else(|| {
             let is_common = common_knobs().get(&self.key).is_some();
             recipe.default_of(&self.key).is_some() || (is_common && recipe.has_tensors())

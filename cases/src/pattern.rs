@@ -38,6 +38,10 @@ pub fn expand(pattern: &str) -> Result<Vec<String>> {
 
 /// The numbers that `name` has in place of the template's `<placeholders>`.
 pub fn captures<'a>(mut template: &'a str, mut name: &str) -> Option<Vec<(&'a str, u64)>> {
+    // Nearly every template is ruled out by its first character, and an id meets hundreds.
+    if !template.starts_with('<') && template.as_bytes().first() != name.as_bytes().first() {
+        return None;
+    }
     let mut found = Vec::new();
     while let Some(open) = template.find('<') {
         let close = open + template[open..].find('>')? + 1;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
-use kernproof_reference::{Op, Operation, Params};
+use kernproof_reference::{Memory, Op, Operation, Params};
 use serde_json::Value;
 
 use crate::Tag;
@@ -13,6 +13,7 @@ use crate::description::Description;
 use crate::footprint::Footprint;
 use crate::knobs::{KnobSet, Knobs, PARAMS};
 use crate::shrink::Change;
+use crate::special::Request;
 use crate::step::Step;
 
 /// How the cases of one operation are made. What has a default here, a test asks for where it is needed.
@@ -28,6 +29,9 @@ pub trait Recipe: Knobs {
     /// The keys that ask for more than the maths when they leave their default, each with its tag.
     /// Common keys and the operation's approximations are tagged without this.
     const TAGS: &'static [(Tag, &'static str)];
+    /// The knobs that add an input which the operation lacked when it was released. An adapter of
+    /// that time would overlook it, so such a case goes only to one whose `supports` names the knob.
+    const OPT_IN: &'static [&'static str] = &[];
 
     /// Checks the knobs against each other when a suite is loaded. Knobs that are parameters may
     /// have their defaults here.
@@ -58,6 +62,16 @@ pub trait Recipe: Knobs {
     /// the step does not make the demand.
     fn lift(&self, _tag: Tag, _step: &Step) -> Result<Change> {
         Ok(Change::new())
+    }
+
+    /// The rows of an input that only this request uses. Most inputs have the tokens as their first axis.
+    fn rows_of_request(
+        request: &Request,
+        name: &str,
+        call: &Call,
+        _: &Memory,
+    ) -> Result<Vec<usize>> {
+        request.rows(&call.inputs[name], 0)
     }
 }
 
@@ -95,6 +109,7 @@ pub struct AnyRecipe {
     pub designs: &'static [Design],
     pub links: &'static [Link],
     pub tags: &'static [(Tag, &'static str)],
+    pub opt_in: &'static [&'static str],
     pub check: fn(&Step) -> Result<()>,
     pub build: fn(&mut InputBuilder) -> Result<Vec<Call>>,
     pub cost: fn(&Step) -> Result<Cost>,
@@ -102,6 +117,7 @@ pub struct AnyRecipe {
     pub smaller: fn(&Step) -> Result<Vec<Change>>,
     pub can_be_tight: fn(&Step) -> Result<bool>,
     pub lift: fn(Tag, &Step) -> Result<Change>,
+    pub rows_of_request: fn(&Request, &str, &Call, &Memory) -> Result<Vec<usize>>,
 }
 
 /// A pipeline without its types.
@@ -124,6 +140,7 @@ impl AnyRecipe {
             designs: R::DESIGNS,
             links: R::LINKS,
             tags: R::TAGS,
+            opt_in: R::OPT_IN,
             check: |step| {
                 R::check(&step.recipe.knobs.read_own(step.description.table())?, step.common())
             },
@@ -133,6 +150,7 @@ impl AnyRecipe {
             smaller: |step| Ok(R::smaller(&step.knobs()?)),
             can_be_tight: |step| R::can_be_tight(&step.knobs()?, step),
             lift: |tag, step| R::lift(&step.knobs()?, tag, step),
+            rows_of_request: R::rows_of_request,
         }
     }
 

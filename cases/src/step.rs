@@ -55,6 +55,13 @@ impl Step {
         let mut facts = common_knobs().values(table).unwrap_or_default();
         facts.extend(self.recipe.knobs.values(table).unwrap_or_default());
         released::complete_facts(&mut facts, table);
+        // A kernel that declares packed tensors or small pools is not to be sent a moved tensor either.
+        if let Some(place) = &self.common().place {
+            facts["strides"] = "mixed".into();
+            if place.kind.is_far() {
+                facts["pool_elements_log2"] = 31.into();
+            }
+        }
         facts.retain(|_, value| !value.is_array() && !value.is_object());
         facts.extend(self.recipe.param_defaults.clone());
         facts.extend(self.call_params());

@@ -6,18 +6,20 @@ use std::str::FromStr;
 use kernproof_reference::{Approximation, Params, typed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::Case;
 use crate::common::Common;
 use crate::knobs::PARAMS;
 use crate::recipe::AnyRecipe;
+use crate::special::{Place, Special, Values};
 use crate::step::Step;
 
 /// The common keys that bring a tag when they leave their default. Recipes list their own.
-const COMMON: [(Tag, &str); 4] = [
+const COMMON: [(Tag, &str); 5] = [
     (Tag::StaleMemory, "unused"),
     (Tag::OddStrides, "strides"),
+    (Tag::OddStrides, "place"),
     (Tag::Graph, "replays"),
     (Tag::Fenced, "fenced"),
 ];
@@ -37,14 +39,20 @@ pub enum Tag {
     WildLists,
     NanLogits,
     EmptyRows,
+    Unaligned,
+    NanRequest,
+    NoTokens,
 }
 
 impl Tag {
+    /// A demand comes before a wider one that includes it, since a failure is blamed on the first that fits.
     #[doc(hidden)]
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 15] = [
+        Self::NanRequest,
         Self::StaleMemory,
-        Self::OddStrides,
+        Self::Unaligned,
         Self::HugeOffsets,
+        Self::OddStrides,
         Self::Lossy,
         Self::Streamed,
         Self::Graph,
@@ -54,6 +62,7 @@ impl Tag {
         Self::WildLists,
         Self::NanLogits,
         Self::EmptyRows,
+        Self::NoTokens,
     ];
 
     /// Completes "right, but ...", for a kernel that fails only with this demand.
@@ -79,6 +88,9 @@ impl Tag {
             Self::WildLists => "not on lists with repeats, or with entries or lengths out of range",
             Self::NanLogits => "not when a router's logit is NaN or +inf",
             Self::EmptyRows => "not when a query sees no key",
+            Self::NoTokens => "not when a call has no tokens at all",
+            Self::Unaligned => "not on rows that start at an odd address",
+            Self::NanRequest => "lets a NaN in one request spoil the results of others",
         }
     }
 
@@ -93,6 +105,10 @@ impl Tag {
         let own = recipes.iter().flat_map(|recipe| recipe.tags);
         let knobs = common.chain(own).filter(|(tag, key)| *tag == self && !key.starts_with(PARAMS));
         let mut changes = Vec::from_iter(knobs.map(|(_, key)| (*key, Value::Null)));
+        changes.extend(self.lift_special(case.description.common()));
+        if self == Self::NoTokens && case.description.common().no_tokens {
+            changes.extend([("no_tokens", Value::Null), ("batch", json!([{"q": 1, "k": 1}]))]);
+        }
         for recipe in &recipes {
             // Knobs that cannot be read are reported when the case is built.
             let step = Step::of(recipe, &case.description);
@@ -107,6 +123,22 @@ impl Tag {
             is_set || steps.iter().any(|step| step.params.contains_key(name))
         });
         if off.is_empty() { without_knobs } else { without_knobs.with_params(&off) }
+    }
+
+    /// The key that takes this demand out of `values` or `place`. A moved tensor stays strided.
+    fn lift_special(self, common: &Common) -> Option<(&'static str, Value)> {
+        let place = common.place.as_ref();
+        let padded = |place: &Special<Place>| {
+            ("place", Special { kind: Place::Padded, ..place.clone() }.to_string().into())
+        };
+        match self {
+            Self::HugeOffsets => place.filter(|place| place.kind.is_far()).map(padded),
+            Self::Unaligned => place.filter(|place| place.kind == Place::Unaligned).map(padded),
+            Self::NanRequest if common.values.as_ref()?.kind == Values::Nan => {
+                Some(("values", Value::Null))
+            }
+            _ => None,
+        }
     }
 
     /// The parameters of an operation that make this demand, with the values that turn it off.
@@ -130,7 +162,7 @@ impl Case {
         Tag::ALL.into_iter().filter(|tag| tag.marks_any(&variants)).collect()
     }
 
-    pub(crate) fn has_tag(&self, tag: Tag) -> bool {
+    pub fn has_tag(&self, tag: Tag) -> bool {
         tag.marks_any(&self.variants())
     }
 }

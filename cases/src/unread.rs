@@ -126,13 +126,17 @@ impl Catalog {
 
     fn users_by_segment(&self) -> HashMap<usize, Users> {
         let mut users: HashMap<usize, Users> = HashMap::new();
-        for case in &self.cases {
-            for at in self.segments_of(case).filter_map(|resolved| resolved.segment) {
+        for listing in &self.listings {
+            let Ok((recipe, variants)) = self.resolve(&listing.file, &listing.id) else { continue };
+            let is_own = self.is_own_file(&listing.file);
+            let case = if is_own { None } else { self.listed(listing).ok() };
+            let read_keys = case.map(|case| case.description.read_keys(case.op));
+            for at in variants.into_iter().flatten().filter_map(|resolved| resolved.segment) {
                 let users = users.entry(at).or_default();
-                if self.is_own_file(&case.file) {
-                    users.built_in_ops.insert(case.op);
+                if is_own {
+                    users.built_in_ops.insert(recipe.name());
                 } else if !self.is_own_file(&self.segments[at].file) {
-                    users.read_keys.extend(case.description.read_keys(case.op));
+                    users.read_keys.extend(read_keys.iter().flatten().cloned());
                 }
             }
         }

@@ -10,13 +10,15 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, File, include_dir};
-use kernproof_cases::{Case, GENERATOR_VERSION, is_released_operation};
+use kernproof_cases::{Case, Catalog, GENERATOR_VERSION, Tier, is_released_operation};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use pin::{Golden, SEED};
 
 const FORMAT_VERSION: u32 = 1;
+/// One in this number of the sweep's cases has a golden.
+const SWEEP_STEP: usize = 50;
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/data");
 
@@ -26,6 +28,12 @@ struct Header {
     made_by: String,
     generator: u32,
     seed: u64,
+}
+
+/// The cases that have goldens: all that are listed, and a sample of the sweep. The rest of the sweep
+/// comes from the same generator and the same reference.
+pub fn pinned_cases(catalog: &Catalog) -> Result<Vec<Case>> {
+    Ok([catalog.select(&[], Tier::Stress)?, catalog.sample_of_sweep(&[], SWEEP_STEP)?].concat())
 }
 
 /// The goldens that this binary was built with, by case id.

@@ -30,9 +30,13 @@ extern "C" __global__ void turboquant_encode(const __grid_constant__ Args args) 
         store(slot.centroids[lane], args.centroids, lane);
     if (token >= args.tokens) return;
 
+    // The minimum is stored as f16, and must not become infinite.
+    const auto value_at = [&](int c) {
+        return fminf(fmaxf(load(args.value, token, head, c), -65504.0f), 65504.0f);
+    };
     float squares = 0.0f, least = INFINITY_F32, most = -INFINITY_F32;
     for (int c = lane; c < width; c += 32) {
-        const float value = load(args.value, token, head, c);
+        const float value = value_at(c);
         y[c] = load(args.key, token, head, c);
         squares += y[c] * y[c], least = fminf(least, value), most = fmaxf(most, value);
     }
@@ -41,7 +45,7 @@ extern "C" __global__ void turboquant_encode(const __grid_constant__ Args args) 
     const float step = fmaxf((warp_max(most) - least) / top, 1e-8f);
     if (slot.key_bits < 8) hadamard(y, 1, width);
     for (int c = lane; c < width; c += 32) {
-        values[c] = fminf((load(args.value, token, head, c) - least) / step + 0.5f, top);
+        values[c] = fminf((value_at(c) - least) / step + 0.5f, top);
         const float unit = y[c] / (norm + 1e-8f) * rsqrtf(width);
         int code = 0;
         for (int i = 1; slot.key_bits < 8 && i < 1 << slot.key_bits; ++i)

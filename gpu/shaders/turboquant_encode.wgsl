@@ -81,11 +81,17 @@ fn fp8_key(x: Bits) -> u32 {
     return select(encode_saturating(E4M3, x), e4b15, args.slot.is_e4b15 != 0);
 }
 
+// The minimum is stored as f16, and must not become infinite.
+fn read_within_f16(value: Tensor, dim: u32) -> Bits {
+    let x = read_bits(value, dim);
+    return (x & SIGN) | min(magnitude(x), bits(65504.0));
+}
+
 fn encode_value(value: Tensor, address: u32) {
     // The highest rank, and the complement of the lowest.
     var ends = vec2u();
     for (var dim = lane; dim < args.slot.width; dim += LANES) {
-        let order = rank(read_bits(value, dim));
+        let order = rank(read_within_f16(value, dim));
         ends = max(ends, vec2u(order, ~order));
     }
     let most = of_rank(max_of_lanes(ends.x));
@@ -96,7 +102,7 @@ fn encode_value(value: Tensor, address: u32) {
         store_bytes(address + args.slot.step_at, 4, encode(F16, step) | (encode(F16, least) << 16));
     }
     for (var dim = lane; dim < args.slot.width; dim += LANES) {
-        let level = add(divide(add(read_bits(value, dim), least ^ SIGN), step), bits(0.5));
+        let level = add(divide(add(read_within_f16(value, dim), least ^ SIGN), step), bits(0.5));
         let code = select(u32(number(min(level, last_code))), 0, is_nan(level));
         store_code(address + args.slot.values_at, args.slot.value_bits, dim, code);
     }

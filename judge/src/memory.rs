@@ -55,6 +55,23 @@ impl KernelResult {
         Ok(())
     }
 
+    /// Overwrites some tokens of each output with those of another run of the same call.
+    pub fn copy_tokens(&mut self, call: &Call, other: &Returned, tokens: Range<usize>) {
+        for (name, own) in &call.outputs {
+            let (view, buffer) = match self.retyped.get(name) {
+                Some(view) => (view, self.apart.buffers_mut().get_mut(view.buffer)),
+                None => (own, self.buffers.get_mut(&own.buffer)),
+            };
+            let Some((buffer, source)) = buffer.zip(other.get(name.as_str())) else { continue };
+            let rows_per_token = view.rows() / view.shape[0].max(1);
+            let mut packed = vec![0; view.width() * view.dtype.size()];
+            for row in tokens.start * rows_per_token..tokens.end * rows_per_token {
+                view.dtype.encode(&source.row(row), &mut packed);
+                view.put(buffer.bytes_mut(), row * view.width(), &packed);
+            }
+        }
+    }
+
     /// The outputs that the kernel produced. `before` is the memory that it was given.
     pub fn outputs<'a>(&'a self, call: &'a Call, before: &'a Memory) -> Result<Returned<'a>> {
         let mut returned = Returned::new();

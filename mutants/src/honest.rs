@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use indicatif::ProgressIterator;
-use kernproof_cases::{Catalog, Tier};
+use kernproof_cases::Case;
 
 use crate::catalog::of_kind;
 use crate::record::HonestRow;
@@ -15,8 +15,7 @@ const SMALL_BYTES: usize = 1 << 20;
 /// Runs each variant on the small ones of the chosen cases, with each seed.
 pub fn run(
     is_wanted: impl Fn(&str) -> bool,
-    filters: &[String],
-    tier: Tier,
+    mut cases: Vec<Case>,
     seeds: std::ops::Range<u64>,
 ) -> Result<Vec<HonestRow>> {
     let mut variants = of_kind(&[Kind::Honest])?;
@@ -30,7 +29,6 @@ pub fn run(
         accusations: Vec::new(),
     };
     let mut rows = Vec::from_iter(variants.iter().map(|variant| row(&variant.name)));
-    let mut cases = Catalog::load(&[])?.select(filters, tier)?;
     cases.retain(|case| variants.iter().any(|variant| case.steps().contains(&&*variant.op)));
     for case in cases.iter().progress_with(progress("honest", cases.len())) {
         for seed in seeds.clone() {

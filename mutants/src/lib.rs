@@ -3,7 +3,6 @@
 mod catalog;
 mod catalog_file;
 mod chart;
-pub mod cover;
 pub mod cuda;
 pub mod honest;
 pub mod matrix;

@@ -8,10 +8,10 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Parser, Subcommand};
-use kernproof_cases::{Case, Catalog, Tier};
+use kernproof_cases::{Case, Catalog, Space, Tier};
 use kernproof_mutants::record::{self, Row};
 use kernproof_mutants::{
-    Mutant, cover, cuda, honest, matrix, mutants, offers, page, proofs, root, sensitivity,
+    Mutant, cuda, honest, matrix, mutants, offers, page, proofs, root, sensitivity,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -66,6 +66,9 @@ enum Task {
         /// How many seeds
         #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
         seeds: u32,
+        /// Take the cases of the sweep, on the first seed alone
+        #[arg(long, conflicts_with = "seeds")]
+        sweep: bool,
         #[command(flatten)]
         selection: Selection,
     },
@@ -90,7 +93,7 @@ enum Task {
         #[arg(long, conflicts_with = "texts")]
         honest: bool,
     },
-    /// Add cases until every two features or sizes of an operation meet in one
+    /// Count the cases of each operation's sweep
     Cover,
     /// Make the tables and the chart of docs/detection.md from the record
     Page,
@@ -113,9 +116,14 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Task::Cuda { selection, kernproof }) => {
             selection.finish("cuda", &cuda::run(&kernproof, |name| selection.wants(name))?)?
         }
-        Some(Task::Honest { seed, seeds, selection }) => {
+        Some(Task::Honest { seed, seeds, sweep, selection }) => {
+            let catalog = Catalog::load(&[])?;
+            let (cases, seeds, file) = match sweep {
+                true => (catalog.sample_of_sweep(&[], 1)?, 1, "honest-sweep"),
+                false => (catalog.select(&[], Tier::Full)?, seeds, "honest"),
+            };
             let seeds = seed.into()..u64::from(seed) + u64::from(seeds);
-            let rows = honest::run(|name| selection.wants(name), &[], Tier::Full, seeds)?;
+            let rows = honest::run(|name| selection.wants(name), cases, seeds)?;
             for row in &rows {
                 println!(
                     "{}: {} calls, {} changed, {} accused",
@@ -126,7 +134,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
                 );
                 row.accusations.iter().for_each(|accusation| println!("    {accusation}"));
             }
-            selection.save("honest", &rows, |row| &row.variant)?;
+            selection.save(file, &rows, |row| &row.variant)?;
             rows.iter().all(|row| row.accusations.is_empty())
         }
         Some(Task::Sensitivity { filters, tier }) => {
@@ -153,8 +161,10 @@ fn run(cli: Cli) -> Result<ExitCode> {
             }
         }
         Some(Task::Cover) => {
-            let [cases, left_out] = cover::update()?;
-            println!("{cases} cases; {left_out} pairs have none. Now run `cargo xtask golden`.");
+            for spaces in Space::all()?.chunk_by(|a, b| a.op == b.op) {
+                let sizes = Vec::from_iter(spaces.iter().map(|space| space.sweep().len()));
+                println!("{:>6} {} {sizes:?}", sizes.iter().sum::<usize>(), spaces[0].op);
+            }
             true
         }
         Some(Task::Page) => page::files()?

@@ -23,12 +23,10 @@ pub struct Extent {
 }
 
 /// Each mutant meets the smoke cases of its operation, smallest first, until one finds a wrong result.
-/// Those that are left go on to the higher tiers, unless they have a proof.
+/// Those that are left go on to the rest of `full`, the sweep and `stress`, unless they have a proof.
 pub fn run(mutants: &[Mutant], extent: &Extent) -> Result<Matrix> {
-    let (mut cases, proofs) = (Catalog::load(&[])?.select(&extent.cases, extent.tier)?, proofs()?);
-    cases.retain(|case| mutants.iter().any(|mutant| case.steps().contains(&&*mutant.op)));
-    let bytes = |case: &Case| case.build(0).map_or(0, |built| built.memory.resident_bytes());
-    cases.sort_by_cached_key(|case| (case.tier, (case.tier == Tier::Smoke).then(|| bytes(case))));
+    let proofs = proofs()?;
+    let cases = cases_in_order(mutants, extent)?;
     let mut rows = Vec::from_iter(
         mutants.iter().map(|mutant| Row::new(&mutant.name, mutant.kind, &mutant.class)),
     );
@@ -63,6 +61,22 @@ pub fn run(mutants: &[Mutant], extent: &Extent) -> Result<Matrix> {
     Ok(rows.into_iter().zip(catches).map(finish).collect())
 }
 
+fn cases_in_order(mutants: &[Mutant], extent: &Extent) -> Result<Vec<Case>> {
+    let catalog = Catalog::load(&[])?;
+    let mut cases = catalog.select_beside_sweep(&extent.cases, extent.tier)?;
+    if extent.tier >= Tier::Full {
+        cases.extend(catalog.sample_of_sweep(&extent.cases, 1)?);
+    }
+    cases.retain(|case| mutants.iter().any(|mutant| case.steps().contains(&&*mutant.op)));
+    let size = |case: &Case| match (case.tier, case.is_swept) {
+        (Tier::Smoke, _) => case.build(0).map_or(0, |built| built.memory.resident_bytes() as u64),
+        (_, true) => case.work(),
+        _ => 0,
+    };
+    cases.sort_by_cached_key(|case| (case.tier, case.is_swept, size(case)));
+    Ok(cases)
+}
+
 /// Those of the mutants that the case does not catch.
 pub fn missed_by<'a>(
     case: &Case,
@@ -91,7 +105,10 @@ fn catches_of(
         for &at in &open {
             let is_caught = caught.iter().any(|catch| catch.0 == at);
             let attempt = step.attempt(&mutants[at])?;
-            if !is_caught && !step.findings(&mutants[at], &attempt)?.is_empty() {
+            let fails = !is_caught
+                && (!step.findings(&mutants[at], &attempt)?.is_empty()
+                    || step.leaks_nan(case, &mutants[at])?);
+            if fails {
                 let crashes = matches!(attempt, Attempt::Crashed);
                 caught.push((at, Catch { tier: case.tier, case: case.id.clone(), crashes }));
             }

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::catalog::{self, How};
 use crate::catalog_file::Misreadings;
+use crate::toolbox::in_32_bits;
 use crate::{Kind, Mutant};
 
 /// The rows of the query tile that F17 reads.
@@ -180,7 +181,90 @@ fn reported() -> Vec<Mutant> {
                     .map(drop)
             },
         ),
+        fault(
+            [
+                "merge_attention_states",
+                "strides",
+                "F47 gives the second part the first one's strides",
+            ],
+            |call, _| {
+                let strides = call.inputs["outs"].strides[1..].to_vec();
+                restride(call, "last_out", |_| strides.clone())
+            },
+        ),
+        fault(
+            [
+                "kv_cache_write",
+                "alignment",
+                "F48 picks 16-byte stores by the source's alignment alone",
+            ],
+            |call, memory| {
+                let [k, cache] = ["k", "k_cache"].map(|name| &call.inputs[name]);
+                let is_plain_copy = k.dtype == cache.dtype && k.dtype.size() == 2;
+                (is_plain_copy && call.params["kv_layout"] == "NHD" && k.width() >= 8)
+                    .then_some(())?;
+                let is_aligned =
+                    |view: &View, element: usize| (view.offset + 2 * element).is_multiple_of(16);
+                for (token, slot) in values(call, memory, "slot_mapping").into_iter().enumerate() {
+                    let (page, row) =
+                        (slot as usize / cache.shape[1], slot as usize % cache.shape[1]);
+                    let target = page * cache.strides[0] + row * cache.strides[1];
+                    let is_wide = slot >= 0.0 && is_aligned(k, token * k.strides[0]);
+                    assert!(!is_wide || is_aligned(cache, target), "misaligned address");
+                }
+                Some(())
+            },
+        ),
+        fault(
+            [
+                "indexer_logits_paged",
+                "overflow",
+                "F49 keeps the byte offset of an output row in 32 bits",
+            ],
+            |call, _| {
+                let logits = &call.outputs["logits"];
+                in_32_bits(logits.shape[0] - 1, 4 * logits.strides[0]);
+                Some(())
+            },
+        ),
+        fault(
+            ["fp8_quantize", "unseen", "U8 takes 224 for the largest E4M3 of a group"],
+            |call, _| {
+                let is_default =
+                    call.params["fp8_max"].is_null() && call.params["format"] == "e4m3fn";
+                (is_default && has_groups(call)).then(|| call.params["fp8_max"] = 224.0.into())
+            },
+        ),
+        fault(
+            [
+                "fp8_quantize",
+                "unseen",
+                "U11 drops the floor of power-of-two scales if `x` is strided",
+            ],
+            |call, _| {
+                let x = &call.inputs["x"];
+                let is_strided = x.strides != View::packed(0, 0, x.dtype, &x.shape).strides;
+                (is_strided && has_groups(call) && call.params["pow2_scale"] == true)
+                    .then(|| ignore(call, "min_scale"))?
+            },
+        ),
+        fault(
+            ["attention", "unseen", "U16 drops the scales of a paged cache if Q is FP8"],
+            |call, _| {
+                (call.inputs["q"].dtype.is_fp8() && call.inputs.contains_key("k_cache"))
+                    .then(|| ["k_scale", "v_scale"].map(|name| ignore(call, name)))
+                    .map(drop)
+            },
+        ),
+        fault(["rope", "unseen", "U20 steps through `k` by the token stride of `q`"], |call, _| {
+            let stride = call.inputs["q"].strides[0];
+            call.inputs.get_mut("k").map(|k| k.strides[0] = stride)
+        }),
     ]
+}
+
+fn has_groups(call: &Call) -> bool {
+    call.params["granularity"] == "group"
 }
 
 /// Sets a parameter to its default, or drops an input.

@@ -46,9 +46,10 @@ pub fn files() -> Result<Vec<(PathBuf, String)>> {
     let (path, peers) = (root().join("docs/detection.md"), peer_counts(&rows)?);
     let mut page = std::fs::read_to_string(&path).with_context(|| path.display().to_string())?;
     let blocks = [
+        ("unseen", unseen(&rows)?),
         ("summary", summary(&rows)?),
         ("peers", peer_table(&peers)),
-        ("honest", honest(&record::read("honest")?)),
+        ("honest", honest()?),
         ("reported", reported(&rows)?),
     ];
     for (name, text) in blocks {
@@ -81,10 +82,7 @@ fn summary(rows: &[Row]) -> Result<String> {
     let line = |(name, has): Line| {
         let (right, wrong): (Vec<&Row>, Vec<&Row>) =
             rows.iter().filter(|row| has(row)).partition(|row| proofs.contains_key(&row.mutant));
-        let up_to =
-            |tier| wrong.iter().filter(|row| row.tier().is_some_and(|own| own <= tier)).count();
-        let caught =
-            [Tier::Smoke, Tier::Full, Tier::Stress].map(|tier| share(up_to(tier), wrong.len()));
+        let caught = caught_by_tier(&wrong);
         [vec![name.to_owned(), right.len().to_string(), wrong.len().to_string()], caught.into()]
             .concat()
     };
@@ -113,33 +111,74 @@ fn peer_table(peers: &[chart::Group]) -> String {
     table(&[&["peer", "mutants"][..], &WAYS.map(|way| way.0)].concat(), peers.iter().map(line))
 }
 
-fn honest(rows: &[HonestRow]) -> String {
-    let sum = |count: fn(&HonestRow) -> usize| rows.iter().map(count).sum::<usize>();
-    let seeds = rows.iter().map(|row| row.seeds as usize).min().unwrap_or(0);
-    let counts = [
-        rows.len(),
-        seeds,
-        sum(|row| row.calls),
-        sum(|row| row.changed),
-        sum(|row| row.accusations.len()),
-    ];
-    let header = ["variants", "seeds", "calls", "results that differ from `cpu`'s", "accused"];
-    table(&header, [counts.map(|count| count.to_string()).into()])
+fn honest() -> Result<String> {
+    let line = |(cases, file): (&str, &str)| {
+        let rows: Vec<HonestRow> = record::read(file)?;
+        let sum = |count: fn(&HonestRow) -> usize| rows.iter().map(count).sum::<usize>();
+        let seeds = rows.iter().map(|row| row.seeds as usize).min().unwrap_or(0);
+        let counts = [
+            rows.len(),
+            seeds,
+            sum(|row| row.calls),
+            sum(|row| row.changed),
+            sum(|row| row.accusations.len()),
+        ];
+        Ok([vec![cases.to_owned()], counts.map(|count| count.to_string()).into()].concat())
+    };
+    let lines = [("listed", "honest"), ("sweep", "honest-sweep")].map(line);
+    let header =
+        ["cases", "variants", "seeds", "calls", "results that differ from `cpu`'s", "accused"];
+    Ok(table(&header, lines.into_iter().collect::<Result<Vec<_>>>()?))
 }
 
+/// The faults that the cases were chosen with.
 fn reported(rows: &[Row]) -> Result<String> {
-    let reports = reports()?;
-    let mut faults = Vec::from_iter(rows.iter().filter_map(|row| Some((row.fault()?, row))));
-    faults.sort_by_key(|(fault, _)| (fault.len(), *fault));
-    let line = |(fault, row): (&str, &Row)| {
-        let Report { url, state } =
-            reports.get(fault).with_context(|| format!("{fault} has no report"))?;
-        let (op, what) = row.mutant.split_once(&format!(": {fault} ")).unwrap_or_default();
-        let tier = row.tier().map_or("none".into(), |tier| format!("`{tier}`"));
-        Ok(vec![format!("[{fault}]({url})"), state.clone(), format!("`{op}` {what}"), tier])
-    };
-    let lines = faults.into_iter().map(line).collect::<Result<Vec<_>>>()?;
+    let line = |row: &Row| Ok([describe(row)?, vec![tier_of(row)]].concat());
+    let lines = numbered(rows, 'F').map(line).collect::<Result<Vec<_>>>()?;
     Ok(table(&["report", "state", "our model", "caught in"], lines))
+}
+
+/// The faults that were found after the cases were fixed: their first run, and today's.
+fn unseen(rows: &[Row]) -> Result<String> {
+    let first_run = record::read::<Row>("unseen")?;
+    let line = |first: &Row| {
+        let today = rows.iter().find(|row| row.mutant == first.mutant);
+        let today = today.with_context(|| format!("`{}` is no mutant", first.mutant))?;
+        Ok([describe(first)?, vec![tier_of(first), tier_of(today)]].concat())
+    };
+    let lines = numbered(&first_run, 'U').map(line).collect::<Result<Vec<_>>>()?;
+    let [smoke, full, stress] = caught_by_tier(&Vec::from_iter(&first_run));
+    Ok(format!(
+        "Of {} faults, `smoke` caught {smoke}, `full` {full} and `stress` {stress}.\n\n{}",
+        first_run.len(),
+        table(&["report", "state", "our model", "first run", "today"], lines)
+    ))
+}
+
+/// The models of the reports whose numbers start with `letter`, in order.
+fn numbered(rows: &[Row], letter: char) -> impl Iterator<Item = &Row> {
+    let mut rows = Vec::from_iter(rows);
+    rows.retain(|row| row.fault().is_some_and(|fault| fault.starts_with(letter)));
+    rows.sort_by_key(|row| row.fault().map(|fault| (fault.len(), fault)));
+    rows.into_iter()
+}
+
+/// The cells that name a report and our model of it.
+fn describe(row: &Row) -> Result<Vec<String>> {
+    let (reports, fault) = (reports()?, row.fault().unwrap_or_default());
+    let Report { url, state } =
+        reports.get(fault).with_context(|| format!("{fault} has no report"))?;
+    let (op, what) = row.mutant.split_once(&format!(": {fault} ")).unwrap_or_default();
+    Ok(vec![format!("[{fault}]({url})"), state.clone(), format!("`{op}` {what}")])
+}
+
+fn tier_of(row: &Row) -> String {
+    row.tier().map_or("missed".into(), |tier| format!("`{tier}`"))
+}
+
+fn caught_by_tier(wrong: &[&Row]) -> [String; 3] {
+    let up_to = |tier| wrong.iter().filter(|row| row.tier().is_some_and(|own| own <= tier)).count();
+    [Tier::Smoke, Tier::Full, Tier::Stress].map(|tier| share(up_to(tier), wrong.len()))
 }
 
 /// Rounded down, so that 100% means all.

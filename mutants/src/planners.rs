@@ -52,6 +52,23 @@ pub fn mutants() -> Result<Vec<Mutant>> {
                 )
             },
         ),
+        fault(
+            ["unify_page_sizes", "pages", "F44 scales a state's page by its block size"],
+            |call| {
+                let mut plan = answer(call, json!({}))?;
+                let page =
+                    plan.get("page_bytes").filter(|_| call.params["policy"] == "pad")?.as_u64()?;
+                for (at, layer) in call.params["layers"].as_array()?.iter().enumerate() {
+                    let own = plan["input_page_bytes"][at].as_u64()?;
+                    if layer["kind"] == "mamba" && page.is_multiple_of(own) {
+                        plan["block_sizes"][at] =
+                            (plan["block_sizes"][at].as_u64()? * page / own).into();
+                        plan["padding_bytes"][at] = 0.into();
+                    }
+                }
+                Some(plan)
+            },
+        ),
     ];
     let edited = |words, answer| Mutant::new(Kind::Systematic, words, How::Answer(answer));
     all.extend([

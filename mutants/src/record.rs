@@ -69,7 +69,7 @@ impl Row {
     }
 }
 
-/// `name` is `cpu`, `cuda` or `honest`.
+/// `name` is `cpu`, `cuda`, `honest`, `honest-sweep` or `unseen`. The last is never written again.
 pub fn read<T: DeserializeOwned>(name: &str) -> Result<Vec<T>> {
     let path = root().join(format!("mutants/record/{name}.jsonl"));
     let text = std::fs::read_to_string(&path).with_context(|| path.display().to_string())?;

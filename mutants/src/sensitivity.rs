@@ -9,7 +9,7 @@ use kernproof_gpu::Backend;
 use kernproof_gpu::cpu::Cpu;
 use kernproof_judge::{Evidence, KernelResult};
 use kernproof_reference::call::Call;
-use kernproof_reference::{Element, Expected, Memory, Params, Precision, Scope};
+use kernproof_reference::{Element, Expected, Memory, Operation, Params, Precision, Scope};
 use rayon::prelude::*;
 
 /// Most features show on this number of tokens. All are tried only if these do not.
@@ -146,6 +146,32 @@ pub fn hiding(cases: &[Case], share: f64) -> Result<Vec<String>> {
         .into_iter()
         .chain(uncovered.map(|(op, _)| format!("every case of {op}")))
         .collect())
+}
+
+/// The operations none of whose cases rejects a result that is zero from this row on.
+pub fn blind_to_late_rows(cases: &[Case], first: usize) -> Result<Vec<&'static str>> {
+    let mut is_seen = BTreeMap::new();
+    for case in cases {
+        if !Operation::named(case.op)?.has_tensors() || *is_seen.entry(case.op).or_insert(false) {
+            continue;
+        }
+        let Instance { memory, calls } = case.build(0)?;
+        let [call] = &calls[..] else { continue };
+        let outputs = call.describe_outputs(&memory)?;
+        if outputs.iter().all(|output| output.optional || output.shape[0] <= first) {
+            continue;
+        }
+        let expected = call.expect(&memory, &case.scope())?;
+        let mut result = call.expect(&memory, &Scope::default())?;
+        for (own, output) in result.iter_mut().zip(outputs).filter(|(_, output)| !output.optional) {
+            let late = first * output.shape[1..].iter().product::<usize>();
+            for (start, mut span) in own.starts.iter().zip(own.elements.rows_mut()) {
+                span.iter_mut().skip(late.saturating_sub(*start)).for_each(|x| x.value = 0.0);
+            }
+        }
+        is_seen.insert(case.op, rejects(call, &memory, &expected, &result)?);
+    }
+    Ok(is_seen.into_iter().filter(|(_, is_seen)| !is_seen).map(|(op, _)| op).collect())
 }
 
 /// The call with the parameters and inputs of the case that lacks a variant. `None` if they are the same.

@@ -113,6 +113,22 @@ impl Step<'_> {
         })
     }
 
+    /// Whether the case gives one request NaN, and the mutant lets that spoil another.
+    pub fn leaks_nan(&self, case: &Case, mutant: &Mutant) -> Result<bool> {
+        let call = self.call;
+        let spoiled = || case.nan_request(call, self.before);
+        let Some((before, mut work)) = spoiled()?.zip(spoiled()?) else { return Ok(false) };
+        work.memory.buffers_mut().iter_mut().for_each(|buffer| _ = buffer.take_written());
+        match mutant.run(call, &mut work.memory) {
+            Ok(None) => return Ok(false),
+            Ok(Some(Ok(_))) => {}
+            _ => return Ok(true),
+        }
+        let mut after = changes(&before.memory, &mut work.memory)?;
+        after.copy_tokens(call, &self.baseline.outputs(call, self.before)?, before.request.tokens);
+        Ok(!Evidence::in_memory(call, &before.memory, &after)?.judge(self.expected()?).is_ok())
+    }
+
     /// What `write` leaves in a copy of the memory.
     pub fn leave<T>(&mut self, write: impl FnOnce(&mut Memory) -> T) -> Result<(T, KernelResult)> {
         Ok((write(self.work), changes(self.before, self.work)?))

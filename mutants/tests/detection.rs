@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
-use kernproof_cases::{Catalog, Tier};
+use kernproof_cases::{Case, Catalog, Tier};
 use kernproof_mutants::record::{self, HonestRow, Row};
-use kernproof_mutants::{
-    Kind, cover, cuda, honest, matrix, mutants, offers, page, proofs, sensitivity,
-};
+use kernproof_mutants::{Kind, cuda, honest, matrix, mutants, offers, page, proofs, sensitivity};
 use kernproof_reference::Operation;
 use libtest_mimic::{Arguments, Trial};
 
@@ -34,7 +32,7 @@ fn main() {
         no_declaration_hides_an_error_of_two_percent,
         each_case_tests_what_its_id_says,
         an_idle_feature_is_noticed,
-        every_pair_of_levels_has_a_case_or_a_note,
+        smoke_sees_late_rows_that_are_left_zero,
         the_manual_follows_the_record,
     ];
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
@@ -43,6 +41,11 @@ fn main() {
 
 fn rows() -> Result<Vec<Row>> {
     Ok([record::read("cpu")?, record::read("cuda")?].concat())
+}
+
+fn all_cases() -> Result<Vec<Case>> {
+    let catalog = Catalog::load(&[])?;
+    Ok([catalog.select(&[], Tier::Stress)?, catalog.sample_of_sweep(&[], 1)?].concat())
 }
 
 fn none(what: &str, found: impl IntoIterator<Item = impl ToString>) -> Result<()> {
@@ -60,7 +63,7 @@ fn each_mutant_is_caught_by_its_recorded_case() -> Result<()> {
         }
     }
     let mut missed = Vec::new();
-    for case in Catalog::load(&[])?.select(&[], Tier::Stress)? {
+    for case in all_cases()? {
         missed.extend(matrix::missed_by(
             &case,
             &mutants,
@@ -97,7 +100,7 @@ fn each_mutant_is_recorded_as_caught_or_has_a_proof() -> Result<()> {
     let unsettled =
         rows.iter().filter(|row| row.caught.is_some() == proofs.contains_key(&row.mutant));
     none("missed, or caught despite a proof", unsettled.map(|row| &row.mutant))?;
-    let cases = Catalog::load(&[])?.select(&[], Tier::Stress)?;
+    let cases = all_cases()?;
     let tiers = BTreeMap::from_iter(cases.iter().map(|case| (&case.id, case.tier)));
     let moved = rows
         .iter()
@@ -140,13 +143,16 @@ fn each_cuda_patch_applies() -> Result<()> {
 
 /// On a seed that the record does not have.
 fn no_honest_variant_is_accused() -> Result<()> {
-    let (recorded, fresh) =
-        (record::read::<HonestRow>("honest")?, honest::run(|_| true, &[], Tier::Smoke, 20..21)?);
+    let catalog = Catalog::load(&[])?;
+    let cases = [catalog.select(&[], Tier::Smoke)?, catalog.sample_of_sweep(&[], 40)?].concat();
+    let fresh = honest::run(|_| true, cases, 20..21)?;
+    let recorded = record::read::<HonestRow>("honest")?;
+    let swept = record::read::<HonestRow>("honest-sweep")?;
     let names = |rows: &[HonestRow]| Vec::from_iter(rows.iter().map(|row| row.variant.clone()));
     ensure!(fresh.len() >= 30 && names(&fresh) == names(&recorded), "the record is out of date");
     let idle = recorded.iter().filter(|row| row.changed == 0 || row.seeds < 20);
     none("variants that show nothing", idle.map(|row| &row.variant))?;
-    none("accused", recorded.iter().chain(&fresh).flat_map(|row| &row.accusations))
+    none("accused", recorded.iter().chain(&swept).chain(&fresh).flat_map(|row| &row.accusations))
 }
 
 fn a_rounded_key_or_a_subnormal_intermediate_is_not_accused() -> Result<()> {
@@ -154,7 +160,8 @@ fn a_rounded_key_or_a_subnormal_intermediate_is_not_accused() -> Result<()> {
         "attention/8q2kv-d128/empty-rows/bf16/paged16/kv-e4m3/p-fp8/normal",
         "inkling_qkv_prep/4q2kv-d128/batch-2x1of6/f16/extent40/tau3/rel_rank=5/fenced/faint",
     ];
-    let rows = honest::run(|_| true, &ids.map(str::to_owned), Tier::Smoke, 0..1)?;
+    let cases = Catalog::load(&[])?.select(&ids.map(str::to_owned), Tier::Smoke)?;
+    let rows = honest::run(|_| true, cases, 0..1)?;
     for name in ["dequantized to 16 bits", "16-bit results of the convolution"] {
         ensure!(rows.iter().any(|row| row.variant.ends_with(name) && row.changed == 1), "{name}");
     }
@@ -217,8 +224,9 @@ fn an_idle_feature_is_noticed() -> Result<()> {
     Ok(())
 }
 
-fn every_pair_of_levels_has_a_case_or_a_note() -> Result<()> {
-    none("run `cargo xtask mutants cover` for", cover::missing()?)
+fn smoke_sees_late_rows_that_are_left_zero() -> Result<()> {
+    let cases = Catalog::load(&[])?.select(&[], Tier::Smoke)?;
+    none("blind to rows from 1,024 on", sensitivity::blind_to_late_rows(&cases, 1024)?)
 }
 
 fn the_manual_follows_the_record() -> Result<()> {

@@ -118,6 +118,18 @@ def test_set_derives_cases_that_supports_would_skip(judge, adapter):
     assert run.records[0]["id"] == "attention/4q2kv-d64/prefill-5/bf16/paged64/normal"
 
 
+def test_the_sweep_stays_inside_supports_and_takes_its_sizes(command, judge):
+    op = "merge_attention_states"
+    command("kernproof", "init", op, "-o", "mine.py").expect(0)
+    supports = {"head_size": [88], "dtype": ["f32"], "parts": [2]}
+    starter = Path("mine.py").read_text()
+    Path("mine.py").write_text(starter.replace(f'("{op}")', f'("{op}", supports={supports})'))
+    run = judge("python:mine.py", op, "--tier", "full").expect(0)
+    swept = [record for record in run.records if record.get("sweep")]
+    assert len(swept) > 100
+    assert all(record["status"] == "pass" and "88" in record["id"] for record in swept)
+
+
 def test_a_declared_precision_is_honoured(judge, adapter):
     body, case = "out *= 1.02", "attention/4q2kv-d64/prefill-3/bf16/normal"
     assert "would pass" not in judge(adapter(body), case).expect(1, "2.0% too large").text

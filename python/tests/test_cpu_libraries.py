@@ -52,6 +52,12 @@ def test_the_f16_sum_of_ggml_is_caught(judge):
     assert judge("ggml", case).expect(0).statuses == ["known-failure"]
 
 
+def test_the_padding_keys_of_ggml_are_caught(judge):
+    need("ggml")
+    cases = [f"attention/4q2kv-d64/prefill-{n}/f32/non-causal/softcap5/normal" for n in (63, 65)]
+    assert judge("ggml", *cases, "--no-known-failures").expect(1).statuses == ["pass", "wrong"]
+
+
 def test_a_side_input_is_converted_exactly_or_refused():
     import torch
 

@@ -194,9 +194,15 @@ impl Buffer {
         require!(edges().is_sorted(), "extents {extents:?} do not fit a buffer of {len} bytes");
         let bytes = MmapOptions::new().len(len).no_reserve_swap().map_anon();
         let bytes = bytes.map_err(|cause| Error::new(format!("mapping {len} bytes: {cause}")))?;
-        // Page faults would otherwise cost more than filling the buffer. Failure only costs time.
+        // Page faults would otherwise cost more than filling a large buffer, while a huge page for
+        // each of many small extents would fill the memory. Failure only costs time.
         #[cfg(target_os = "linux")]
-        let _ = bytes.advise(memmap2::Advice::HugePage);
+        if len >= HUGE_PAGE_BYTES {
+            use memmap2::Advice;
+            let resident: usize = extents.iter().map(Range::len).sum();
+            let is_dense = resident >= extents.len() * HUGE_PAGE_BYTES / 8;
+            let _ = bytes.advise(if is_dense { Advice::HugePage } else { Advice::NoHugePage });
+        }
         Ok(Self { bytes, len, extents, written: false, is_fenced: false })
     }
 

@@ -129,7 +129,6 @@ impl<'a> Tensor<'a> {
     }
 
     /// The size of each axis.
-    /// The size of each axis.
     pub fn shape(&self) -> &'a [usize] {
         &self.view.shape
     }

@@ -1,5 +1,8 @@
 //! The slots of a TurboQuant cache: their fields, the codebook, and the two FP8 flavours.
 
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -200,9 +203,16 @@ impl Slot {
     }
 }
 
+/// The centroids for this width. They take milliseconds to find, and every call binds them anew.
+pub(crate) fn codebook(width: usize, bits: usize) -> Vec<f32> {
+    static FOUND: Mutex<BTreeMap<[usize; 2], Vec<f32>>> = Mutex::new(BTreeMap::new());
+    let mut found = FOUND.lock().unwrap_or_else(PoisonError::into_inner);
+    found.entry([width, bits]).or_insert_with(|| lloyd_max(width, bits)).clone()
+}
+
 /// A Lloyd-Max quantizer for a coordinate of a rotated unit vector. The coarse integrals are part of
 /// the format: exact ones would move the points by up to 0.06%.
-pub(crate) fn codebook(width: usize, bits: usize) -> Vec<f32> {
+fn lloyd_max(width: usize, bits: usize) -> Vec<f32> {
     const INTERVALS: usize = 200;
     let sigma = 1.0 / (width as f64).sqrt();
     let count = 1_usize << bits;

@@ -11,6 +11,7 @@ use kernproof_judge::{Cause, Evidence, KernelResult, Verdict};
 use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, Params, Scope};
 
+use crate::neighbours::{NanOutcome, Passed};
 use crate::probing::{self, Prober};
 use crate::repeat::{Repeated, repeat};
 use crate::report::{Record, Status};
@@ -26,6 +27,8 @@ pub struct CaseRunner {
     pub seed: u64,
     /// How often each call with tensors is made.
     pub repeat: u16,
+    /// Each case's first request is also run alone.
+    pub checks_batch_invariance: bool,
     pub prober: Prober,
     /// The operations and tags that have been shown to fail together.
     blamed_tags: HashSet<(&'static str, String)>,
@@ -41,6 +44,7 @@ struct Step<'a> {
     /// What the reference gave for this call when the goldens were made.
     golden: Option<&'a Golden>,
     is_last: bool,
+    is_only: bool,
 }
 
 impl CaseRunner {
@@ -49,6 +53,7 @@ impl CaseRunner {
             worker,
             seed,
             repeat: 1,
+            checks_batch_invariance: false,
             prober: Prober::default(),
             blamed_tags: HashSet::new(),
             goldens: HashMap::new(),
@@ -98,6 +103,7 @@ impl CaseRunner {
             seed: Some(self.seed),
             judged_tokens: case.judged_tokens(),
             tags: case.tags(),
+            sweep: case.is_swept,
             precision_source: self.prober.source,
             ..Record::new(&case.id, case.op)
         }
@@ -120,6 +126,7 @@ impl CaseRunner {
                 let reason = format!("with the `fixed` parameters, {}", cause.root_cause());
                 return refused(record, reason);
             }
+            Err(cause) if case.is_swept => return Ok((record.illegal(&cause), None)),
             built => built?,
         };
         if let Some(reason) =
@@ -127,8 +134,15 @@ impl CaseRunner {
         {
             return refused(record, reason);
         }
-        self.run_steps(case, &mut instance, time, &mut record)?;
-        Ok((record, Some(instance)))
+        match self.run_steps(case, &mut instance, time, &mut record) {
+            // Some values are refused only when the reference meets them.
+            Err(cause)
+                if case.is_swept && cause.root_cause().is::<kernproof_reference::Error>() =>
+            {
+                Ok((record.illegal(&cause), None))
+            }
+            ran => ran.map(|()| (record, Some(instance))),
+        }
     }
 
     /// A later step is judged on what the kernel itself left, so errors do not pile up.
@@ -146,7 +160,8 @@ impl CaseRunner {
         let Instance { memory, calls } = instance;
         for (number, call) in calls.iter().enumerate() {
             let golden = golden.as_ref().filter(|_| number == 0);
-            let step = Step { case, call, memory, golden, is_last: number + 1 == calls.len() };
+            let is_last = number + 1 == calls.len();
+            let step = Step { case, call, memory, golden, is_last, is_only: calls.len() == 1 };
             let mut left = None;
             match self.worker.call(call, memory, time)? {
                 Outcome::Stopped(status, reason) => record.stop(status, reason),
@@ -194,11 +209,38 @@ impl CaseRunner {
                 let mut verdict = evidence.judge_and_diagnose(expected, &scope)?;
                 self.measure(step, &evidence, &mut verdict, &mut scope, record)?;
                 record.add_step(verdict, &scope.precision);
+                if record.status == Status::Pass && step.is_only {
+                    let passed = Passed { call, memory, after, scope: &scope };
+                    self.check_neighbours(case, &passed, record)?;
+                }
             }
             Err((status, reason)) => record.stop(*status, reason.clone()),
         }
         record.diagnosis.causes.splice(..0, race);
         Ok(outcome.ok())
+    }
+
+    /// Looks at what the requests of a batch do to each other.
+    fn check_neighbours(
+        &mut self,
+        case: &Case,
+        passed: &Passed,
+        record: &mut Record,
+    ) -> Result<()> {
+        if self.checks_batch_invariance {
+            record.batch_invariant =
+                passed.is_batch_invariant(case, self.seed, &mut self.worker)?;
+        }
+        let nan = case.nan_request(passed.call, passed.memory);
+        let Some(nan) = nan.with_context(|| format!("case {}", case.id))? else { return Ok(()) };
+        match passed.with_nan(&nan, &mut self.worker)? {
+            NanOutcome::Contained => {}
+            NanOutcome::Rejected => {
+                record.stop(Status::Unsupported, "it rejects a batch that holds NaN".into());
+            }
+            NanOutcome::Failed(status, reason) => record.stop(status, reason),
+        }
+        Ok(())
     }
 
     /// Probes the kernel's arithmetic where that may explain a failure, or the report needs it. If

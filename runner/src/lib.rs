@@ -6,6 +6,8 @@ mod cli;
 mod commands;
 mod export_stamp;
 mod files;
+mod fitting;
+mod neighbours;
 mod probing;
 mod python;
 mod repeat;

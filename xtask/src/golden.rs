@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use kernproof_cases::{Case, Catalog, Tier};
-use kernproof_golden::{Golden, parse, render};
+use kernproof_golden::{Golden, parse, pinned_cases, render};
 use rayon::prelude::*;
 
 /// Recomputes the goldens of the chosen cases, and those that are missing. One that still holds keeps
@@ -19,10 +19,12 @@ pub fn update(folder: &Path, check: bool, filters: &[String], tier: Tier) -> Res
     }
 
     let catalog = Catalog::load(&[])?;
-    let chosen = HashSet::<String>::from_iter(
-        catalog.select(filters, tier)?.into_iter().map(|case| case.id),
-    );
-    let cases = catalog.select(&[], Tier::Stress)?;
+    let cases = pinned_cases(&catalog)?;
+    let listed = catalog.select(filters, tier)?;
+    let operations = HashSet::<&str>::from_iter(listed.iter().map(|case| case.op));
+    let swept = cases.iter().filter(|case| case.is_swept && case.tier <= tier);
+    let chosen = listed.iter().chain(swept.filter(|case| operations.contains(case.op)));
+    let chosen = HashSet::<&String>::from_iter(chosen.map(|case| &case.id));
     let due =
         cases.iter().filter(|case| chosen.contains(&case.id) || !pinned.contains_key(&case.id));
     let (small, large): (Vec<&Case>, Vec<&Case>) = due.partition(|case| case.tier < Tier::Stress);

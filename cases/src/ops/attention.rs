@@ -1,9 +1,11 @@
 //! The cases of `attention`.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
-use kernproof_reference::DType;
 use kernproof_reference::call::Call;
 use kernproof_reference::ops::attention::{self, Align, Params};
+use kernproof_reference::{DType, Memory, Op};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +21,7 @@ use crate::footprint::{Footprint, output_type};
 use crate::random::Random;
 use crate::recipe::{Link, Recipe};
 use crate::shrink::{Change, set_if};
+use crate::special::Request;
 use crate::step::Step;
 use crate::values::{descale, fill_with, is_power_of_two, unused_values};
 
@@ -177,6 +180,29 @@ impl Recipe for Attention {
         batch.iter_mut().for_each(|lengths| lengths.k = lengths.k.max(lengths.q));
         Ok(set_if(is_demanded, "batch", serde_json::to_value(batch)?))
     }
+
+    /// The keys of a shared prefix belong to no one request.
+    fn rows_of_request(
+        request: &Request,
+        name: &str,
+        call: &Call,
+        memory: &Memory,
+    ) -> Result<Vec<usize>> {
+        if !["k", "v", "k_cache", "v_cache"].contains(&name) {
+            return request.rows(&call.inputs[name], 0);
+        }
+        let inputs = call.inputs(memory)?;
+        let problem = &attention::Attention::problem(&call.params, &inputs)?;
+        let rows = |at: usize| {
+            let sequence = &problem.sequences[at];
+            let heads = problem.q_heads / problem.group();
+            (0..sequence.keys * heads)
+                .map(move |row| problem.kv_row(sequence, row / heads, row % heads))
+        };
+        let others = (0..problem.sequences.len()).filter(|at| *at != request.sequence);
+        let shared = HashSet::<_>::from_iter(others.flat_map(rows));
+        Ok(rows(request.sequence).filter(|row| !shared.contains(row)).collect())
+    }
 }
 
 /// The number of keys that the mask leaves to each query of a sequence.
@@ -194,7 +220,6 @@ fn keys_seen(params: &Params, lengths: Lengths) -> impl Iterator<Item = i64> {
 
 #[cfg(test)]
 mod tests {
-    use kernproof_reference::Op;
     use rstest::rstest;
 
     use super::*;

@@ -1,9 +1,9 @@
 //! The cases of `merge_attention_states`.
 
 use anyhow::Result;
-use kernproof_reference::DType;
 use kernproof_reference::call::Call;
 use kernproof_reference::ops::merge;
+use kernproof_reference::{DType, Memory};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,7 @@ use crate::footprint::{Footprint, output_type, product};
 use crate::knobs::MAX_WIDTH;
 use crate::recipe::{Link, Recipe};
 use crate::shrink::{Change, fewer, narrower, set_if};
+use crate::special::Request;
 use crate::step::Step;
 use crate::values::{NEGLIGIBLE_LOGIT, fill_with, unused_values};
 
@@ -24,6 +25,8 @@ pub struct Merge {
     /// The number of states to merge.
     #[schemars(range(min = 1, max = MAX_WIDTH))]
     parts: usize,
+    /// One more part comes in the inputs `last_out` and `last_lse`.
+    last_apart: bool,
     /// The number of heads.
     #[schemars(range(min = 1, max = MAX_WIDTH))]
     q_heads: usize,
@@ -45,6 +48,7 @@ impl Default for Merge {
     fn default() -> Self {
         Self {
             parts: 2,
+            last_apart: false,
             q_heads: 1,
             head_size: 128,
             v_head_size: None,
@@ -66,6 +70,7 @@ impl Recipe for Merge {
     const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[];
+    const OPT_IN: &[&str] = &["last_apart"];
 
     fn check(&self, _: &Common) -> Result<()> {
         Ok(())
@@ -105,7 +110,19 @@ impl Recipe for Merge {
                 }
             });
         })?;
-        builder.call(&[outs, lses])
+        let mut inputs = vec![outs, lses];
+        if self.last_apart {
+            inputs.push(builder.noise("last_out", &shape[1..], 1.0)?);
+            inputs.push(builder.generate(
+                "last_lse",
+                DType::F32,
+                &shape[1..3],
+                |random, _, lses| {
+                    fill_with(lses, |head| level + 2.0 * common.spread * random.normal(head));
+                },
+            )?);
+        }
+        builder.call(&inputs)
     }
 
     fn cost(&self, step: &Step) -> Cost {
@@ -132,10 +149,19 @@ impl Recipe for Merge {
     }
 
     fn can_be_tight(&self, _: &Step) -> Result<bool> {
-        Ok(!self.holes)
+        Ok(!self.holes && !self.last_apart)
     }
 
     fn lift(&self, tag: Tag, _: &Step) -> Result<Change> {
         Ok(set_if(tag == Tag::GarbageParts && self.holes, "clean_holes", true))
+    }
+
+    fn rows_of_request(
+        request: &Request,
+        name: &str,
+        call: &Call,
+        _: &Memory,
+    ) -> Result<Vec<usize>> {
+        request.rows(&call.inputs[name], usize::from(!name.starts_with("last_")))
     }
 }

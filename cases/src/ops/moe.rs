@@ -98,6 +98,9 @@ impl Experts {
     /// A number of experts that random choices are all but certain to reach: the mean, less six
     /// standard deviations and a few more.
     fn surely_used(&self, tokens: usize, routing: Routing) -> Result<usize> {
+        if tokens == 0 {
+            return Ok(0);
+        }
         let experts = self.count()? as f64;
         let top_k = self.top_k()? as f64;
         let (choosers, per_token, certain) = match routing {

@@ -19,6 +19,8 @@ use crate::shrink::Change;
 struct Planner {
     /// The parameters are meant to be refused.
     refused: bool,
+    /// The parameters may be accepted or refused, and the reference says which.
+    may_be_refused: bool,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -75,6 +77,7 @@ fn recipe(op: &str, knobs: KnobSet, links: &'static [Link]) -> AnyRecipe {
         designs: &[],
         links,
         tags: &[],
+        opt_in: &[],
         check: |_| Ok(()),
         build,
         cost: |_| Ok(Cost::default()),
@@ -82,6 +85,7 @@ fn recipe(op: &str, knobs: KnobSet, links: &'static [Link]) -> AnyRecipe {
         smaller: |_| Ok(Vec::new()),
         can_be_tight: |_| Ok(false),
         lift: |_, _| Ok(Change::new()),
+        rows_of_request: |_, _, _, _| Ok(Vec::new()),
     }
 }
 
@@ -89,7 +93,9 @@ fn build(builder: &mut InputBuilder) -> Result<Vec<Call>> {
     let step = &builder.step;
     let op = step.recipe.name();
     let call = Call::new(op, &step.call_params(), Views::new(), &Memory::default())?;
-    match (step.recipe.operation.answer(&call.params), step.knobs::<Planner>()?.refused) {
+    let Planner { refused, may_be_refused } = step.knobs()?;
+    match (step.recipe.operation.answer(&call.params), refused) {
+        _ if may_be_refused => Ok(vec![call]),
         (Err(cause), false) => bail!("{cause}; a case that expects this sets `refused`"),
         (Ok(_), true) => bail!("`refused` is set, but {op} accepts the parameters"),
         _ => Ok(vec![call]),

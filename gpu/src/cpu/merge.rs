@@ -14,10 +14,11 @@ fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let to_log2 = (problem.settings.lse_base.ln() / std::f64::consts::LN_2) as f32;
     let mut out = vec![0.0; rows * width];
     let lse = out.chunks_mut(width).enumerate().map(|(at, out)| {
-        let lses: Vec<f32> =
-            (0..problem.parts).map(|part| problem.lses.get(part * rows + at) as f32).collect();
-        row(&lses, to_log2, out, |part, into| {
-            problem.outs.read_f32((part * rows + at) * width, into)
+        let locate = |part: usize| problem.locate(part * rows + at);
+        let lses = (0..problem.parts).map(locate).map(|([_, lses], row)| lses.get(row) as f32);
+        row(&Vec::from_iter(lses), to_log2, out, |part, into| {
+            let ([outs, _], row) = locate(part);
+            outs.read_f32(row * width, into)
         })
     });
     let lse = Written::whole("lse", lse.collect());

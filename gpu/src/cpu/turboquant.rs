@@ -43,7 +43,10 @@ pub const TURBOQUANT_ENCODE: Implementation =
 fn encode(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let problem = TurboquantEncode::problem(params, inputs)?;
     let (slot, rows) = (&problem.slot, problem.tokens * problem.heads);
-    let (keys, values) = (matrix(problem.key, 0..rows), matrix(problem.value, 0..rows));
+    let keys = matrix(problem.key, 0..rows);
+    // The minimum is stored as f16, and must not become infinite.
+    let largest = f16::MAX.to_f32();
+    let values = matrix(problem.value, 0..rows).mapv_into(|x| x.clamp(-largest, largest));
     let norms = Array1::from_iter(keys.rows().into_iter().map(|key| key.dot(&key).sqrt()));
     let (keys, at) = (rotated(slot, keys)?, slot.offsets());
     let (key_bits, value_bits) = slot.preset.bits();

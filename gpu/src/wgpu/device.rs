@@ -83,6 +83,16 @@ impl Wgpu {
     }
 }
 
+/// Whether a desktop GPU would take the call. A refusal is an [`Unsupported`] error.
+pub fn check_support(call: &Call, memory: &Memory) -> Result<()> {
+    let limits = wgpu::Limits {
+        max_storage_buffer_binding_size: 1 << 30,
+        max_buffer_size: 1 << 30,
+        ..wgpu::Limits::default()
+    };
+    Banks::holding(ops::plan(call, memory, &limits)?.bytes, &limits).map(drop)
+}
+
 impl Backend for Wgpu {
     fn device(&self) -> String {
         let Hardware { name, driver, compiler, software, .. } = &self.hardware;

@@ -8,4 +8,4 @@ mod ops;
 mod shader;
 
 pub use adapter::adapters;
-pub use device::Wgpu;
+pub use device::{Wgpu, check_support};

@@ -1,8 +1,10 @@
 //! The parts of reported faults that are too long for an edit. A panic stands for an illegal address.
 
-use kernproof_reference::Tensor;
+use std::ops::Range;
+
 use kernproof_reference::mla::{CacheFormat, Page};
 use kernproof_reference::ops::attention::{Problem, Sequence};
+use kernproof_reference::{DType, Tensor};
 use ndarray::Array2;
 
 /// F4.
@@ -87,4 +89,59 @@ pub fn racing(
     codes
         .enumerate()
         .map(move |(at, code)| if races && bits < 8 && at * bits % 32 >= bits { 0 } else { code })
+}
+
+/// F41. Its kernel takes a dense batch, whose sequences have one length.
+pub fn is_long_grouped_decode(problem: &Problem) -> bool {
+    let keys = problem.sequences[0].keys;
+    problem.group() > 1
+        && keys >= 8192
+        && problem.sequences.iter().all(|one| one.queries.len() == 1 && one.keys == keys)
+}
+
+/// F42: the sum is cut in the middle, and the second half counts its blocks from there.
+pub fn split_in_half(pieces: Vec<Range<usize>>, tokens: usize) -> Vec<Range<usize>> {
+    let depth = pieces.last().map_or(0, |last| last.end);
+    let are_blocks = pieces.iter().all(|piece| piece.len() == 128);
+    if tokens > 8 || !are_blocks || pieces.len() < 3 || pieces.len().is_multiple_of(2) {
+        return pieces;
+    }
+    let blocks =
+        |half: Range<usize>| half.clone().step_by(128).map(move |at| at..half.end.min(at + 128));
+    blocks(0..depth / 2).chain(blocks(depth / 2..depth)).collect()
+}
+
+/// F45: each request after the first gets partial results that are not its own.
+pub fn with_tile_steps(problem: &Problem, mut values: Vec<f32>) -> Vec<f32> {
+    let drafts = problem.sequences[0].queries.len();
+    let is_triggered = problem.head_size == 512
+        && (2..=8).contains(&drafts)
+        && problem.sequences.iter().all(|one| one.queries.len() == drafts && one.keys > 512);
+    let token = problem.q_heads * problem.v_head_size;
+    if is_triggered && problem.sequences.len() > 1 {
+        values[drafts * token..].rotate_left(token);
+    }
+    values
+}
+
+/// F46: a score is infinite if one of its scaled terms is past f16's range.
+pub fn overflow_terms(
+    problem: &Problem,
+    q: &Array2<f32>,
+    k: &Array2<f32>,
+    scores: &mut Array2<f32>,
+) {
+    let largest = |x: &Array2<f32>| x.fold(0.0, |top, x| x.abs().max(top));
+    let limit = 65504.0 / problem.scale.abs() as f32;
+    if problem.k.dtype() != DType::F16 || largest(q) * largest(k) <= limit {
+        return;
+    }
+    for ((row, key), score) in scores.indexed_iter_mut() {
+        let terms = &q.row(row) * &k.row(key);
+        *score += terms
+            .iter()
+            .filter(|term| term.abs() > limit)
+            .map(|term| term * f32::INFINITY)
+            .sum::<f32>();
+    }
 }

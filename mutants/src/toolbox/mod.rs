@@ -2,9 +2,11 @@
 
 mod faults;
 mod rounding;
+mod unseen;
 
 pub use faults::*;
 pub use kernproof_reference::DType::{BF16, E4M3, F16};
 pub use kernproof_reference::Format::{E2M1, E4M3Fn};
 pub use rounding::Direction::*;
 pub use rounding::*;
+pub use unseen::*;

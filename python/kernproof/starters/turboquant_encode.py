@@ -11,7 +11,9 @@ import kernproof
     "turboquant_encode", supports={"preset": "turboquant_k8v4", "key_fp8_format": "e4m3"}
 )
 def encode(params: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    key, value = tensors["key"].float(), tensors["value"].float()
+    key = tensors["key"].float()
+    # The minimum is stored as f16, and must not become infinite.
+    value = tensors["value"].float().clamp(-65504, 65504)
     least = value.amin(2, True)
     step = ((value.amax(2, True) - least) / 15).clamp(min=1e-8)
     codes = ((value - least) / step + 0.5).clamp(0, 15).byte()

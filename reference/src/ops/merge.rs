@@ -5,7 +5,8 @@
 //! out = Σ exp(lses[n] - lse) · outs[n]
 //! ```
 //!
-//! A part whose LSE is infinite saw no key, and is left out.
+//! A part whose LSE is infinite saw no key, and is left out. `last_out` and `last_lse` are one more
+//! part, in tensors with strides of their own.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -25,7 +26,7 @@ pub struct MergeAttentionStates;
 
 impl Op for MergeAttentionStates {
     const NAME: &str = "merge_attention_states";
-    const INPUTS: &[&str] = &["outs", "lses"];
+    const INPUTS: &[&str] = &["outs", "lses", "last_out", "last_lse"];
     const OUTPUTS: &[&str] = &["out", "lse"];
     const CONFUSIONS: &[Confusion] = &[LSE_BASE_2, LSE_BASE_E];
     const APPROXIMATIONS: &[Approximation] = &[];
@@ -56,11 +57,21 @@ impl Op for MergeAttentionStates {
     }
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
+        let outs = binder.required("outs", FLOAT, &["N", "T", "H", "Dv"])?;
+        let lses = binder.required("lses", &[DType::F32], &["N", "T", "H"])?;
+        let mut last = None;
+        if binder.get("last_out").or(binder.get("last_lse")).is_some() {
+            last = Some([
+                binder.required("last_out", &[outs.dtype()], &["T", "H", "Dv"])?,
+                binder.required("last_lse", &[DType::F32], &["T", "H"])?,
+            ]);
+        }
         Ok(Problem {
             settings,
-            outs: binder.required("outs", FLOAT, &["N", "T", "H", "Dv"])?,
-            lses: binder.required("lses", &[DType::F32], &["N", "T", "H"])?,
-            parts: binder.width("N")?,
+            outs,
+            lses,
+            last,
+            parts: binder.width("N")? + usize::from(last.is_some()),
             tokens: binder.size("T"),
             heads: binder.width("H")?,
             head_size: binder.width("Dv")?,
@@ -83,6 +94,9 @@ pub struct Problem<'a> {
     pub settings: Params,
     pub outs: Tensor<'a>,
     pub lses: Tensor<'a>,
+    /// `last_out` and `last_lse`.
+    pub last: Option<[Tensor<'a>; 2]>,
+    /// The number of parts, the last one included.
     pub parts: usize,
     pub tokens: usize,
     pub heads: usize,
@@ -96,7 +110,16 @@ struct Part {
     out: Vec<f64>,
 }
 
-impl Problem<'_> {
+impl<'a> Problem<'a> {
+    /// The tensors of outputs and of LSEs that hold a row, and its number in them. `row` counts
+    /// through all parts.
+    pub fn locate(&self, row: usize) -> ([Tensor<'a>; 2], usize) {
+        match (self.last, row.checked_sub(self.lses.view.count())) {
+            (Some(last), Some(own)) => (last, own),
+            _ => ([self.outs, self.lses], row),
+        }
+    }
+
     /// Fills `out` for one token and head, and returns its LSE.
     fn merge_row(&self, row: usize, precision: &Precision, out: &mut [Element]) -> Result<Element> {
         let parts = self.parts_with_keys(row)?;
@@ -123,11 +146,15 @@ impl Problem<'_> {
 
     fn parts_with_keys(&self, row: usize) -> Result<Vec<Part>> {
         let mut parts = Vec::new();
-        for at in (0..self.parts).map(|part| part * self.tokens * self.heads + row) {
-            let lse = self.lses.get(at) * self.settings.lse_base.ln();
-            require!(!lse.is_nan(), "`lses`{:?} is NaN", self.lses.view.index_of(at));
+        for part in 0..self.parts {
+            let ([outs, lses], at) = self.locate(part * self.tokens * self.heads + row);
+            let is_last = self.last.is_some() && part + 1 == self.parts;
+            let [out_name, lse_name] =
+                if is_last { ["last_out", "last_lse"] } else { ["outs", "lses"] };
+            let lse = lses.get(at) * self.settings.lse_base.ln();
+            require!(!lse.is_nan(), "`{lse_name}`{:?} is NaN", lses.view.index_of(at));
             if lse.is_finite() {
-                parts.push(Part { lse, out: finite_row("outs", self.outs, at)? });
+                parts.push(Part { lse, out: finite_row(out_name, outs, at)? });
             }
         }
         Ok(parts)

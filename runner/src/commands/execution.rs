@@ -1,15 +1,16 @@
 //! Takes chosen cases through back ends: what `run` and `qualify` share.
 
-use std::collections::HashSet;
-use std::path::PathBuf;
+use std::collections::{HashSet, VecDeque};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_cases::{Case, Catalog, Tier};
 
-use super::Sources;
+use super::losses::Losses;
 use super::queue::Queue;
 use super::rerun::Rerun;
+use super::sweep::SweepArgs;
+use super::{KnownArgs, Sources};
 use crate::case_runner::CaseRunner;
 use crate::cli::Exit;
 use crate::probing::PrecisionSource;
@@ -20,16 +21,12 @@ use crate::report::{
 use crate::sequence::{Correction, Sequence, Turn};
 use crate::worker::{BackendName, Worker, interrupted};
 
-const MAX_JOBS: i64 = 256;
-
 #[derive(clap::Args)]
 pub struct Options {
-    /// A TOML file of the cases that are expected to fail, where, and why; it replaces a ready adapter's own
-    #[arg(long, value_name = "FILE")]
-    pub known_failures: Option<PathBuf>,
-    /// Let a ready adapter fail on the faults of its library that are already known
-    #[arg(long, conflicts_with = "known_failures")]
-    no_known_failures: bool,
+    #[command(flatten)]
+    pub known: KnownArgs,
+    #[command(flatten)]
+    pub sweep: SweepArgs,
     /// Run only the Ith of N parts of about equal cost; `report merge` joins them
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
@@ -37,11 +34,14 @@ pub struct Options {
     #[arg(long)]
     pub resume: bool,
     /// Run this number of cases at once, each in a worker of its own on the same device
-    #[arg(long, short, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=MAX_JOBS))]
+    #[arg(long, short, value_name = "COUNT", default_value_t = 1, value_parser = super::jobs())]
     jobs: u16,
     /// Judge each call under the precision that the kernel declares, or under the arithmetic that probes measure
     #[arg(long, value_name = "SOURCE", value_enum, default_value_t)]
     precision: PrecisionSource,
+    /// Also run each case's first request alone, and report whether its bits stay the same
+    #[arg(long)]
+    batch_invariant: bool,
     /// Stop at the first failure
     #[arg(long)]
     fail_fast: bool,
@@ -66,17 +66,24 @@ pub struct Options {
 pub struct RunSetup<'a> {
     options: &'a Options,
     sources: &'a Sources,
-    cases: &'a [Case],
-    /// The positions of this shard's cases.
-    own: Vec<usize>,
+    listed: &'a [Case],
     /// The cases of `--after`.
     prelude: Vec<Case>,
     known: KnownFailures,
     repeat: u16,
 }
 
+/// The cases of one back end: the listed ones, and then its own sweep.
+pub struct Work {
+    pub cases: Vec<Case>,
+    /// Every seed, with the position of each of this shard's cases.
+    pub items: Vec<(u64, usize)>,
+}
+
 pub struct Run<'a> {
     setup: RunSetup<'a>,
+    /// The work of each back end that has not yet had its turn.
+    works: VecDeque<Work>,
     jsonl: JsonLines,
     pub plan: RunPlan,
     /// The results so far, which include those of a resumed run.
@@ -90,6 +97,7 @@ struct Progress<'a> {
     jsonl: &'a mut JsonLines,
     records: &'a mut Vec<Record>,
     terminal: Terminal,
+    losses: Losses,
     outcome: Result<()>,
 }
 
@@ -98,19 +106,12 @@ impl<'a> RunSetup<'a> {
         options: &'a Options,
         sources: &'a Sources,
         catalog: &Catalog,
-        cases: &'a [Case],
+        listed: &'a [Case],
         repeat: u16,
     ) -> Result<Self> {
-        ensure!(!cases.is_empty(), "no case is left to judge");
-        let own = match options.shard {
-            Some(shard) => shard.pick(&Vec::from_iter(cases.iter().map(Case::cost)))?,
-            None => (0..cases.len()).collect(),
-        };
-        let known = options.known_failures.as_deref().map(KnownFailures::read);
-        let known = known.transpose()?.unwrap_or_default();
-        let listed = Vec::from_iter(catalog.ids());
-        let chosen = Vec::from_iter(cases.iter().map(|case| case.id.as_str()));
-        known.warnings(&listed, &chosen).iter().for_each(|text| warn(text));
+        let known = options.known.read()?;
+        let chosen = Vec::from_iter(listed.iter().map(|case| case.id.as_str()));
+        known.warnings(catalog, &chosen).iter().for_each(|text| warn(text));
 
         let mut prelude = Vec::new();
         for id in &options.after {
@@ -118,40 +119,53 @@ impl<'a> RunSetup<'a> {
             let case = found.into_iter().find(|case| case.id == *id);
             prelude.push(case.with_context(|| format!("--after {id}: give one whole id"))?);
         }
-        Ok(Self { options, sources, cases, own, prelude, known, repeat })
+        Ok(Self { options, sources, listed, prelude, known, repeat })
     }
 
-    /// Expects the known failures that ship with this back end, unless the user decided otherwise.
     pub fn expect_failures_of(&mut self, backend: &BackendName) -> Result<()> {
-        if self.options.known_failures.is_some() || self.options.no_known_failures {
-            return Ok(());
-        }
-        self.known.add_shipped(backend)
+        self.options.known.add_shipped(&mut self.known, backend)
     }
 
-    /// Every seed, with the position of each of this shard's cases.
-    pub fn work(&self) -> Vec<(u64, usize)> {
-        let Options { seed, seeds, .. } = *self.options;
+    /// The work of a back end that has this sweep.
+    pub fn work(&self, swept: Vec<Case>) -> Result<Work> {
+        let cases = Vec::from_iter(self.listed.iter().cloned().chain(swept));
+        ensure!(!cases.is_empty(), "no case is left to judge");
+        let Options { seed, seeds, shard, .. } = *self.options;
+        let own = match shard {
+            Some(shard) => shard.pick(&Vec::from_iter(cases.iter().map(Case::cost)))?,
+            None => (0..cases.len()).collect(),
+        };
         let seeds = (0..seeds).map(|later| seed.wrapping_add(later.into()));
-        seeds.flat_map(|seed| self.own.iter().map(move |at| (seed, *at))).collect()
+        let items = seeds.flat_map(|seed| own.iter().map(move |at| (seed, *at))).collect();
+        Ok(Work { cases, items })
     }
 
-    /// With `--resume`, takes over what `jsonl` holds of the same work on the same devices.
-    pub fn begin(mut self, workers: &[Worker], mut jsonl: JsonLines) -> Result<Run<'a>> {
+    /// `sweeps` has the cases that each worker adds to the listed ones. With `--resume`, it takes over
+    /// what `jsonl` holds of the same work on the same devices.
+    pub fn begin(
+        mut self,
+        workers: &[Worker],
+        sweeps: Vec<Vec<Case>>,
+        mut jsonl: JsonLines,
+    ) -> Result<Run<'a>> {
         workers.iter().try_for_each(|worker| self.expect_failures_of(&worker.name))?;
+        let all = Vec::from_iter(self.listed.iter().chain(sweeps.iter().flatten()).cloned());
+        let works = sweeps.into_iter().map(|swept| self.work(swept));
+        let works = works.collect::<Result<VecDeque<_>>>()?;
         let Options { seed, seeds, shard, resume, .. } = *self.options;
         let mut plan = RunPlan {
             kernproof: env!("CARGO_PKG_VERSION").to_owned(),
-            suite: kernproof_golden::suite_hash(self.cases)?,
+            suite: kernproof_golden::suite_hash(&all)?,
             backends: workers.iter().map(|worker| worker.name.to_string()).collect(),
             fingerprints: Some(workers.iter().map(|worker| worker.fingerprint.clone()).collect()),
             seed,
             seeds,
             repeat: self.repeat,
             precision: self.options.precision,
+            batch_invariant: self.options.batch_invariant,
             known_failures: self.known.hash()?,
             shard,
-            lines: workers.len() * usize::from(seeds) * self.own.len(),
+            lines: works.iter().map(|work| work.items.len()).sum(),
         };
         let mut records = Vec::new();
         if resume {
@@ -163,7 +177,7 @@ impl<'a> RunSetup<'a> {
                 plan.fingerprints = None;
             }
         }
-        Ok(Run { setup: self, jsonl, plan, records })
+        Ok(Run { setup: self, works, jsonl, plan, records })
     }
 }
 
@@ -179,14 +193,14 @@ fn check_resumable(earlier: &Stored, plan: &RunPlan, workers: &[Worker]) -> Resu
 }
 
 impl Run<'_> {
-    /// Runs what is left for one back end, and sums it up. A case with a reason in `illegal` fails
-    /// without being run.
+    /// Runs what is left for the next back end, and sums it up. A case with a reason in `illegal`
+    /// fails without being run.
     pub fn run(&mut self, worker: Worker, illegal: &[Option<String>]) -> Result<()> {
-        let pending = if self.is_over() { Vec::new() } else { self.pending(&worker) };
-        let Self { setup, jsonl, plan, records } = self;
+        let work = &self.works.pop_front().context("no back end is left")?;
+        let pending = if self.is_over() { Vec::new() } else { self.pending(work, &worker) };
+        let Self { setup, jsonl, plan, records, .. } = self;
         let options = setup.options;
-        let mut terminal =
-            Terminal::new(setup.own.len() * usize::from(options.seeds), options.verbose);
+        let mut terminal = Terminal::new(work.items.len(), options.verbose);
         let backend = BackEnd::of_worker(&worker);
         backend.own(records).for_each(|record| terminal.add(record));
 
@@ -194,8 +208,11 @@ impl Run<'_> {
         let others = Vec::from_iter((1..jobs).map(|_| setup.sequence(worker.another())));
         let first = setup.sequence(worker);
         let queue = Queue::new(&pending, jobs);
-        let progress = Mutex::new(Progress { queue, jsonl, records, terminal, outcome: Ok(()) });
-        let job = |number, sequence| setup.job(number, sequence, illegal, plan, &progress);
+        let losses = Losses::default();
+        let progress =
+            Mutex::new(Progress { queue, jsonl, records, terminal, losses, outcome: Ok(()) });
+        let cases = &work.cases;
+        let job = |number, sequence| setup.job(number, sequence, cases, illegal, plan, &progress);
         std::thread::scope(|scope| {
             for (number, sequence) in (1..).zip(others) {
                 scope.spawn(move || job(number, sequence));
@@ -208,12 +225,11 @@ impl Run<'_> {
         outcome
     }
 
-    fn pending(&self, worker: &Worker) -> Vec<(u64, usize)> {
-        let cases = self.setup.cases;
+    fn pending(&self, Work { cases, items }: &Work, worker: &Worker) -> Vec<(u64, usize)> {
         let done = HashSet::<_>::from_iter(self.records.iter().map(Record::key));
         let key =
             |&(seed, at): &(u64, usize)| (cases[at].id.clone(), worker.name.to_string(), seed);
-        self.setup.work().into_iter().filter(|item| !done.contains(&key(item))).collect()
+        items.iter().copied().filter(|item| !done.contains(&key(item))).collect()
     }
 
     /// Whether no further case is to be run.
@@ -252,6 +268,7 @@ impl RunSetup<'_> {
     pub fn sequence(&self, worker: Worker) -> Sequence {
         let mut runner = CaseRunner::new(worker, self.options.seed);
         runner.repeat = self.repeat;
+        runner.checks_batch_invariance = self.options.batch_invariant;
         runner.prober.source = self.options.precision;
         let mut sequence = Sequence::new(runner);
         sequence.prelude.clone_from(&self.prelude);
@@ -263,6 +280,7 @@ impl RunSetup<'_> {
         &self,
         number: usize,
         mut sequence: Sequence,
+        cases: &[Case],
         illegal: &[Option<String>],
         plan: &RunPlan,
         progress: &Mutex<Progress>,
@@ -272,15 +290,22 @@ impl RunSetup<'_> {
         let planned = |record| Record { run: Some(plan.clone()), ..record };
         while let Some((seed, at)) = next() {
             sequence.runner.seed = seed;
-            let case = &self.cases[at];
+            let case = &cases[at];
             lock().terminal.begin(&case.id);
-            let judged = self.judge(&mut sequence, case, illegal.get(at).cloned().flatten());
+            let skipped = lock().losses.reason_to_skip(case);
+            let illegal = illegal.get(at).cloned().flatten().map(|reason| (Status::Wrong, reason));
+            let settled = illegal.or(skipped.map(|reason| (Status::Unsupported, reason)));
+            let losses_before = sequence.runner.worker.losses;
+            let judged = self.judge(&mut sequence, case, settled);
             // The interrupt killed the worker, so this case's status would be a false accusation.
             if interrupted() {
                 return;
             }
             let mut progress = lock();
             let outcome = judged.and_then(|(record, correction)| {
+                if sequence.runner.worker.losses > losses_before {
+                    progress.losses.add(case, record.status);
+                }
                 let fails = correction.iter().chain([&record]).any(|one| self.options.fails(one));
                 if self.options.fail_fast && fails {
                     progress.queue.clear();
@@ -298,15 +323,16 @@ impl RunSetup<'_> {
     }
 
     /// The result of a case, and a new one for the case before if that turned out to have failed.
+    /// A case whose status is `settled` is not run.
     pub fn judge(
         &self,
         sequence: &mut Sequence,
         case: &Case,
-        illegal: Option<String>,
+        settled: Option<(Status, String)>,
     ) -> Result<(Record, Option<Record>)> {
-        if let Some(reason) = illegal {
+        if let Some((status, reason)) = settled {
             let mut record = sequence.runner.blank(case);
-            record.stop(Status::Wrong, reason);
+            record.stop(status, reason);
             self.known.apply(&mut record);
             return Ok((record, None));
         }
@@ -329,15 +355,7 @@ impl RunSetup<'_> {
         if !self.options.fails(&record) && record.status != Status::KnownFailure {
             return record;
         }
-        let mut flags = Vec::new();
-        match (record.status, &self.options.known_failures) {
-            (Status::Unsupported, _) => flags.push("--deny-unsupported".into()),
-            (Status::UnexpectedPass, Some(path)) => {
-                flags.extend(["--known-failures".into(), path.display().to_string()]);
-            }
-            _ if self.options.no_known_failures => flags.push("--no-known-failures".into()),
-            _ => {}
-        }
+        let flags = self.options.known.flags_to_repeat(record.status);
         let after = if record.after.is_empty() { &self.options.after } else { &record.after };
         let seed = record.seed.unwrap_or_default();
         let rerun = Rerun { case, seed, after, flags };

@@ -18,6 +18,9 @@ use crate::tensor_file::{self, MAX_FILE_MIB};
 pub struct Args {
     #[command(flatten)]
     selection: Selection,
+    /// Also write the sweep of `full`, which has thousands of cases for one operation
+    #[arg(long)]
+    sweep: bool,
     /// The folder to write to
     #[arg(long, short, value_name = "DIR")]
     output: PathBuf,
@@ -27,7 +30,7 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let cases = args.selection.cases()?;
+    let cases = args.selection.cases(args.sweep)?;
     std::fs::create_dir_all(&args.output)
         .with_context(|| format!("cannot create {}", args.output.display()))?;
     // Each tensor file names the others, so all the names are found before any file is written.

@@ -1,6 +1,7 @@
 use anyhow::Result;
 
 use super::Selection;
+use super::sweep::SweepArgs;
 use crate::cli::Exit;
 use crate::report::say;
 
@@ -8,9 +9,11 @@ use crate::report::say;
 pub struct Args {
     #[command(flatten)]
     selection: Selection,
+    #[command(flatten)]
+    sweep: SweepArgs,
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    args.selection.cases()?.iter().for_each(|case| say(&case.id));
+    args.selection.cases(args.sweep.is_wanted())?.iter().for_each(|case| say(&case.id));
     Ok(Exit::Success)
 }

@@ -10,7 +10,9 @@ mod explain_cause;
 pub mod export;
 pub mod fuzz;
 pub mod init;
+mod known;
 pub mod list;
+mod losses;
 mod moe_config;
 pub mod pages;
 pub mod probe;
@@ -21,6 +23,7 @@ pub mod report;
 mod rerun;
 pub mod run;
 pub mod shrink;
+mod sweep;
 pub mod tune;
 pub mod verify;
 
@@ -31,13 +34,17 @@ use anyhow::{Result, bail, ensure};
 use kernproof_cases::{Case, Catalog, Model, Override, Tag, Tier};
 use kernproof_gpu::cuda::Capability;
 
+use self::known::KnownArgs;
 use self::rerun::Rerun;
+use self::sweep::Sweep;
 use crate::case_runner::CaseRunner;
+use crate::fitting::{Fitter, OwnKernels};
 use crate::report::{note, say};
 use crate::worker::{BackendName, Builtin, Worker};
 
 /// How many seconds one call of a kernel may take, unless `--timeout` says otherwise.
 const DEFAULT_TIMEOUT: &str = "60";
+const MAX_JOBS: i64 = 256;
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -54,13 +61,12 @@ pub struct Selection {
 }
 
 /// Fits cases to what a kernel serves.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Changes {
     /// Derive the cases again with one setting or parameter replaced, such as page_size=64
     #[arg(long = "set", value_name = "KEY=VALUE")]
     overrides: Vec<Override>,
-    /// Leave out cases that ask for more than the maths: stale-memory, odd-strides, huge-offsets, lossy,
-    /// streamed, graph, fenced
+    /// Leave out cases that ask for more than the maths, such as stale-memory, odd-strides or huge-offsets
     #[arg(long = "skip-tag", value_name = "TAG", value_delimiter = ',')]
     skipped_tags: Vec<Tag>,
 }
@@ -96,20 +102,37 @@ pub struct BackendArgs {
 }
 
 impl Selection {
-    fn cases(&self) -> Result<Vec<Case>> {
-        self.cases_of(&self.sources.catalog()?)
+    /// The cases for a back end that serves everything.
+    fn cases(&self, with_sweep: bool) -> Result<Vec<Case>> {
+        let catalog = self.sources.catalog()?;
+        let mut cases = self.listed_cases(&catalog, with_sweep)?;
+        cases.extend(Sweep::new(self, &catalog, with_sweep)?.cases(None)?);
+        Ok(cases)
     }
 
-    fn cases_of(&self, catalog: &Catalog) -> Result<Vec<Case>> {
-        self.changes.apply(catalog, catalog.select(&self.filters, self.tier)?)
+    /// The chosen cases but for those of the sweep, which depend on the back end.
+    fn listed_cases(&self, catalog: &Catalog, with_sweep: bool) -> Result<Vec<Case>> {
+        let select = if with_sweep { Catalog::select_beside_sweep } else { Catalog::select };
+        self.changes.apply(catalog, select(catalog, &self.filters, self.tier)?)
     }
 }
 
 impl Changes {
     fn apply(&self, catalog: &Catalog, cases: Vec<Case>) -> Result<Vec<Case>> {
         let mut cases = catalog.derive(cases, &self.overrides)?;
-        cases.retain(|case| !case.tags().iter().any(|tag| self.skipped_tags.contains(tag)));
+        cases.retain(|case| !self.skipped_tags.iter().any(|tag| case.has_tag(*tag)));
         Ok(cases)
+    }
+
+    fn fitter<'a>(&'a self, catalog: &'a Catalog, worker: Option<&Worker>) -> Fitter<'a> {
+        let declarations = worker.map(|worker| worker.declarations.clone());
+        Fitter {
+            catalog,
+            overrides: &self.overrides,
+            skipped_tags: &self.skipped_tags,
+            declarations,
+            own_kernels: worker.and_then(OwnKernels::of),
+        }
     }
 }
 
@@ -175,6 +198,10 @@ fn announce(worker: &Worker) -> Result<()> {
 
 fn count() -> clap::builder::RangedI64ValueParser<u16> {
     clap::value_parser!(u16).range(1..)
+}
+
+fn jobs() -> clap::builder::RangedI64ValueParser<u16> {
+    clap::value_parser!(u16).range(1..=MAX_JOBS)
 }
 
 fn seconds(text: &str) -> Result<Duration> {

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::execution::{Options, RunSetup};
-use super::{BackendArgs, Selection, count};
+use super::execution::{Options, RunSetup, Work};
+use super::{BackendArgs, Selection, Sweep, count};
 use crate::cli::Exit;
 use crate::python::interpreter;
 use crate::report::{Record, say_json};
@@ -26,23 +26,26 @@ pub struct Args {
 }
 
 /// The first line of output lists the tests' names, and each later one answers a line of input.
-/// An empty line ends the worker, which starts with the first case.
+/// An empty line ends the worker, which starts with the first case, or earlier if a sweep must be fitted to it.
 pub fn execute(args: &Args) -> Result<Exit> {
     args.options.check_fits_pytest()?;
     let sources = &args.selection.sources;
     let catalog = sources.catalog()?;
-    let cases = args.selection.cases_of(&catalog)?;
-    let mut setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
+    let with_sweep = args.options.sweep.is_wanted();
+    let listed = args.selection.listed_cases(&catalog, with_sweep)?;
+    let mut setup = RunSetup::new(&args.options, sources, &catalog, &listed, args.repeat)?;
     args.backend.backend.iter().try_for_each(|name| setup.expect_failures_of(name))?;
+    let sweep = Sweep::new(&args.selection, &catalog, with_sweep)?;
+    let mut worker = (!sweep.is_empty()).then(|| args.backend.start_quietly()).transpose()?;
+    let Work { cases, items: work } = setup.work(sweep.cases(worker.as_mut())?)?;
     let name = |&(seed, at): &(u64, usize)| match args.options.seeds {
         1 => cases[at].id.clone(),
         _ => format!("{}[seed{seed}]", cases[at].id),
     };
-    let work = setup.work();
     say_json(&Vec::from_iter(work.iter().map(name)))?;
     let work: HashMap<_, _> = work.iter().map(|item| (name(item), *item)).collect();
 
-    let mut started: Option<Sequence> = None;
+    let mut started: Option<Sequence> = worker.map(|worker| setup.sequence(worker));
     for line in std::io::stdin().lines() {
         let line = line?;
         if line.is_empty() {

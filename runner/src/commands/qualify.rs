@@ -9,7 +9,7 @@ use kernproof_cases::{Case, Tier};
 use kernproof_reference::Operation;
 
 use super::execution::{Options, RunSetup};
-use super::{DEFAULT_TIMEOUT, Selection, announce, count, seconds};
+use super::{DEFAULT_TIMEOUT, Selection, Sweep, announce, count, seconds};
 use crate::cli::Exit;
 use crate::files;
 use crate::report::{Folder, JsonLines, Record, Summary, counts, say};
@@ -46,8 +46,11 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let sources = &args.selection.sources;
     let tier = args.selection.tier.max(LEAST_TIER);
     let catalog = sources.catalog()?;
-    let cases = with_tensors(args.selection.cases_of(&catalog)?);
-    ensure!(!cases.is_empty(), "no case with tensors is left, and no other runs on a device");
+    let with_sweep = args.options.sweep.is_wanted();
+    let cases = with_tensors(args.selection.listed_cases(&catalog, with_sweep)?);
+    ensure!(!cases.is_empty(), "no listed case with tensors is left, and no other is qualified");
+    let mut sweep = Sweep::new(&args.selection, &catalog, with_sweep)?;
+    sweep.retain(has_tensors);
     let required = with_tensors(catalog.select(&[], tier)?);
     let listed = HashSet::<_>::from_iter(required.iter().map(|case| &case.id));
     // An unlisted case would count toward a geometry in the place of one that was skipped.
@@ -58,11 +61,22 @@ pub fn execute(args: &Args) -> Result<Exit> {
     }
 
     let setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
-    let (workers, notes) = start(args)?;
+    let (mut workers, notes) = start(args)?;
     notes.iter().for_each(|note| say(note));
     let folder = Folder::create(&args.output)?;
-    let mut run = setup.begin(&workers, JsonLines::create(Some(&folder.results()))?)?;
+    let jsonl = JsonLines::create(Some(&folder.results()))?;
+    let sweeps = workers.iter_mut().map(|worker| sweep.cases_of_whole(worker));
+    let (sweeps, sizes): (Vec<_>, Vec<_>) = sweeps.collect::<Result<Vec<_>>>()?.into_iter().unzip();
+    let mut run = setup.begin(&workers, sweeps, jsonl)?;
     let mut summary = Summary::of_qualification(run.plan.clone(), tier, &required, &workers);
+    // A sweep that was not made is required all the same, though its size is not known.
+    let mut swept = catalog.spaces(&[])?;
+    swept.retain(|space| has_tensors(space.op));
+    for (backend, sizes) in summary.backends.iter_mut().zip(sizes) {
+        for op in swept.iter().map(|space| space.op) {
+            backend.require_sweep(op, sizes.get(op).unwrap_or(&0) * usize::from(run.plan.seeds));
+        }
+    }
     summary.notes = notes;
 
     // If this run is killed, the folder must not go on showing an earlier one's verdicts.
@@ -113,6 +127,10 @@ fn start(args: &Args) -> Result<(Vec<Worker>, Vec<String>)> {
 }
 
 fn with_tensors(mut cases: Vec<Case>) -> Vec<Case> {
-    cases.retain(|case| Operation::named(case.op).is_ok_and(|op| op.has_tensors()));
+    cases.retain(|case| has_tensors(case.op));
     cases
+}
+
+fn has_tensors(op: &str) -> bool {
+    Operation::named(op).is_ok_and(Operation::has_tensors)
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::execution::{Options, RunSetup};
 use super::moe_config::Entries;
-use super::{BackendArgs, Selection, count};
+use super::{BackendArgs, Selection, Sweep, count};
 use crate::cli::Exit;
 use crate::files;
 use crate::report::{Documents, JsonLines, Summary};
@@ -38,24 +38,27 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let read = args.moe_config.as_deref().map(|path| ("--moe-config", path));
     let read = read
         .into_iter()
-        .chain(args.options.known_failures.as_deref().map(|path| ("--known-failures", path)));
+        .chain(args.options.known.known_failures.as_deref().map(|path| ("--known-failures", path)));
     files::check_different(read.chain(written).chain(args.documents.paths()))?;
 
     let sources = &args.selection.sources;
     let entries = args.moe_config.as_deref().map(Entries::read).transpose()?;
     let catalog = sources.catalog()?;
+    let with_sweep = args.options.sweep.is_wanted();
     let cases = match &entries {
         Some(entries) => entries.cases.clone(),
-        None => args.selection.cases_of(&catalog)?,
+        None => args.selection.listed_cases(&catalog, with_sweep)?,
     };
+    let sweep = Sweep::new(&args.selection, &catalog, with_sweep)?;
     let setup = RunSetup::new(&args.options, sources, &catalog, &cases, args.repeat)?;
     args.documents.check()?;
     let jsonl = JsonLines::create(jsonl)?;
 
-    let worker = args.backend.start()?;
+    let mut worker = args.backend.start()?;
+    let swept = sweep.cases(Some(&mut worker))?;
     let illegal =
         entries.map(|entries| entries.illegalities(worker.capability)).unwrap_or_default();
-    let mut run = setup.begin(std::slice::from_ref(&worker), jsonl)?;
+    let mut run = setup.begin(std::slice::from_ref(&worker), vec![swept], jsonl)?;
     let outcome = run.run(worker, &illegal);
     let plan = run.plan.clone();
     run.finish(outcome, |records| {

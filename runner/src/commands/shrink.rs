@@ -76,7 +76,8 @@ pub(super) fn save(
     // A script makes one call, on ordinary memory.
     let has_script = Operation::named(smallest.op)?.has_tensors()
         && smallest.variants().len() == 1
-        && !smallest.tags().contains(&Tag::Fenced);
+        && !smallest.has_tag(Tag::Fenced)
+        && !smallest.has_tag(Tag::NanRequest);
     let script =
         has_script.then(|| reproducer::script(&runner.worker, smallest, &record, &instance));
     say(&Record { rerun: Some(rerun), ..record }.describe());

@@ -53,6 +53,18 @@ struct OfOperation {
     /// The smallest relative error of the main output that a passing case would have caught.
     #[serde(skip_serializing_if = "Option::is_none")]
     detectable_error: Option<Spread>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    batch_invariance: Option<BatchInvariance>,
+}
+
+/// Whether a request's bits depend on the rest of its batch.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+struct BatchInvariance {
+    compared: usize,
+    changed: usize,
+    /// The case with the shortest id in which they changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    example: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
@@ -85,7 +97,11 @@ impl Conditions {
             add_values(&mut own.fixed, &record.fixed);
             add_counts(&mut own.not_returned, &record.not_returned);
             add_counts(&mut own.not_tested, &record.not_tested);
-            if record.status == Status::Pass {
+            if let Some(is_invariant) = record.batch_invariant {
+                own.batch_invariance.get_or_insert_default().add(record, is_invariant);
+            }
+            // Many cases of the sweep are there for a crash or a NaN, and are loose on purpose.
+            if record.status == Status::Pass && !record.sweep {
                 own.loose += usize::from(record.loose == Some(Loose::Declaration));
                 own.always_loose += usize::from(record.loose == Some(Loose::Case));
                 errors.entry(&record.op).or_default().extend(record.detectable_error());
@@ -159,6 +175,16 @@ impl Conditions {
         let paragraphs =
             self.0.iter().filter_map(|(op, own)| Some(own.undeclared.as_ref()?.paragraph(op)));
         add("coarse arithmetic", paragraphs.collect());
+        let compared =
+            self.0.iter().filter_map(|(op, own)| Some((op, own.batch_invariance.as_ref()?)));
+        let (same, changed): (Vec<_>, Vec<_>) = compared.partition(|(_, own)| own.changed == 0);
+        let cases: usize = same.iter().map(|(_, own)| own.compared).sum();
+        let same = Vec::from_iter(same.iter().map(|(op, _)| op.as_str())).join(", ");
+        add(
+            "batch-invariant",
+            Vec::from_iter((cases > 0).then(|| format!("{same}, in {cases} cases"))),
+        );
+        add("not batch-invariant", changed.iter().map(|(op, own)| own.describe(op)).collect());
         lines
     }
 
@@ -189,6 +215,25 @@ impl Conditions {
             (name, format!("{total} {noun} of {}", list(&ops)))
         };
         totals.into_iter().map(describe).collect()
+    }
+}
+
+impl BatchInvariance {
+    fn add(&mut self, record: &Record, is_invariant: bool) {
+        self.compared += 1;
+        if !is_invariant {
+            self.changed += 1;
+            let ids = self.example.take().into_iter().chain([record.id.clone()]);
+            self.example = ids.min_by_key(|id| (id.len(), id.clone()));
+        }
+    }
+
+    fn describe(&self, op: &str) -> String {
+        let Self { compared, changed, example } = self;
+        let example = example.as_deref().unwrap_or_default();
+        format!(
+            "{op}: a request has other bits alone in {changed} of {compared} cases, such as {example}"
+        )
     }
 }
 

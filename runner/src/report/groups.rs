@@ -14,6 +14,15 @@ struct Group {
     ids: Vec<String>,
 }
 
+/// What a reader is told of one group.
+pub struct Gathered {
+    pub count: usize,
+    pub what: String,
+    /// The segments that all of its ids have.
+    pub shared: String,
+    pub first: String,
+}
+
 impl Groups {
     /// Returns whether the failure is the first of its kind.
     pub fn add(&mut self, record: &Record) -> bool {
@@ -34,26 +43,35 @@ impl Groups {
     }
 
     /// A few lines for each group, the largest first. Nothing if every failure was shown in full.
-    pub fn summary(mut self) -> Vec<String> {
+    pub fn summary(self) -> Vec<String> {
         if self.0.iter().all(|group| group.ids.len() == 1) {
             return Vec::new();
         }
-        self.0.sort_by_key(|group| std::cmp::Reverse(group.ids.len()));
         let mut lines = vec!["\nfailures by cause (--verbose shows each):".to_owned()];
-        for Group { symptom, causes, ids } in &self.0 {
-            let what = causes
-                .first()
-                .map_or(symptom.clone(), |cause| format!("{}: {}", cause.name, cause.explanation));
-            lines.push(format!("{:>5} x {what}", ids.len()));
-            let everywhere =
-                |segment: &&str| ids.iter().all(|id| id.split('/').any(|other| other == *segment));
-            let shared: Vec<&str> = ids[0].split('/').skip(1).filter(everywhere).collect();
-            if ids.len() > 2 && !shared.is_empty() {
-                lines.push(format!("        all have: {}", shared.join(", ")));
+        for Gathered { count, what, shared, first } in self.gathered() {
+            lines.push(format!("{count:>5} x {what}"));
+            if !shared.is_empty() {
+                lines.push(format!("        all have: {shared}"));
             }
-            lines.push(format!("        first: {}", ids[0]));
+            lines.push(format!("        first: {first}"));
         }
         lines
+    }
+
+    /// Each group, the largest first.
+    pub fn gathered(mut self) -> Vec<Gathered> {
+        self.0.sort_by_key(|group| std::cmp::Reverse(group.ids.len()));
+        let gather = |Group { symptom, causes, ids }| {
+            let what = causes
+                .first()
+                .map_or(symptom, |cause| format!("{}: {}", cause.name, cause.explanation));
+            let everywhere =
+                |segment: &&str| ids.iter().all(|id| id.split('/').any(|other| other == *segment));
+            let shared = ids[0].split('/').skip(1).filter(everywhere).filter(|_| ids.len() > 2);
+            let shared = Vec::from_iter(shared).join(", ");
+            Gathered { count: ids.len(), what, shared, first: ids[0].clone() }
+        };
+        self.0.into_iter().map(gather).collect()
     }
 }
 

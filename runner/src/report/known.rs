@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use kernproof_cases::{Filter, Source};
+use kernproof_cases::{Catalog, Filter, Source};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
@@ -104,7 +104,11 @@ impl KnownFailures {
     }
 
     /// A warning for each entry that matches none of the ids, or so many that it would hide new faults.
-    pub fn warnings(&self, listed: &[&str], chosen: &[&str]) -> Vec<String> {
+    pub fn warnings(&self, catalog: &Catalog, chosen: &[&str]) -> Vec<String> {
+        let listed = &Vec::from_iter(catalog.ids());
+        let is_generated = |text: &str| {
+            catalog.swept(text).is_ok() || catalog.sweep_matches(text).unwrap_or(false)
+        };
         let warning = |known: &Known, filter: &Filter, text: &str| {
             let matching = |ids: &[&str]| ids.iter().filter(|id| filter.matches(id)).count();
             let too_many = |ids: &[&str], whose: &str| {
@@ -117,6 +121,7 @@ impl KnownFailures {
                 })
             };
             let what = match matching(listed) + matching(chosen) {
+                0 if is_generated(text) => return None,
                 0 => "no case".to_owned(),
                 // Such an entry hides only the failures with that cause.
                 _ if known.entry.cause.is_some() => return None,
@@ -132,11 +137,12 @@ impl KnownFailures {
         warnings
     }
 
-    /// Turns a listed failure into `known-failure`, and a listed pass into `unexpected-pass`.
+    /// Turns a listed failure into `known-failure`, and a listed pass into `unexpected-pass`. A pass in
+    /// the sweep is never unexpected, since an entry cannot foresee which cases a kernel is given.
     pub fn apply(&self, record: &mut Record) {
         let Some(is_right) = record.status.is_right() else { return };
         let fits = |known: &&Known| match is_right {
-            true => !known.entry.may_pass && known.entry.cause.is_none(),
+            true => !record.sweep && !known.entry.may_pass && known.entry.cause.is_none(),
             false => known.entry.describes_failure(record),
         };
         let Some(known) = self.0.iter().filter(fits).find(|known| known.matches(record)) else {

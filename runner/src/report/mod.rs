@@ -19,6 +19,7 @@ use anyhow::{Result, bail};
 
 use crate::cli::Exit;
 pub use formats::{Documents, Folder};
+pub use groups::Groups;
 pub use journal::JsonLines;
 pub use known::KnownFailures;
 pub use plan::{RunPlan, Shard};

@@ -29,6 +29,9 @@ pub struct RunPlan {
     /// Where the precision of each call came from.
     #[serde(default, skip_serializing_if = "PrecisionSource::is_declared")]
     pub precision: PrecisionSource,
+    /// Each case's first request is also run alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub batch_invariant: bool,
     /// A hash of the entries of the known failures.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub known_failures: Option<String>,

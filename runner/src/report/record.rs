@@ -45,6 +45,12 @@ pub struct Record {
     pub id: String,
     pub op: String,
     pub status: Status,
+    /// The case is part of the sweep, not of a suite's list.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sweep: bool,
+    /// The case was generated, and turned out to be no legal call.
+    #[serde(skip)]
+    pub is_illegal: bool,
     /// Why the status is not `pass`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -64,6 +70,9 @@ pub struct Record {
     /// A call that was repeated did not give the same bits each time.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub varies: bool,
+    /// With `--batch-invariant`: whether the first request had the same bits when it ran alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch_invariant: Option<bool>,
     /// It passed, but so would a main output that is 50% off. The value says why.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loose: Option<Loose>,
@@ -138,7 +147,7 @@ fn first_version() -> u32 {
     1
 }
 
-fn is_zero(count: &usize) -> bool {
+pub(super) fn is_zero(count: &usize) -> bool {
     *count == 0
 }
 
@@ -222,6 +231,12 @@ impl Record {
         self.status = status;
         self.reason = Some(reason);
         self.loose = None;
+    }
+
+    /// The record of a generated case that cannot be made or judged, which says nothing of the kernel.
+    pub fn illegal(mut self, cause: &anyhow::Error) -> Self {
+        self.stop(Status::Unsupported, format!("no legal call: {}", cause.root_cause()));
+        Self { is_illegal: true, ..self }
     }
 
     /// What a failure looks like, without the numbers that vary from case to case.

@@ -12,8 +12,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::conditions::Conditions;
+use super::record::is_zero;
 use super::{FORMAT_VERSION, Loose, Record, RunPlan, Status};
 use crate::worker::Worker;
+
+/// The cell of an operation's sweep. No geometry can have this name.
+const SWEEP: &str = "(sweep)";
 
 /// What ran on which hardware, and what can be trusted there.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +62,9 @@ pub struct Cell {
     pub always_loose: usize,
     /// This includes known failures and unexpected passes.
     pub failed: usize,
+    /// How many cases of this geometry failed in the sweep, whose own cell counts them too.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub failed_in_sweep: usize,
     pub unsupported: usize,
     /// The largest share of a budget in a case that passed.
     pub budget_used: f64,
@@ -82,7 +89,7 @@ impl Summary {
                 backends.push(BackEnd::of_record(record));
                 backends.len() - 1
             });
-            backends[at].cell(&record.op, &record.id).cases += 1;
+            backends[at].cell(&record.op, record.cell_name()).cases += 1;
         }
         let mut summary = Self {
             version: FORMAT_VERSION,
@@ -107,7 +114,7 @@ impl Summary {
         let mut backends = Vec::from_iter(workers.iter().map(BackEnd::of_worker));
         for backend in &mut backends {
             for case in required {
-                backend.cell(case.op, &case.id).cases += usize::from(run.seeds);
+                backend.cell(case.op, geometry(case.op, &case.id)).cases += usize::from(run.seeds);
             }
         }
         Self { tier: Some(tier), backends, ..Self::of_run(Some(run), &[]) }
@@ -243,9 +250,13 @@ impl BackEnd {
         facts.into_iter().map(known).collect()
     }
 
-    fn cell(&mut self, op: &str, id: &str) -> &mut Cell {
-        let geometries = self.operations.entry(op.to_owned()).or_default();
-        geometries.entry(geometry(op, id).to_owned()).or_default()
+    /// Adds the cell of an operation's sweep, which has this number of lines.
+    pub fn require_sweep(&mut self, op: &str, lines: usize) {
+        self.cell(op, SWEEP).cases = lines;
+    }
+
+    fn cell(&mut self, op: &str, name: &str) -> &mut Cell {
+        self.operations.entry(op.to_owned()).or_default().entry(name.to_owned()).or_default()
     }
 
     fn tally(&mut self, records: &[Record]) {
@@ -253,7 +264,16 @@ impl BackEnd {
             *cell = Cell { cases: cell.cases, ..Cell::default() };
         }
         for record in Vec::from_iter(self.own(records)) {
-            self.cell(&record.op, &record.id).add(record);
+            self.cell(&record.op, record.cell_name()).add(record);
+            // A geometry cannot be trusted if it fails in the sweep.
+            let cells = self.operations.get_mut(&record.op);
+            let own = cells.and_then(|cells| cells.get_mut(geometry(&record.op, &record.id)));
+            if let Some(own) =
+                own.filter(|_| record.sweep && record.status.is_right() == Some(false))
+            {
+                own.failed_in_sweep += 1;
+                own.verdict = Standing::Failed;
+            }
         }
         self.conditions = Conditions::of(self.own(records));
     }
@@ -278,10 +298,20 @@ impl Cell {
             Status::Unsupported => self.unsupported += 1,
             _ => self.failed += 1,
         }
-        let is_shown = self.loose == 0 && self.passed > self.always_loose;
-        self.verdict = if self.failed > 0 {
+        // The sweep is meant to lie inside what the kernel serves, and has cases that are all zeros.
+        let is_covered = match record.sweep {
+            true => {
+                self.passed + self.unsupported == self.cases
+                    && self.passed > self.loose + self.always_loose
+            }
+            false => {
+                let is_shown = self.loose == 0 && self.passed > self.always_loose;
+                self.passed == self.cases && self.unsupported == 0 && is_shown
+            }
+        };
+        self.verdict = if self.failed + self.failed_in_sweep > 0 {
             Standing::Failed
-        } else if self.passed == self.cases && self.unsupported == 0 && is_shown {
+        } else if is_covered {
             Standing::Qualified
         } else {
             Standing::NotCovered
@@ -290,10 +320,14 @@ impl Cell {
 
     /// Counts the cases, as in "3 of 7 passed, 1 failed, 3 not run".
     pub fn describe(&self) -> String {
+        if self.cases == 0 {
+            return "not run".to_owned();
+        }
         let not_run = self.cases.saturating_sub(self.passed + self.failed + self.unsupported);
         let others = [
             (self.loose.saturating_add(self.always_loose), "of them too loose to count"),
             (self.failed, "failed"),
+            (self.failed_in_sweep, "failed in the sweep"),
             (self.unsupported, "unsupported"),
             (not_run, "not run"),
         ];
@@ -307,8 +341,15 @@ impl Standing {
     pub const ALL: [Self; 3] = [Self::Qualified, Self::Failed, Self::NotCovered];
 }
 
+impl Record {
+    /// The cell that counts it: its geometry's, or that of its operation's sweep.
+    pub(super) fn cell_name(&self) -> &str {
+        if self.sweep { SWEEP } else { geometry(&self.op, &self.id) }
+    }
+}
+
 /// The second segment of a case's id. The id of a verified file is a path, and has none.
-pub fn geometry<'a>(op: &str, id: &'a str) -> &'a str {
+fn geometry<'a>(op: &str, id: &'a str) -> &'a str {
     let mut segments = id.split('/');
     segments.next().filter(|first| *first == op).and(segments.next()).unwrap_or("files")
 }

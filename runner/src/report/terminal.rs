@@ -9,6 +9,9 @@ use super::conditions::Conditions;
 use super::groups::Groups;
 use super::{Record, Status, printable, say};
 
+/// The number of reasons for a refusal that the summary spells out.
+const MAX_REFUSALS: usize = 30;
+
 pub struct Terminal {
     bar: ProgressBar,
     verbose: bool,
@@ -105,6 +108,12 @@ impl Terminal {
         say_table(&by_operation, &columns(&statuses), &conditions);
         by_operation.iter().for_each(|(op, records)| say_widened(op, records));
 
+        let swept = records.iter().filter(|record| record.sweep).count();
+        if swept > 0 {
+            say(&format!(
+                "{swept} cases are the sweep, which keeps to what the kernel serves; --no-sweep leaves it out"
+            ));
+        }
         let sampled = passed(&records).filter(|record| record.judged_tokens.is_some()).count();
         if sampled > 0 {
             say(&format!(
@@ -141,7 +150,14 @@ fn say_refusals(records: &[&Record]) {
     if !refusals.is_empty() {
         say("\nunsupported:");
     }
-    refusals.iter().for_each(|(reason, count)| say(&format!("{count:>5} x {reason}")));
+    let mut refusals = Vec::from_iter(refusals);
+    refusals.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    let (shown, rare) = refusals.split_at(refusals.len().min(MAX_REFUSALS));
+    shown.iter().for_each(|(reason, count)| say(&format!("{count:>5} x {reason}")));
+    if !rare.is_empty() {
+        let count: usize = rare.iter().map(|(_, count)| count).sum();
+        say(&format!("{count:>5} x {} rarer reasons, which --jsonl has", rare.len()));
+    }
 }
 
 fn say_table(

@@ -37,6 +37,8 @@ pub struct Worker {
     pub adapter: Option<Adapter>,
     /// How many calls have been sent, over all of its processes.
     pub calls: usize,
+    /// How many of its processes have died, hung or been spoilt in a call.
+    pub losses: usize,
     /// Whose fault it was, if the latest call lost the process.
     pub blame: Blame,
     /// The files that make up an `exec:` command.
@@ -97,6 +99,7 @@ impl Worker {
             fingerprint: Fingerprint::default(),
             adapter: None,
             calls: 0,
+            losses: 0,
             blame: Blame::ThisCall,
             files: Vec::new(),
             patience: Patience::new(timeout),
@@ -147,6 +150,8 @@ impl Worker {
         self.hardware = hello.hardware;
         self.capability = hello.capability;
         self.declarations = hello.operations;
+        self.declarations.is_built_in =
+            matches!(self.name, BackendName::Builtin(_) | BackendName::Emulated(_));
         self.adapter = hello.adapter;
         self.live = Some(live);
         Ok(())
@@ -192,8 +197,7 @@ impl Worker {
 
     /// The built-in back ends are kernels. Calls without tensors go to the library that they plan with.
     pub fn leaves_to_planner(&self, call: &Call) -> bool {
-        matches!(self.name, BackendName::Builtin(_) | BackendName::Emulated(_))
-            && call.operation().is_ok_and(|op| !op.has_tensors())
+        self.declarations.is_built_in && call.operation().is_ok_and(|op| !op.has_tensors())
     }
 
     /// An error means that the worker could not be started again.
@@ -271,6 +275,7 @@ impl Worker {
                 (if is_hang { Status::Timeout } else { Status::Crash }, reason)
             }
         };
+        self.losses += 1;
         let earlier = if self.blame == Blame::CallBefore { &printed_while_idle[..] } else { "" };
         Ok((Outcome::Stopped(status, last_words(live.process, reason, earlier)), took))
     }

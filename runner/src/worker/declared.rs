@@ -12,9 +12,15 @@ use serde::{Deserialize, Serialize};
 
 use self::supports::{Supports, is_same};
 
-/// By operation. `None` means that the worker takes every call and refuses one by one.
+/// By operation. Without any, the worker takes every call and refuses one by one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Declarations(Option<BTreeMap<String, Declared>>);
+#[serde(transparent)]
+pub struct Declarations {
+    operations: Option<BTreeMap<String, Declared>>,
+    /// The kernels are of this very release, so they know every input and need not opt in to any.
+    #[serde(skip)]
+    pub is_built_in: bool,
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -30,15 +36,15 @@ pub struct Declared {
 
 impl Declarations {
     pub fn is_absent(&self) -> bool {
-        self.0.is_none()
+        self.operations.is_none()
     }
 
     pub fn of(&self, op: &str) -> Option<&Declared> {
-        self.0.as_ref()?.get(op)
+        self.operations.as_ref()?.get(op)
     }
 
     pub fn validate(&self) -> Result<()> {
-        for (op, declared) in self.0.iter().flatten() {
+        for (op, declared) in self.operations.iter().flatten() {
             let known = Operation::named(op)?.defaults();
             declared.precision.validate().with_context(|| op.clone())?;
             if let Some(key) = declared.fixed.keys().find(|key| !known.contains_key(*key)) {
@@ -77,7 +83,15 @@ impl Declarations {
     }
 
     fn refusal_of_run(&self, case: &Case) -> Result<Option<String>> {
-        for op in case.steps().into_iter().filter(|_| !self.is_absent()) {
+        for op in case.steps() {
+            let is_named = |key: &&str| self.of(op).is_some_and(|own| own.supports.names(key));
+            let unknown = case.opt_in_keys(op).into_iter().find(|key| !is_named(key));
+            if let Some(key) = unknown.filter(|_| !self.is_built_in) {
+                return Ok(Some(format!("cases with `{key}` need a `supports` that names it")));
+            }
+            if self.is_absent() {
+                continue;
+            }
             let Some(declared) = self.of(op) else {
                 return Ok(Some(format!("there is no kernel for {op}")));
             };

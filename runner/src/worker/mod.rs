@@ -18,6 +18,7 @@ pub use backend::{BackendName, Builtin};
 pub use call::{Done, Outcome};
 pub use choice::all_of_device;
 pub use client::{Blame, Worker, after_reply};
+pub use declared::Declarations;
 pub use family::Watchdog;
 pub use fingerprint::Fingerprint;
 pub use process::{end_with_parent, interrupted};

@@ -1,18 +1,19 @@
 //! Operations, cases, goldens and kernels keep in step. Nothing here needs a GPU.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
-use kernproof_cases::{Catalog, Instance, Tier};
+use kernproof_cases::{Case, Catalog, Instance, Tier};
 use kernproof_golden::Golden;
 use kernproof_gpu::Unsupported;
 use kernproof_gpu::cuda::{Kernel, Target, check_support, kernels, workspace_bytes};
 use kernproof_reference::Operation;
+use rayon::prelude::*;
 use rstest::rstest;
 
 use crate::build;
 
 #[test]
-fn every_operation_has_smoke_cases_and_every_case_a_golden() {
+fn every_operation_has_smoke_cases_and_every_listed_case_a_golden() {
     let catalog = Catalog::load(&[]).unwrap();
     let goldens = kernproof_golden::embedded().unwrap();
     for op in Operation::all() {
@@ -24,7 +25,7 @@ fn every_operation_has_smoke_cases_and_every_case_a_golden() {
         );
     }
     let ids: HashSet<String> =
-        catalog.select(&[], Tier::Stress).unwrap().into_iter().map(|case| case.id).collect();
+        kernproof_golden::pinned_cases(&catalog).unwrap().into_iter().map(|case| case.id).collect();
     assert_eq!(ids, goldens.into_keys().collect());
 }
 
@@ -98,6 +99,33 @@ fn full_is_supported_on_every_target_and_launches_every_kernel() {
             compiled.symmetric_difference(&launched).map(ToString::to_string).collect();
         assert!(odd.is_empty(), "{}: {odd:#?}", target.name());
     }
+}
+
+#[test]
+fn cuda_plans_or_refuses_the_sweep_with_kernels_that_are_compiled_here() {
+    let cases = Catalog::load(&[]).unwrap().sample_of_sweep(&[], 7).unwrap();
+    let targets = [86, 90].map(|capability| {
+        let target = Target::typical(capability);
+        (HashSet::<_>::from_iter(kernels(&target).iter().map(without_tiles)), target)
+    });
+    let complaints = |case: &Case| {
+        let Instance { memory, calls } = case.build(0).unwrap();
+        let mut complaints = Vec::new();
+        for call in calls.iter().filter(|call| !call.outputs.is_empty()) {
+            for (compiled, target) in &targets {
+                match check_support(call, &memory, target) {
+                    Ok(launched) => complaints.extend(
+                        launched.iter().map(without_tiles).filter(|name| !compiled.contains(name)),
+                    ),
+                    Err(why) if why.is::<Unsupported>() => {}
+                    Err(why) => complaints.push(format!("{}: {why:#}", case.id)),
+                }
+            }
+        }
+        complaints
+    };
+    let complaints: BTreeSet<String> = cases.par_iter().flat_map_iter(complaints).collect();
+    assert!(complaints.is_empty(), "{} {complaints:#?}", complaints.len());
 }
 
 #[rstest]

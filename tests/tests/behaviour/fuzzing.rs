@@ -42,11 +42,42 @@ fn fuzzing_ends_when_the_time_is_up() {
 fn a_failure_is_shrunk_to_a_case_file_that_fails_again() {
     let scratch = Scratch::new();
     let wrong = model("renormalize=false", "{}");
-    fuzz(&scratch, &wrong, "moe_route").expect(1, &["renormalize-ignored", "1 failed"]);
+    fuzz(&scratch, &wrong, "moe_route --fail-fast").expect(1, &["renormalize-ignored", "1 failed"]);
     for (backend, code) in [(wrong.as_str(), 1), ("cpu", 0)] {
         let mut again = kernproof!("run", "*/shrunk*", "--cases", scratch.path("found/case.toml"));
         assert_eq!(again.args(["--backend", backend]).report().expect(code, &[]).records.len(), 1);
     }
+}
+
+#[test]
+fn fuzzing_goes_on_past_failures_and_saves_one_of_each_kind() {
+    let scratch = Scratch::new();
+    let wrong = model("renormalize=false,routed_scale=1.0", "{}");
+    let arguments = "moe_route --draws 150 --jobs 2 --shrink-time 2";
+    let run = fuzz(&scratch, &wrong, arguments);
+    let run =
+        run.expect(1, &["failures by cause", "x renormalize-ignored", "x routed-scale-ignored"]);
+    let counts = run.stdout.lines().last().unwrap().split(' ').flat_map(str::parse::<usize>);
+    assert_eq!(counts.sum::<usize>(), 150);
+    assert!(scratch.path("found/case.toml").exists() && scratch.path("found/2/case.toml").exists());
+}
+
+#[test]
+fn a_known_failure_is_counted_and_fails_nothing() {
+    let scratch = Scratch::new();
+    let entry = "version = 1\n[[failure]]\ncase = '*renormalize=true*'\nreason = 'bug 7'";
+    let known = scratch.file("known.toml", entry);
+    let arguments = format!("moe_route --draws 60 --known-failures {}", known.display());
+    fuzz(&scratch, &model("renormalize=false", "{}"), &arguments)
+        .expect(0, &["x known: bug 7", " 0 failed"]);
+}
+
+#[test]
+fn draws_keep_to_what_a_kernel_serves() {
+    let run = fuzz(&Scratch::new(), &model("refuse-f16", "{}"), "nvfp4_qdq --draws 200");
+    let counts = run.expect(0, &[]).stdout.lines().last().unwrap().to_owned();
+    let passed: usize = counts.split(' ').next().unwrap().parse().unwrap();
+    assert!(passed > 180, "{counts}");
 }
 
 #[test]

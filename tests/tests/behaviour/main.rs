@@ -18,6 +18,7 @@ mod pages;
 mod public_paths;
 mod reports;
 mod sparse;
+mod sweep;
 mod verdict;
 mod workers;
 

@@ -6,7 +6,7 @@ use kernproof_reference::ops::merge::{MergeAttentionStates, Problem};
 use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
-use crate::strict_precision;
+use crate::{strict_precision, unsupported};
 
 c_struct!(Args {
     outs: Tensor,
@@ -35,8 +35,11 @@ pub const MERGE_ATTENTION_STATES: Implementation = Implementation {
 };
 
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
-    let Problem { settings, parts, tokens, heads, head_size, .. } =
+    let Problem { settings, last, parts, tokens, heads, head_size, .. } =
         planner.problem::<MergeAttentionStates>()?;
+    if last.is_some() {
+        unsupported!("the kernel takes all parts in one tensor");
+    }
     let args = Args {
         outs: planner.input("outs"),
         lses: planner.input("lses"),

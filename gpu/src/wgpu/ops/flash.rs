@@ -7,6 +7,7 @@ use kernproof_reference::ops::merge::{MergeAttentionStates, Problem};
 use kernproof_reference::{DType, Op};
 
 use super::{Implementation, Planner, shader_precision};
+use crate::unsupported;
 use crate::wgpu::args::{Tensor, Value, args};
 use crate::wgpu::shader::LANES;
 
@@ -178,8 +179,11 @@ pub const MERGE_ATTENTION_STATES: Implementation =
 
 /// `merge_attention_states`.
 fn merge(planner: &mut Planner) -> Result<()> {
-    let Problem { settings, outs, lses, parts, tokens, heads, head_size } =
+    let Problem { settings, outs, lses, last, parts, tokens, heads, head_size } =
         planner.problem::<MergeAttentionStates>()?;
+    if last.is_some() {
+        unsupported!("the kernel takes all parts in one tensor");
+    }
     let parts_last = |tensor| planner.tensor(tensor).swapped(0, 1).swapped(1, 2);
     let args = args! {
         outs: parts_last(outs),

@@ -10,6 +10,8 @@ use crate::{DType, Element, Precision};
 
 /// A split's result may be rounded when it is stored, and again while it is merged.
 const PARTIAL_ROUNDINGS: f64 = 2.0;
+/// No kernel cuts the keys into shorter splits than this.
+const LEAST_SPLIT_KEYS: f64 = 32.0;
 /// A sum that loses more than this share of itself has stalled. That is a fault, whatever is declared.
 const LARGEST_LOSS: f64 = 1.0 / 16.0;
 /// Rounding may move a score or a sink by at most this much, which keeps every budget finite.
@@ -38,7 +40,7 @@ pub(super) struct Roundings {
     q: f64,
     k: f64,
     v: f64,
-    partials: f64,
+    partials: Spacing,
     narrow_accumulator: Spacing,
     fp8_products: f64,
     fp8_values: f64,
@@ -71,7 +73,7 @@ pub(super) struct RowSums {
     pub weight_error: f64,
     /// The share of the denominator by which a rounded sink moves it.
     pub rounded_sink: f64,
-    /// The weight of the keys that score the same as their neighbour.
+    /// The weight of the keys that score the same as their neighbour, or nearly all alike.
     pub tied: f64,
     /// The weight of the keys that a kernel may keep or leave out.
     pub doubt: f64,
@@ -192,7 +194,7 @@ impl Roundings {
                 * (prescaling + dequantizing(call.q) + narrow_q.map_or(0.0, DType::roundoff)),
             k: call.bases * dequantizing(call.k),
             v: dequantizing(call.v),
-            partials: declared.partials.unwrap_or(out).roundoff(),
+            partials: declared.partials.unwrap_or(out).spacing(),
             narrow_accumulator: accumulator.map_or(Spacing::EXACT, DType::spacing),
             // Kernels do not promote the sum of one score, however long the head is.
             fp8_products: fp8_sum * (call.head_size as f64 / PROMOTED_TERMS as f64).max(1.0),
@@ -208,6 +210,12 @@ impl Roundings {
 
     pub fn needs_product_quad(&self) -> bool {
         self.q + self.k + self.fp8_products > 0.0
+    }
+
+    /// Whether weights lie so close together that they all round the same way, as equal ones do.
+    /// `scatter` is their variance over the square of their mean.
+    pub fn rounds_alike(&self, scatter: f64) -> bool {
+        scatter < (0.75 * self.p.roundoff.max(self.denominator.roundoff)).powi(2)
     }
 
     /// The part of a score's error that all keys of a row share.
@@ -299,8 +307,11 @@ impl Roundings {
         if row.keys > 1.0 {
             let parts =
                 (quad * quad).max((quad * quad + value * value) / 2.0) + detour * detour / 2.0;
-            let bound = self.partials * lin.min(running + 3.0 * quad);
-            let variance = (ROUNDING_RMS * self.partials).powi(2) * parts;
+            // A subnormal result is as coarse as the least normal one, once for each split.
+            let Spacing { roundoff, least_normal } = self.partials;
+            let least = least_normal * (1.0 + row.keys / LEAST_SPLIT_KEYS).sqrt();
+            let bound = roundoff * lin.min(running + 3.0 * quad).max(least);
+            let variance = (ROUNDING_RMS * roundoff).powi(2) * parts.max(least * least);
             budget = budget
                 + Budget {
                     bound: PARTIAL_ROUNDINGS * bound,

@@ -178,15 +178,20 @@ impl Softmax<'_> {
         }
         let p = &mut *scores.values;
         let errors = scores.errors;
+        let mut of_keys = 0.0;
         vectorized!({
             sums.tied = match fuses() {
                 true => exponentiate::<true>(p, errors, top, exp_error),
                 false => exponentiate::<false>(p, errors, top, exp_error),
             };
-            total += sum(p, p, |p, _| p);
+            of_keys = sum(p, p, |p, _| p);
             sums.squares = sum(p, p, |p, _| p * p);
             sums.weight_error += sum(p, errors, |p, error| p * f64::from(error));
         });
+        total += of_keys;
+        if self.roundings.rounds_alike(sums.keys * sums.squares / of_keys.powi(2) - 1.0) {
+            sums.tied = sums.tied.max(of_keys * (1.0 - sums.keys.recip()));
+        }
         if let Some(quantized) = quantized {
             // The denominator keeps the unquantized weights. The quantized ones take few values.
             scores.values.copy_from_slice(&quantized);

@@ -7,7 +7,8 @@
 //! ```
 //!
 //! A code or a scale that lies within a kernel's own error of a boundary may fall to either side.
-//! Every other bit is exact.
+//! Every other bit is exact. A kernel may first clamp the values to f16's range, and must where
+//! the minimum or the step would otherwise be infinite.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -29,6 +30,8 @@ use crate::{
     Tensor, Work,
 };
 
+const F16_LARGEST: f64 = DType::F16.largest();
+
 pub struct TurboquantEncode;
 
 impl Op for TurboquantEncode {
@@ -46,17 +49,24 @@ impl Op for TurboquantEncode {
         let slot = &problem.slot;
         let rows = problem.tokens * problem.heads;
         require_room("slots", rows, slot.bytes())?;
-        let allowed: Arc<[Allowed]> = first_error((0..rows).into_par_iter().map(|row| {
+        let allowed: Arc<[Vec<Allowed>]> = first_error((0..rows).into_par_iter().map(|row| {
             let mut key = vec![0.0; slot.width];
             let mut value = vec![0.0; slot.width];
             read_finite("key", problem.key, row * slot.width, &mut key)?;
             read_finite("value", problem.value, row * slot.width, &mut value)?;
-            let allowed = [0.0, -1.0, 1.0].map(|lean| slot.quantize(&key, &value, lean));
+            let clamped = Vec::from_iter(value.iter().map(|x| x.clamp(-F16_LARGEST, F16_LARGEST)));
+            let mut choices = vec![value, clamped];
+            choices.dedup();
+            let fields =
+                |value: &Vec<f64>| [0.0, -1.0, 1.0].map(|lean| slot.quantize(&key, value, lean));
             // An infinite field decodes to NaN, so it is never a right answer.
-            let Fields { norm, minimum, scale, .. } = allowed[0];
+            let is_finite = |[exact, ..]: &Allowed| {
+                [exact.norm, exact.minimum, exact.scale].iter().all(|field| field.is_finite())
+            };
+            let allowed = Vec::from_iter(choices.iter().map(fields).filter(is_finite));
             require!(
-                [norm, minimum, scale].iter().all(|field| field.is_finite()),
-                "`key` or `value` of token {} is too large for the f16 fields of a slot",
+                !allowed.is_empty(),
+                "`key` of token {} is too large for the f16 norm of a slot",
                 row / problem.heads
             );
             Ok(allowed)
@@ -188,13 +198,13 @@ impl<'a> Problem<'a> {
         name: &'static str,
         bytes: usize,
         places: Vec<(usize, usize)>,
-        allowed: &Arc<[Allowed]>,
+        allowed: &Arc<[Vec<Allowed>]>,
     ) -> Result<Expected> {
         let mut expected =
             Expected::new(name, Rule::Invariant, (places.len(), bytes), |span| places[span].1)?;
         expected.flat_mut().par_chunks_mut(bytes).zip(&places).for_each(|(elements, (row, _))| {
             let mut packed = vec![0; bytes];
-            self.slot.pack(&allowed[*row][0], &mut packed);
+            self.slot.pack(&allowed[*row][0][0], &mut packed);
             elements
                 .iter_mut()
                 .zip(packed)
@@ -206,7 +216,8 @@ impl<'a> Problem<'a> {
         Ok(expected.judged_by(move |span, got, _| {
             let row = places[span].0;
             let bytes = Vec::from_iter(got.iter().map(|byte| *byte as u8));
-            let (column, what) = stray_field(&slot, &allowed[row], &bytes)?;
+            let strays = allowed[row].iter().map(|choice| stray_field(&slot, choice, &bytes));
+            let (column, what) = strays.collect::<Option<Vec<_>>>()?.swap_remove(0);
             Some(Fault {
                 column,
                 what: format!("of token {} and head {} has {what}", row / heads, row % heads),

@@ -1,14 +1,14 @@
 //! One self-contained HTML page. It is complete without its script, which only filters and sorts.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use kernproof_judge::{describe_sensitivity, percent};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{failures, plot, refusals};
-use crate::report::summary::{Cell, Standing, geometry};
-use crate::report::{BackEnd, Record, Status, Summary, counts, printable};
+use crate::report::summary::{Cell, Standing};
+use crate::report::{BackEnd, Groups, Record, Status, Summary, counts, printable};
 
 /// The page loads nothing, wherever it is served from.
 const POLICY: &str =
@@ -17,7 +17,7 @@ const OPEN_FAILURES: usize = 3;
 
 pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
     let title = printable(&summary.title());
-    let failures = failures(records);
+    let (failures, sweeps) = failures_to_show(records);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -44,6 +44,7 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
                     @if !failures.is_empty() {
                         section #failures {
                             h2 { "Failures " span.shown {} }
+                            (sweep_failures(sweeps))
                             @for (at, record) in failures.iter().enumerate() { (failure(at, record)) }
                         }
                     }
@@ -55,6 +56,31 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
         }
     };
     Ok(page.into_string())
+}
+
+/// One fault can fail thousands of a sweep's cases, so only the first of each kind is shown in full.
+fn failures_to_show(records: &[Record]) -> (Vec<&Record>, BTreeMap<&str, Groups>) {
+    let mut sweeps: BTreeMap<&str, Groups> = BTreeMap::new();
+    let mut shown = failures(records);
+    shown.retain(|record| {
+        !record.sweep || sweeps.entry(record.backend_name()).or_default().add(record)
+    });
+    (shown, sweeps)
+}
+
+fn sweep_failures(sweeps: BTreeMap<&str, Groups>) -> Markup {
+    html! {
+        @if !sweeps.is_empty() {
+            p.hint { "The failures of the sweep, by cause. The first of each is shown below." }
+            table #causes {
+                thead { tr { th.number { "cases" } th { "back end" } th { "cause" } th { "all have" } } }
+                tbody { @for (backend, groups) in sweeps { @for group in groups.gathered() { tr {
+                    td.number { (group.count) } td { (printable(backend)) }
+                    td { (printable(&group.what)) } td { (printable(&group.shared)) }
+                } } } }
+            }
+        }
+    }
 }
 
 /// The class that gives a verdict its colour and sign, and that the script filters by.
@@ -176,7 +202,7 @@ fn chip(summary: &Summary, op: &str, geometry: &str, cell: &Cell) -> Markup {
 }
 
 fn cell_of(record: &Record) -> String {
-    printable(&format!("{}/{}/", record.op, geometry(&record.op, &record.id)))
+    printable(&format!("{}/{}/", record.op, record.cell_name()))
 }
 
 fn failure(at: usize, record: &Record) -> Markup {
@@ -238,7 +264,8 @@ fn unsupported(records: &[Record]) -> Markup {
 
 fn cases(records: &[Record], failures: &[&Record]) -> Markup {
     let is_shown_above = |record: &&Record| class_of(record.status) == class(Standing::Failed);
-    let others = records.iter().filter(|record| !is_shown_above(record));
+    let others = records.iter().filter(|record| !record.sweep && !is_shown_above(record));
+    let swept = records.iter().filter(|record| record.sweep).count();
     html! {
         section #cases {
             h2 { "Cases " span.shown {} }
@@ -246,6 +273,9 @@ fn cases(records: &[Record], failures: &[&Record]) -> Markup {
                 "The largest error as a share of its bound, and the RMS error as a share of its limit. "
                 "Either fails above 1. A correctly rounded tie uses nearly all of its bound, and an "
                 "exact output none. Choose a heading to sort."
+                @if swept > 0 {
+                    " Of the sweep's " (swept) " cases, only the failures above are listed; the JSONL report has all."
+                }
             }
             table {
                 thead { tr {

@@ -57,7 +57,7 @@ fn fit(parts: &[String]) -> String {
     let mut text = String::new();
     for part in parts {
         if text.len() + part.len() > MAX_BYTES {
-            return text + "\nThe rest does not fit in a comment. The HTML page has all of it.\n";
+            return text + "\nThe rest does not fit in a comment. The HTML page has more.\n";
         }
         text += part;
     }

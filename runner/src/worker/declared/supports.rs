@@ -44,6 +44,24 @@ impl Supports {
         }
         Ok(reason)
     }
+
+    pub fn names(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    /// For each key, the whole numbers that are listed, and one that meets each condition.
+    pub fn sizes(&self) -> impl Iterator<Item = (&str, Vec<u64>)> {
+        let size = |entry: &Value| match typed::decode(entry) {
+            Ok(condition) if entry.is_object() => {
+                Served::Condition(condition).example()?.parse().ok()
+            }
+            _ => entry.as_u64(),
+        };
+        let sizes = self.0.iter().map(move |(key, entries)| {
+            (key.as_str(), Vec::from_iter(entries.iter().filter_map(size).filter(|size| *size > 0)))
+        });
+        sizes.filter(|(_, sizes)| !sizes.is_empty())
+    }
 }
 
 impl<'a> Served<'a> {

@@ -68,6 +68,12 @@ pub fn change_output(model: &Model, call: &Call, memory: &mut Memory) -> Result<
                     values.fill(if quirk.ends_with("nan") { f64::NAN } else { 1.0 });
                 }
             })?,
+            "nan-spreads" if memory.tensor(out)?.to_vec().iter().any(|x| x.is_nan()) => {
+                rewrite(out, memory, |_, values| values.fill(f64::NAN))?
+            }
+            "last-bit-in-batches" if out.shape[0] > 1 => rewrite(out, memory, |_, values| {
+                values.iter_mut().for_each(|x| *x = (*x as f32).next_up().into());
+            })?,
             "late-rows-unwritten" => {
                 let row_bytes = width * out.dtype.size();
                 let bytes = &mut memory.buffers_mut()[out.buffer].bytes_mut()[out.offset..];

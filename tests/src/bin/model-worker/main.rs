@@ -99,6 +99,9 @@ impl Model {
                     std::fs::write(LOST, "")?;
                     bail!("device lost")
                 }
+                "fail-without-tokens" if call.outputs.values().any(|view| view.count() == 0) => {
+                    bail!("invalid configuration argument")
+                }
                 "fail-f16" => bail!("illegal address"),
                 "chatter-f16" => println!("hello \u{1b}[31mthere"),
                 "refuse" | "refuse-f16" => return Err(Unsupported("not today".into()).into()),

@@ -84,7 +84,7 @@ fn a_case_that_is_loose_for_any_kernel_counts_neither_way(
     let scratch = Scratch::new();
     let ids = format!("['attention/3q1kv-d64/prefill-9/bf16/sinks/deep'{other}]");
     scratch.file("suite.toml", format!("version = 1\n[[cases]]\nids = {ids}"));
-    let mut command = kernproof!("qualify", "attention/3q1kv-d64", "--backend=cpu");
+    let mut command = kernproof!("qualify", "attention/3q1kv-d64", "--no-sweep", "--backend=cpu");
     command.args(["--cases=suite.toml", "-o", "q"]).current_dir(scratch.path(""));
     command.finish().expect(0, &["count neither way"]);
     let attention = &scratch.summary("q")["backends"][0]["operations"]["attention"];
@@ -103,8 +103,13 @@ fn a_pass_that_could_catch_nothing_does_not_qualify(
         "suite.toml",
         "version = 1\n[[cases]]\nids = ['attention/3q1kv-d64/prefill-9/f16/deep']",
     );
-    let mut command =
-        kernproof!("qualify", "attention/3q1kv-d64", "--backend", model("plain", precision));
+    let mut command = kernproof!(
+        "qualify",
+        "attention/3q1kv-d64",
+        "--no-sweep",
+        "--backend",
+        model("plain", precision)
+    );
     command.args(["--cases=suite.toml", "-o", "q"]).current_dir(scratch.path(""));
     let run = command.finish().expect(0, &["1 pass"]);
     let attention = &scratch.summary("q")["backends"][0]["operations"]["attention"];
