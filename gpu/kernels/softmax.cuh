@@ -31,6 +31,9 @@ struct Softmax {
     // The maximum is raised only when a score passes it by this much, which saves nearly all
     // rescaling. Weights then reach 2^8, well inside f16. Quantizing P and skipping need the true one.
     static constexpr float SLACK = LOSSY ? 0.0f : 8.0f;
+    // A fused multiply-add keeps the rounding error of the maximum in each exponent. From a maximum
+    // of this size on, that error could make the weights overflow or vanish.
+    static constexpr float COARSE = 1 << 24;
 
     float top[M][2];
     float sum[M][2];  // of this lane's columns
@@ -56,19 +59,28 @@ struct Softmax {
     // on_shrink(m, half, factor) for each row.
     template <int N, typename OnShrink>
     __device__ void weigh(float (&s)[M][N][4], float to_log2, OnShrink on_shrink) {
-        float tile_top[M][2];
+        float tile_top[M][2], factor[M][2];
         bool raised = false;
 #pragma unroll
         for (int r = 0; r < 2 * M; ++r) {
             const int m = r / 2, half = r % 2;
             tile_top[m][half] = lane_top(s, m, half, to_log2);
-            raised |= tile_top[m][half] > top[m][half] + SLACK;
+            factor[m][half] = to_log2;
+            raised |= (tile_top[m][half] > top[m][half] + SLACK) | is_coarse(m, half);
         }
         if (__any_sync(~0u, raised)) {
 #pragma unroll
             for (int r = 0; r < 2 * M; ++r) {
                 const int m = r / 2, half = r % 2;
                 on_shrink(m, half, raise(m, half, quad_max(tile_top[m][half])));
+                if (!is_coarse(m, half)) continue;
+                // These scores are rounded as their maximum was.
+                factor[m][half] = 1.0f;
+#pragma unroll
+                for (int c = 0; c < 2 * N; ++c) {
+                    float& score = s[m][c / 2][2 * half + c % 2];
+                    score = __fmul_rn(score, to_log2);
+                }
             }
         }
 #pragma unroll
@@ -78,7 +90,7 @@ struct Softmax {
 #pragma unroll
             for (int c = 0; c < 2 * N; ++c) {
                 float& weight = s[m][c / 2][2 * half + c % 2];
-                weight = exp2_approx(fmaf(weight, to_log2, -base));
+                weight = exp2_approx(fmaf(weight, factor[m][half], -base));
                 sum[m][half] += weight;
             }
         }
@@ -117,6 +129,8 @@ private:
     __device__ float finite_top(int m, int half) const {
         return top[m][half] == -INFINITY_F32 ? 0.0f : top[m][half];
     }
+
+    __device__ bool is_coarse(int m, int half) const { return fabsf(finite_top(m, half)) >= COARSE; }
 
     // Returns the factor by which earlier weights shrink.
     __device__ float raise(int m, int half, float score) {
