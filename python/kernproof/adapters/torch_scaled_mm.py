@@ -12,9 +12,9 @@ SUPPORTS = {"mode": "w8a8"}
 
 
 def _padded(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """With zeros up to multiples of these sizes."""
+    """With zeros up to multiples of these sizes. PyTorch refuses block scales without rows."""
     bits = matrix.view(torch.uint8) if matrix.element_size() == 1 else matrix
-    padding = (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)
+    padding = (0, -matrix.shape[1] % columns, 0, -len(matrix) % rows if len(matrix) else rows)
     return torch.nn.functional.pad(bits, padding).contiguous().view(matrix.dtype)
 
 
