@@ -33,6 +33,8 @@ FRAMEWORKS = ["torch", "transformers", "triton"]
 """These are named only for an adapter that has no other library."""
 FAILURES = ["demand", "arithmetic", "fault"]
 OUTCOMES = ["pass", *FAILURES, "unsupported"]
+SWEPT_EXAMPLES = 3
+"""The sweep's failures are all counted, but only this many are named for an operation and cause."""
 
 Json = dict[str, Any]
 
@@ -49,6 +51,21 @@ def outcome(line: Json) -> str:
     return "arithmetic" if "passes_with" in cause else "fault"
 
 
+def named_failures(lines: list[Json]) -> dict[str, str]:
+    """The causes of each failure, by its case."""
+    named, swept = {}, Counter[tuple[str, str]]()
+    for line in sorted(lines, key=lambda line: line["id"]):
+        if outcome(line) not in FAILURES:
+            continue
+        causes = " ".join(cause["name"] for cause in line.get("causes", []))
+        if line.get("sweep"):
+            swept[line["op"], causes] += 1
+            if swept[line["op"], causes] > SWEPT_EXAMPLES:
+                continue
+        named[line["id"]] = causes
+    return named
+
+
 def summarize(report: Path) -> tuple[str, Json]:
     """The adapter's name, and its record."""
     try:
@@ -62,20 +79,17 @@ def summarize(report: Path) -> tuple[str, Json]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for line in lines:
         counts[line["op"]][outcome(line)] += 1
-    failed = (line for line in lines if outcome(line) in FAILURES)
     return name, {
         "version": FORMAT_VERSION,
         "libraries": first.get("libraries", {}),
         "device": first.get("hardware", {}).get("name", "CPU"),
         "precision": run.get("precision", "declared"),
         "planned": run["lines"],
+        "sweep": any(line.get("sweep") for line in lines),
         "unsupported": sum(own.pop("unsupported", 0) for own in counts.values()),
         "not_built": sum("not built ahead" in line.get("reason", "") for line in lines),
         "judged": {op: dict(sorted(own.items())) for op, own in sorted(counts.items()) if own},
-        "failures": {
-            line["id"]: " ".join(cause["name"] for cause in line.get("causes", []))
-            for line in sorted(failed, key=lambda line: line["id"])
-        },
+        "failures": named_failures(lines),
     }
 
 
@@ -120,6 +134,7 @@ def by_adapter(records: dict[str, Json]) -> str:
         versions = {key: versions[key] for key in versions if key not in FRAMEWORKS} or versions
         missing = record["planned"] - counts.total()
         notes = [
+            *(["with the sweep"] if record.get("sweep") else []),
             *(["measured precision"] if record["precision"] == "measured" else []),
             *([f"{record['not_built']} not built"] if record["not_built"] else []),
             *([f"{missing:,} not run"] if missing else []),
