@@ -10,7 +10,7 @@ use crate::description::Description;
 use crate::footprint::Demand;
 use crate::knobs::{PARAMS, assign};
 use crate::step::Step;
-use crate::{Instance, Tag, Tier, instance, ops, released};
+use crate::{Instance, Tag, Tier, instance, released};
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -116,12 +116,6 @@ impl Case {
         };
         let batch = serde_json::to_value([first]).ok()?;
         Some(self.with_table(self.description.table_with(&[("batch", batch)])))
-    }
-
-    /// The keys of this case that a kernel of `op` must name in `supports` to be sent it.
-    pub fn opt_in_keys(&self, op: &str) -> Vec<&'static str> {
-        let keys = ops::recipe(op).map_or(&[][..], |recipe| recipe.opt_in).iter().copied();
-        keys.filter(|key| self.description.table().contains_key(*key)).collect()
     }
 
     /// The same case with these parameters replaced, in every step and variant.

@@ -29,9 +29,6 @@ pub trait Recipe: Knobs {
     /// The keys that ask for more than the maths when they leave their default, each with its tag.
     /// Common keys and the operation's approximations are tagged without this.
     const TAGS: &'static [(Tag, &'static str)];
-    /// The knobs that add an input which the operation lacked when it was released. An adapter of
-    /// that time would overlook it, so such a case goes only to one whose `supports` names the knob.
-    const OPT_IN: &'static [&'static str] = &[];
 
     /// Checks the knobs against each other when a suite is loaded. Knobs that are parameters may
     /// have their defaults here.
@@ -109,7 +106,6 @@ pub struct AnyRecipe {
     pub designs: &'static [Design],
     pub links: &'static [Link],
     pub tags: &'static [(Tag, &'static str)],
-    pub opt_in: &'static [&'static str],
     pub check: fn(&Step) -> Result<()>,
     pub build: fn(&mut InputBuilder) -> Result<Vec<Call>>,
     pub cost: fn(&Step) -> Result<Cost>,
@@ -140,7 +136,6 @@ impl AnyRecipe {
             designs: R::DESIGNS,
             links: R::LINKS,
             tags: R::TAGS,
-            opt_in: R::OPT_IN,
             check: |step| {
                 R::check(&step.recipe.knobs.read_own(step.description.table())?, step.common())
             },

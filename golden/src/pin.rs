@@ -125,7 +125,7 @@ fn element(output: &Expected, at: usize) -> Option<Element> {
 }
 
 fn pin(output: &Expected) -> Pinned {
-    if !matches!(output.rule, Rule::Budget { .. } | Rule::Invariant) {
+    if !matches!(output.rule, Rule::Budget { .. } | Rule::Invariant) && !output.follows_scope {
         return Pinned::Hash(hash_values(output));
     }
     let mut starts = output.starts.clone();

@@ -28,3 +28,12 @@ __device__ inline float block_sum(float x) {
     __syncthreads();
     return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0.0f);
 }
+
+// Of values that are not negative. It is also a barrier. A kernel may call it once.
+__device__ inline float block_max(float x) {
+    __shared__ float of_warp[32];
+    x = warp_max(x);
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+    __syncthreads();
+    return warp_max(threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0.0f);
+}

@@ -3,15 +3,19 @@
 #include "mma.cuh"
 #include "softmax.cuh"
 
+struct KeyRange {
+    int start, end;
+};
+
 // One query and head.
 struct Row {
     const Element* rel_logits;
     int position;
     float slope;
-};
-
-struct KeyRange {
-    int start, end;
+#if EXTENDED
+    const char* mask;
+    KeyRange visible;
+#endif
 };
 
 // The host has turned `causal` and "no limit" into two windows.
@@ -80,7 +84,11 @@ template <int M, int N>
 __device__ inline void apply_mask(float (&s)[M][N][4], const Args& args, const Row* rows, int first_key,
                                   int keys) {
     for_each_score(s, rows, first_key, [&](float& score, const Row& row, int key) {
+#if EXTENDED
+        const KeyRange visible = row.visible;
+#else
         const KeyRange visible = visible_keys(args, row.position, keys);
+#endif
         if (key < visible.start || key >= visible.end) score = -INFINITY_F32;
     });
 }

@@ -17,8 +17,8 @@ __device__ inline float load(const Tensor& t, long long i, long long j = 0, long
     return *(const float*)at;
 }
 
-__device__ inline long long load_index(const Tensor& t, long long i, long long j = 0) {
-    const char* at = address(t, i, j);
+__device__ inline long long load_index(const Tensor& t, long long i, long long j = 0, long long k = 0) {
+    const char* at = address(t, i, j, k);
     return t.dtype == I64 ? *(const long long*)at : *(const int*)at;
 }
 

@@ -18,6 +18,12 @@ __device__ inline uint4 widen_fp8(uint2 codes, const Format& format) {
     return {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
 }
 
+__device__ inline uint4 widen_fp8(uint2 codes, int dtype) {
+    return dtype == E4M3   ? widen_fp8(codes, E4M3_FORMAT)
+           : dtype == E5M2 ? widen_fp8(codes, E5M2_FORMAT)
+                           : widen_fp8(codes, E4M3FNUZ_FORMAT);
+}
+
 // Starts the copy. Columns from `width` on become zero. Eight threads share a row.
 // With GAPS, a null row is not read and becomes zero too.
 template <int THREADS, bool GAPS = false, int ROWS, int WIDTH>
@@ -31,9 +37,7 @@ __device__ inline void load_tile(Tile<ROWS, WIDTH>& tile, const char* const (&ro
             for (int column = first_column; column < WIDTH; column += 64) {
                 const bool exists = column < width && (!GAPS || rows[row]);
                 const uint2 codes = exists ? *(const uint2*)(rows[row] + column) : uint2{0, 0};
-                *(uint4*)&tile.at[row][column] = dtype == E4M3   ? widen_fp8(codes, E4M3_FORMAT)
-                                                 : dtype == E5M2 ? widen_fp8(codes, E5M2_FORMAT)
-                                                                 : widen_fp8(codes, E4M3FNUZ_FORMAT);
+                *(uint4*)&tile.at[row][column] = widen_fp8(codes, dtype);
             }
         }
         return;

@@ -2,6 +2,9 @@
 #pragma once
 #include "scores.cuh"
 #include "tensor.cuh"
+#if EXTENDED
+#include "masks.cuh"
+#endif
 
 // The rows that vote on a skip may be fewer than a block has room for.
 __device__ inline int block_rows(const Args& args) { return LOSSY ? args.block_rows : BLOCK_ROWS; }
@@ -53,7 +56,11 @@ struct Work {
     }
 
     __device__ KeyRange keys_of(const Args& args, int row) const {
+#if EXTENDED
+        return with_spans_and_chunks(args, sequence, position(args, row), keys.length);
+#else
         return visible_keys(args, position(args, row), keys.length);
+#endif
     }
 
     // This split's part of the tiles that cover `range`.
@@ -65,8 +72,13 @@ struct Work {
 
     __device__ Row describe(const Args& args, int row) const {
         const int token = queries.start + query(args, row), head = this->head(args, row);
-        return {(const Element*)address(args.rel_logits, token, head), position(args, row),
-                args.alibi_slopes.data ? load(args.alibi_slopes, head) : 0.0f};
+        Row described = {(const Element*)address(args.rel_logits, token, head), position(args, row),
+                         args.alibi_slopes.data ? load(args.alibi_slopes, head) : 0.0f};
+#if EXTENDED
+        described.mask = address(args.mask, sequence, head / args.mask_readers, query(args, row) / args.mask_rows);
+        described.visible = keys_of(args, row);
+#endif
+        return described;
     }
 
     // Only the first split has the sink.

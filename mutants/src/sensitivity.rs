@@ -16,7 +16,11 @@ use rayon::prelude::*;
 const FIRST_TOKENS: usize = 4;
 
 /// The settings that bring optional inputs.
-const INPUTS: [(&str, &[&str]); 6] = [
+const INPUTS: [(&str, &[&str]); 10] = [
+    ("mask", &["mask"]),
+    ("spans", &["spans"]),
+    ("descales", &["q_descale", "k_descale", "v_descale"]),
+    ("gated", &["gate"]),
     ("sinks", &["sinks", "sink"]),
     ("alibi", &["alibi_slopes"]),
     ("rel_extent", &["rel_logits"]),

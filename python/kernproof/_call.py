@@ -12,6 +12,7 @@ import torch
 
 from . import _graphs, _untested
 from ._invoke import NAMES, Misfit, bind, device_of, store, takes_outputs
+from ._lookups import Watched
 from ._memory import Buffer
 from ._registry import Kernel, Unavailable, Unsupported
 from ._timing import adapter_ms
@@ -82,7 +83,8 @@ def _run(
     def views(kind: str) -> dict[str, torch.Tensor]:
         return {name: buffers[view["buffer"]].view(view) for name, view in request[kind].items()}
 
-    call = bind(kernel, request["params"], views("inputs"), views("outputs"))
+    params, inputs = Watched(request["params"]), Watched(views("inputs"))
+    call = bind(kernel, params, inputs, views("outputs"))
     reply: dict[str, Any] = {"status": "done"}
     if callable(kernel.precision):
         reply["precision"] = dict(kernel.precision(request["params"], views("inputs")))
@@ -93,7 +95,7 @@ def _run(
         changes = [buffer.changes() for buffer in buffers]
         if request["time"] and device.type == "cuda":
             planner = replace(kernel, function=kernel.plan)
-            plan = bind(planner, request["params"], views("inputs"), views("outputs"))
+            plan = bind(planner, dict(request["params"]), views("inputs"), views("outputs"))
             reply["ms"] = adapter_ms(plan)
 
     def is_omitted(name: str, view: dict[str, Any]) -> bool:
@@ -106,6 +108,7 @@ def _run(
     # The first release's runner sends no `optional`, and refuses keys that it does not know.
     if "optional" in request:
         reply["not_tested"] = _untested.take()
+        reply["looked_up"] = sorted(params.looked_up() | inputs.looked_up())
     reply["buffers"] = [index for index, parts in enumerate(changes) if parts]
     reply["retyped"] = [(name, NAMES[tensor.dtype]) for name, tensor in retyped.items()]
     reply["omitted"] = [name for name, view in request["outputs"].items() if is_omitted(name, view)]

@@ -44,7 +44,7 @@ def view_of(buffer: torch.Tensor, view: dict[str, Any]) -> torch.Tensor:
 def bind(
     kernel: Kernel, params: dict[str, Any], inputs: Tensors, outputs: Tensors
 ) -> Callable[[], Any]:
-    arguments = [dict(params), inputs, outputs]
+    arguments = [params, inputs, outputs]
     return partial(kernel.function, *arguments[: 3 if takes_outputs(kernel) else 2])
 
 

@@ -64,7 +64,7 @@ class _Call:
         buffers, untouched = self.buffers(device_of(kernel)), self.buffers(device_of(kernel))
         outputs = self.views(buffers, "outputs")
         with torch.no_grad():
-            call = bind(kernel, self.data["params"], self.views(buffers, "inputs"), outputs)
+            call = bind(kernel, dict(self.data["params"]), self.views(buffers, "inputs"), outputs)
             try:
                 results = outputs | store(call(), outputs)
             except Misfit as misfit:

@@ -69,6 +69,24 @@ impl Approx {
         self.with_error(Budget::kept_in(dtype, self.value))
     }
 
+    /// Like [`Self::kept_in`], for a value that many outputs share or resemble.
+    ///
+    /// They all round the same way, which an average error would not cover. So sigma also counts the
+    /// error of this very rounding.
+    #[inline]
+    pub fn kept_alike(self, dtype: DType) -> Self {
+        let known = dtype.round(self.value) - self.value;
+        let variance = if known.is_finite() { known * known } else { 0.0 };
+        self.kept_in(dtype).with_error(Budget { bound: 0.0, variance })
+    }
+
+    /// Like [`Self::kept_alike`], but an exact value that the type holds stays exact.
+    #[inline]
+    pub fn converted_to(self, dtype: DType) -> Self {
+        let is_held = self.bound == 0.0 && dtype.round(self.value) == self.value;
+        if is_held { self } else { self.kept_alike(dtype) }
+    }
+
     /// A rounding that is part of the definition. It absorbs the error, unless a boundary lies
     /// within it: then the neighbouring results are right too.
     #[inline]

@@ -48,6 +48,13 @@ impl<'a> Inputs<'a> {
         self.0.get(name).copied()
     }
 
+    /// Each of two inputs takes the other's name. `None` unless the call has both.
+    pub(crate) fn swap(&mut self, first: &'a str, second: &'a str) -> Option<()> {
+        let swapped = [(first, self.get(second)?), (second, self.get(first)?)];
+        self.0.extend(swapped);
+        Some(())
+    }
+
     pub(crate) fn remove(&mut self, name: &str) -> Option<Tensor<'a>> {
         self.0.remove(name)
     }
@@ -120,6 +127,13 @@ impl<'a, 'b> Binder<'a, 'b> {
     /// Fixes an axis whose size follows from other tensors.
     pub fn define(&mut self, axis: &'static str, size: usize, source: &str) {
         self.sizes.insert(axis, (size, source.to_owned()));
+    }
+
+    /// Like [`Self::define`], for an axis that another tensor may have set.
+    pub fn agree(&mut self, axis: &'static str, size: usize, source: &str) -> Result<()> {
+        let (agreed, first) = self.sizes.entry(axis).or_insert((size, source.to_owned()));
+        require!(*agreed == size, "{axis} is {size} from {source}, but {agreed} from {first}");
+        Ok(())
     }
 
     /// The size of an axis of a tensor that was already handed out.

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Expected, Inputs, Memory, Operation, Output, Params, Result, Scope, View};
+use crate::{
+    Addition, Error, Expected, Inputs, Memory, Operation, Output, Params, Result, Scope, View,
+};
 
 pub type Views = BTreeMap<String, View>;
 
@@ -56,6 +58,18 @@ impl Call {
             }
         }
         Ok(())
+    }
+
+    /// The call as a kernel sees it that knows nothing of the addition, which may not be a legal one.
+    /// `None` if the call does not use the addition.
+    pub fn without(&self, addition: &Addition) -> Option<Self> {
+        let mut call = self.clone();
+        call.inputs.retain(|name, _| !addition.inputs.contains(&name.as_str()));
+        if !addition.params.is_empty() {
+            let defaults = self.operation().ok()?.defaults().into_iter();
+            call.params.extend(defaults.filter(|(name, _)| addition.params.contains(&&**name)));
+        }
+        (call != *self).then_some(call)
     }
 
     pub fn operation(&self) -> Result<&'static Operation> {

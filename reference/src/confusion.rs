@@ -7,6 +7,8 @@ use serde_json::Value;
 
 use crate::{DType, Element, Expected, Inputs, Op, Operation, Params, Scope, Tensor, View};
 
+const MAX_COPIED_ELEMENTS: usize = 1 << 25;
+
 /// One known misreading of an operation.
 #[derive(Debug)]
 pub struct Confusion {
@@ -151,10 +153,27 @@ impl Substitute {
     /// Floats become f64, so that the change adds no rounding.
     pub fn new(input: Tensor, change: impl Fn(f64) -> f64) -> Self {
         let dtype = if input.dtype().is_float() { DType::F64 } else { input.dtype() };
-        let values = Vec::from_iter(input.to_vec().into_iter().map(change));
+        Self::of_values(
+            dtype,
+            input.shape(),
+            &Vec::from_iter(input.to_vec().into_iter().map(change)),
+        )
+    }
+
+    fn of_values(dtype: DType, shape: &[usize], values: &[f64]) -> Self {
         let mut bytes = vec![0; values.len() * dtype.size()];
-        dtype.encode(&values, &mut bytes);
-        Self { view: View::packed(0, 0, dtype, input.shape()), bytes }
+        dtype.encode(values, &mut bytes);
+        Self { view: View::packed(0, 0, dtype, shape), bytes }
+    }
+
+    /// The same values in another type.
+    pub fn converted(&self, dtype: DType) -> Self {
+        Self::of_values(dtype, &self.view.shape, &self.tensor().to_vec())
+    }
+
+    /// Like [`Self::new`], for an input that may be a huge pool. `None` if a copy would cost too much.
+    pub fn if_small(input: Tensor, change: impl Fn(f64) -> f64) -> Option<Self> {
+        (input.view.count() <= MAX_COPIED_ELEMENTS).then(|| Self::new(input, change))
     }
 
     pub fn tensor(&self) -> Tensor<'_> {

@@ -54,6 +54,9 @@ pub struct Expected {
     pub elements: Array2<Element>,
     /// How many budgets were widened because a rounding or a selection could go either way.
     pub widened: usize,
+    /// Whether an exact output lists only the tokens that the scope chose, as one with a budget does.
+    #[doc(hidden)]
+    pub follows_scope: bool,
     /// Under [`Rule::Invariant`].
     invariant: Option<Invariant>,
 }
@@ -133,6 +136,7 @@ impl Expected {
             starts,
             elements: elements.expect("one element for each place"),
             widened: 0,
+            follows_scope: false,
             invariant: None,
         })
     }

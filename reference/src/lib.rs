@@ -81,7 +81,7 @@ pub use {
     expected::{Fault, MAX_EXPECTED, Returned},
     format::{Layout, Specials},
     memory::{Buffer, GUARD_BYTES, MAX_RESIDENT_BYTES, POISON},
-    op::{Approximation, Op, Work},
+    op::{Addition, Approximation, Op, Work},
     planners::FollowUp,
     scope::require_affordable,
     selection::Selection,

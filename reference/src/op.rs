@@ -12,7 +12,7 @@ use crate::{Confusion, Expected, Inputs, Output, Params, Result, Scope};
 /// Everything that the reference knows of one operation on tensors.
 ///
 /// An implementation is a unit struct in the operation's own module, and one line of
-/// `ops/mod.rs` registers it. No part of the description has a default, so none can be forgotten.
+/// `ops/mod.rs` registers it. What every operation needs has no default, so it cannot be forgotten.
 pub trait Op {
     /// The name in case ids, files and adapters.
     const NAME: &'static str;
@@ -26,6 +26,8 @@ pub trait Op {
     const APPROXIMATIONS: &'static [Approximation];
     /// What measures a kernel's arithmetic. Without probes, only rounding toward zero is measured.
     const PROBE: Option<Probe>;
+    /// The features that came after the operation's first release.
+    const ADDITIONS: &'static [Addition] = &[];
     /// Whether no step rounds on a tight case. One that always does, such as a norm, makes it false.
     const IS_EXACT_WHEN_TIGHT: bool = true;
 
@@ -97,4 +99,16 @@ impl Approximation {
     pub fn off(&self) -> Params {
         serde_json::from_str(self.off).expect("a literal JSON object")
     }
+}
+
+/// A feature that an operation gained after its first release. An older kernel knows nothing of it,
+/// and must not be called wrong for that.
+#[derive(Debug)]
+pub struct Addition {
+    /// The key by which a kernel's `supports` names it.
+    pub name: &'static str,
+    /// The inputs that bring it.
+    pub inputs: &'static [&'static str],
+    /// The parameters that bring it when they leave their defaults.
+    pub params: &'static [&'static str],
 }

@@ -11,8 +11,8 @@ use crate::params::to_params;
 use crate::planners::{ErasedPlanner, Planner};
 use crate::probe::{Kernel, Measured, Probe, Rig};
 use crate::{
-    Approximation, Confusion, Element, Expected, Inputs, Memory, Op, Output, Params, Result, Scope,
-    Work, directed, tight, typed,
+    Addition, Approximation, Confusion, Element, Expected, Inputs, Memory, Op, Output, Params,
+    Result, Scope, Work, directed, tight, typed,
 };
 
 /// The parameters with defaults filled in, and the outputs.
@@ -39,6 +39,7 @@ pub struct Operation {
     outputs: &'static [&'static str],
     confusions: &'static [Confusion],
     approximations: &'static [Approximation],
+    additions: &'static [Addition],
     probe: Option<Probe>,
     is_exact_when_tight: bool,
     defaults: fn() -> Params,
@@ -58,6 +59,7 @@ impl Operation {
             outputs: O::OUTPUTS,
             confusions: O::CONFUSIONS,
             approximations: O::APPROXIMATIONS,
+            additions: O::ADDITIONS,
             probe: O::PROBE,
             is_exact_when_tight: O::IS_EXACT_WHEN_TIGHT,
             defaults: || to_params(&O::Params::default()),
@@ -79,6 +81,7 @@ impl Operation {
             outputs: &[],
             confusions: &[],
             approximations: &[],
+            additions: &[],
             probe: None,
             is_exact_when_tight: false,
             defaults: || to_params(&P::default()),
@@ -162,6 +165,10 @@ impl Operation {
 
     pub fn approximations(&self) -> &'static [Approximation] {
         self.approximations
+    }
+
+    pub fn additions(&self) -> &'static [Addition] {
+        self.additions
     }
 
     pub fn confusions(&self) -> &'static [Confusion] {

@@ -117,7 +117,9 @@ impl TensorFile {
                 Some(("out", short)) => (&mut outputs, short),
                 _ => bail!("tensor `{name}` starts with neither `in.` nor `out.`"),
             };
-            let dtype = TYPES.iter().find(|pair| pair.1 == tensor.dtype());
+            let is_boolean_mask = name == "in.mask" && tensor.dtype() == Dtype::BOOL;
+            let stored = if is_boolean_mask { Dtype::U8 } else { tensor.dtype() };
+            let dtype = TYPES.iter().find(|pair| pair.1 == stored);
             let dtype = dtype
                 .with_context(|| format!("no operation takes `{name}` as {}", tensor.dtype()))?;
             let view = memory.add_bytes(dtype.0, tensor.shape(), tensor.data());

@@ -86,7 +86,15 @@ fn main() {
     let root =
         workspace.join(std::env::var_os("KERNPROOF_VECTORS").unwrap_or("../shared/vectors".into()));
     let mut trials = Vec::new();
-    for folder in ["attention", "formats", "sparse-mla", "pages", "turboquant", "fp8-gemm-moe"] {
+    for folder in [
+        "attention",
+        "formats",
+        "sparse-mla",
+        "pages",
+        "turboquant",
+        "fp8-gemm-moe",
+        "attention-layer",
+    ] {
         let Ok(entries) = root.join(folder).read_dir() else {
             let name = format!("{folder} (no vectors; set KERNPROOF_VECTORS)");
             trials.push(

@@ -9,11 +9,13 @@ use kernproof_reference::{DType, Memory, Op};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::descales::Descales;
 use super::kv_cache::{KvCache, add_page_tables};
+use super::masks::{Masks, Pattern, add_spans};
 use super::one_hot::OneHot;
 use super::page_pool::HUGE_OFFSETS;
 use crate::Tag;
-use crate::batch::Lengths;
+use crate::batch::{Lengths, Place};
 use crate::builder::InputBuilder;
 use crate::common::{Common, Design};
 use crate::cost::Cost;
@@ -23,13 +25,15 @@ use crate::recipe::{Link, Recipe};
 use crate::shrink::{Change, set_if};
 use crate::special::Request;
 use crate::step::Step;
-use crate::values::{descale, fill_with, is_power_of_two, unused_values};
+use crate::values::{fill_with, is_power_of_two, unused_values};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Attention {
     #[serde(flatten)]
     cache: KvCache,
+    #[serde(flatten)]
+    pub masks: Masks,
     /// The type of Q, if it is not `dtype`.
     q_dtype: Option<DType>,
     /// `"per_head"` or `"per_token"` adds the input `sinks`.
@@ -60,7 +64,7 @@ impl Recipe for Attention {
         Design::Tight,
     ];
     const LINKS: &[Link] = &[];
-    const TAGS: &[(Tag, &str)] = &[HUGE_OFFSETS];
+    const TAGS: &[(Tag, &str)] = &[HUGE_OFFSETS, (Tag::EmptyRows, "masked_rows")];
 
     fn check(&self, common: &Common) -> Result<()> {
         self.cache.check(common)
@@ -78,13 +82,20 @@ impl Recipe for Attention {
 
         let q_type = self.q_dtype.unwrap_or(common.dtype);
         let q_scale = builder.step.params::<Params>()?.q_scale;
+        let mut scaling = self.cache.scaling(builder, "q", layer.head_size, q_type, q_scale);
+        if !q_type.is_fp8() {
+            scaling.kind = Descales::None;
+        }
+        let sharing_heads =
+            if scaling.kind == Descales::PerToken { 1 } else { heads / layer.kv_heads };
         let q = builder.generate(
             "q",
             q_type,
             &[tokens, heads, layer.head_size],
             |_, row, values| {
-                designer.query(queries.place(row, heads), values);
-                descale(values, q_scale, q_type);
+                let place = queries.place(row, heads);
+                designer.query(place, values);
+                scaling.store(Place { head: place.head / sharing_heads, ..place }, values);
             },
         )?;
         let mut inputs = vec![q, builder.offsets("cu_seqlens_q", &queries)?];
@@ -128,6 +139,18 @@ impl Recipe for Attention {
             let shape = [tokens, heads, layer.rel_extent];
             inputs.push(builder.generate("rel_logits", common.dtype, &shape, fill)?);
         }
+        inputs.extend(self.cache.add_descales(builder, &designer)?);
+        if scaling.kind != Descales::None {
+            inputs.push(self.cache.add_descale(
+                builder,
+                ("q_descale", scaling),
+                (&queries, heads),
+            )?);
+        }
+        inputs.extend(self.masks.add(builder, layer, &designer)?);
+        if layer.spans > 0 {
+            inputs.push(add_spans(builder, layer.spans)?);
+        }
         builder.call(&inputs)
     }
 
@@ -153,7 +176,7 @@ impl Recipe for Attention {
             let shape = [tokens, layer.q_heads, layer.rel_extent];
             footprint = footprint.input("rel_logits", common.dtype, &shape);
         }
-        Ok(self.cache.count_stored(footprint, common))
+        Ok(self.cache.count_stored(self.masks.count(footprint, layer, &params, common), common))
     }
 
     fn smaller(&self) -> Vec<Change> {
@@ -165,6 +188,8 @@ impl Recipe for Attention {
         let one_hot = OneHot::new(step.common().longest());
         Ok(one_hot.works(self.cache.layer.head_size, params.softcap)
             && params.scale != Some(0.0)
+            && self.cache.descales == Descales::None
+            && self.masks.mask == Pattern::None
             && [params.k_scale, params.v_scale].into_iter().all(is_power_of_two))
     }
 
@@ -205,16 +230,19 @@ impl Recipe for Attention {
     }
 }
 
-/// The number of keys that the mask leaves to each query of a sequence.
+/// The number of keys that `causal`, the windows and the chunks leave to each query of a sequence.
 fn keys_seen(params: &Params, lengths: Lengths) -> impl Iterator<Item = i64> {
     let keys = lengths.k as i64;
     let first = if params.causal_align == Align::TopLeft { 0 } else { keys - lengths.q as i64 };
     let reach = |window: i64| if window < 0 { i64::MAX / 2 } else { window.min(i64::MAX / 2) };
     let behind = reach(params.window_left);
     let ahead = if params.causal { 0 } else { reach(params.window_right) };
+    let size = params.chunk_size as i64;
     (first..first + lengths.q as i64).map(move |position| {
-        let start = (position - behind).clamp(0, keys);
-        (position + ahead + 1).clamp(start, keys) - start
+        let chunk =
+            position.checked_div_euclid(size).map_or(0..keys, |at| at * size..(at + 1) * size);
+        let start = (position - behind).max(chunk.start).clamp(0, keys);
+        (position + ahead + 1).min(chunk.end).clamp(start, keys) - start
     })
 }
 
@@ -228,7 +256,15 @@ mod tests {
     #[rstest]
     fn the_keys_seen_are_those_of_the_reference(
         #[values("mixed-short", "empty-rows")] shape: &str,
-        #[values("bf16", "left9", "non-causal", "top-left/left3", "non-causal/left5/right2")] mask: &str,
+        #[values(
+            "bf16",
+            "left9",
+            "non-causal",
+            "top-left/left3",
+            "non-causal/left5/right2",
+            "non-causal/chunks7"
+        )]
+        mask: &str,
     ) {
         let id = format!("attention/1q1kv-d8/{shape}/{mask}/normal");
         let case = Catalog::load(&[]).unwrap().unlisted(&id).unwrap();

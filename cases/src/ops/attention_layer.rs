@@ -40,6 +40,11 @@ pub struct AttentionLayer {
     pub magnitude: f64,
     /// Multiplies V from key 32 on.
     pub falloff: f64,
+    /// Adds the input `spans`, with spans of about this number of tokens. A ladder has rungs at their ends.
+    #[schemars(range(max = MAX_TOKENS))]
+    pub spans: usize,
+    #[serde(rename = "params.chunk_size")]
+    pub chunk_size: usize,
     #[serde(rename = "params.scale")]
     pub scale: Option<f64>,
     #[serde(rename = "params.causal")]
@@ -65,6 +70,8 @@ impl Default for AttentionLayer {
             depth: 24.0,
             magnitude: 1.0,
             falloff: 1.0,
+            spans: 0,
+            chunk_size: 0,
             scale,
             causal,
             causal_align,
@@ -96,7 +103,8 @@ impl AttentionLayer {
     /// The same heads, with the default scale and no mask.
     pub fn unmasked(&self) -> Self {
         let Self { scale, causal, causal_align, window_left, window_right, .. } = Self::default();
-        Self { scale, causal, causal_align, window_left, window_right, ..self.clone() }
+        let unbounded = Self { spans: 0, chunk_size: 0, ..self.clone() };
+        Self { scale, causal, causal_align, window_left, window_right, ..unbounded }
     }
 
     /// The number of keys in the window, the query's own included.
@@ -135,6 +143,8 @@ impl AttentionLayer {
             fewer("rel_extent", self.rel_extent, 1),
             fewer("params.window_left", window(self.window_left), 1),
             fewer("params.window_right", window(self.window_right), 1),
+            fewer("spans", self.spans, 1),
+            fewer("params.chunk_size", self.chunk_size, 1),
             fewer("page_size", self.page_size, 1),
         ]
         .concat()

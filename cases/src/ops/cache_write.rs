@@ -8,6 +8,7 @@ use kernproof_reference::ops::cache_write::{self, Params};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::descales::Descales;
 use super::kv_cache::{KvCache, add_page_tables};
 use super::page_pool::HUGE_OFFSETS;
 use crate::Tag;
@@ -55,9 +56,9 @@ impl Recipe for CacheWrite {
         let new = builder.queries()?;
         let heads = self.cache.layer.kv_heads;
 
-        for side in self.cache.sides(common, &designer) {
+        for side in self.cache.sides(builder, &designer) {
             let edges = (common.design == Design::Edges)
-                .then(|| rounding_edges(side.dtype.format().unwrap_or(Format::BF16)));
+                .then(|| rounding_edges(side.scaling.dtype.format().unwrap_or(Format::BF16)));
             let shape = [new.tokens(), heads, side.width];
             builder.generate(
                 side.name,
@@ -65,8 +66,11 @@ impl Recipe for CacheWrite {
                 &shape,
                 |random, row, values| match &edges {
                     None => side.real(new.place(row, heads).among_keys(lengths), values),
+                    Some(_) if self.cache.descales != Descales::None => {
+                        side.scaling.fill_with_edges(random, values);
+                    }
                     Some(edges) => fill_with(values, |at| {
-                        f64::from(edges[random.below(at, edges.len())]) * side.scale
+                        f64::from(edges[random.below(at, edges.len())]) * side.scaling.scale
                     }),
                 },
             )?;
@@ -76,6 +80,7 @@ impl Recipe for CacheWrite {
         let paging = self.cache.add_paged(builder, &designer, |lengths| lengths.k - lengths.q)?;
         let slots = paging.slots_of_new_tokens(&new, lengths, holes);
         let mut inputs = vec!["k", "v", "k_cache", "v_cache", builder.slot_mapping(&slots)?];
+        inputs.extend(self.cache.add_descales(builder, &designer)?);
         if builder.step.params::<Params>()?.v_qdq == Qdq::Nvfp4 {
             inputs.extend(add_page_tables(builder)?);
             inputs.push(builder.offsets("cu_seqlens_q", &new)?);
@@ -95,7 +100,7 @@ impl Recipe for CacheWrite {
         let mut footprint =
             Footprint::new(step).input("k", common.dtype, &k).input("v", common.dtype, &v);
         // How many tokens are skipped depends on the seed.
-        if !self.holes {
+        if !self.holes && self.cache.descales == Descales::None {
             footprint = footprint.reference_holds("k_cache", &k).reference_holds("v_cache", &v);
         }
         Ok(self.cache.count_stored(footprint, common))

@@ -3,6 +3,7 @@
 use kernproof_reference::ops::attention::Align;
 
 use super::attention_layer::AttentionLayer;
+use super::masks::spans_of;
 use super::one_hot::OneHot;
 use crate::batch::{Lengths, Place};
 use crate::common::{Common, Design};
@@ -61,7 +62,7 @@ impl<'a> Designer<'a> {
         if common.design == Design::Ladder {
             let heads = layer.kv_heads;
             let random = random.named("rungs");
-            let rungs = |at: usize| designer.place_rungs(lengths[at / heads], random.at(at));
+            let rungs = |at: usize| designer.place_rungs(at / heads, random.at(at));
             designer.rungs = (0..lengths.len() * heads).map(rungs).collect();
         }
         designer
@@ -192,7 +193,8 @@ impl<'a> Designer<'a> {
     }
 
     /// Puts rungs on both sides of the edges that the first and the last query meet, and then of tile edges.
-    fn place_rungs(&self, lengths: Lengths, random: Random) -> Vec<usize> {
+    fn place_rungs(&self, sequence: usize, random: Random) -> Vec<usize> {
+        let lengths = self.lengths[sequence];
         let queries = lengths.q as i64;
         let keys = lengths.k as i64;
         let first = if self.layer.causal_align == Align::TopLeft { 0 } else { keys - queries };
@@ -200,6 +202,13 @@ impl<'a> Designer<'a> {
         let left = self.layer.window_left.min(keys);
         let right = self.layer.window_right.min(keys);
         let mut edges = vec![last.min(keys - 1) + 1, 0];
+        if let size @ 1.. = self.layer.chunk_size as i64 {
+            edges.push(last.div_euclid(size) * size);
+        }
+        if self.layer.spans > 0 {
+            let [.., latest, earliest] = spans_of(self.layer.spans, sequence, lengths);
+            edges.extend([earliest.end as i64, latest.end as i64]);
+        }
         edges.extend((left >= 0).then_some(last - left));
         edges
             .extend((self.layer.rel_extent > 0).then_some(last + 1 - self.layer.rel_extent as i64));

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::weights::{CODE_SPREAD, Weights, add_scales, magnitude, operand_values};
 use crate::Tag;
-use crate::builder::InputBuilder;
+use crate::builder::{InputBuilder, Name};
 use crate::common::{Common, Design};
 use crate::cost::Cost;
 use crate::footprint::{Footprint, product};
@@ -192,5 +192,37 @@ impl Recipe for Gemm {
 
     fn can_be_tight(&self, _: &Step) -> Result<bool> {
         Ok(!self.bias)
+    }
+}
+
+/// The optional quantizer that ends a row-wise operation.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct FusedQuantizer {
+    /// With the parameter `quantize`, adds the input `scale`, which clips some values.
+    static_scale: bool,
+    #[serde(rename = "params.quantize")]
+    quantize: Option<quantize::Params>,
+}
+
+impl FusedQuantizer {
+    /// Adds `scale`, if there is one, for a result of this shape and of about this size.
+    pub fn add(
+        &self,
+        builder: &mut InputBuilder,
+        shape: [usize; 2],
+        size: f64,
+    ) -> Result<Option<Name>> {
+        let Some(params) = self.quantize.filter(|_| self.static_scale) else { return Ok(None) };
+        let scale = size / f64::from(params.largest());
+        add_scales(builder, "scale", &params.cells(shape)?.1, scale).map(Some)
+    }
+
+    /// Counts the result.
+    pub fn count(&self, footprint: Footprint, dtype: DType, shape: [usize; 2]) -> Footprint {
+        match self.quantize {
+            Some(_) => footprint.sampled_output("q", DType::E4M3, &shape),
+            None => footprint.sampled_output("y", dtype, &shape),
+        }
     }
 }

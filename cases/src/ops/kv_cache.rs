@@ -1,10 +1,12 @@
 //! The keys and values of `attention` and `kv_cache_write`, and the paged cache that holds them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use kernproof_reference::nvfp4::{BLOCK, Qdq};
 use kernproof_reference::ops::attention::Params;
+use kernproof_reference::ops::descales::DescaleLayout;
 use kernproof_reference::ops::pages::{KvLayout, Pages};
 use kernproof_reference::{DType, View};
 use schemars::JsonSchema;
@@ -12,20 +14,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::attention_layer::AttentionLayer;
+use super::descales::{Descales, Scaling};
 use super::designer::Designer;
 use super::page_pool::{PagePool, PageShape};
-use crate::batch::{Lengths, Place};
+use crate::batch::{Lengths, Packing, Place};
 use crate::builder::{InputBuilder, Name};
 use crate::common::{Common, Strides, Unused};
 use crate::footprint::Footprint;
 use crate::knobs::MAX_WIDTH;
 use crate::layout::{Layout, place_pair};
-use crate::paging::Paging;
+use crate::paging::{Page, Paging};
 use crate::random::Random;
 use crate::shrink::{Change, narrower};
-use crate::values::{descale, unused_values};
+use crate::values::{STALE_SPREAD, descale, fill_with, unused_values};
 
 const CACHES: [Name; 2] = ["k_cache", "v_cache"];
+const DESCALES: [Name; 2] = ["k_descale", "v_descale"];
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -39,6 +43,11 @@ pub struct KvCache {
     v_head_size: Option<usize>,
     /// The type of stored K and V, if it is not `dtype`.
     kv_dtype: Option<DType>,
+    /// Adds the inputs `k_descale` and `v_descale`, and `q_descale` beside an FP8 Q.
+    pub descales: Descales,
+    /// G, the descales of one token and head.
+    #[schemars(range(min = 1, max = MAX_WIDTH))]
+    descale_groups: usize,
     /// V is the first channels of K.
     pub v_in_k: bool,
     /// The number of leading tokens whose pages later sequences share with the first.
@@ -53,16 +62,20 @@ pub struct KvCache {
     kv_layout: KvLayout,
     #[serde(rename = "params.v_qdq")]
     v_qdq: Qdq,
+    #[serde(rename = "params.v_descale_layout")]
+    v_descale_layout: DescaleLayout,
 }
 
 impl Default for KvCache {
     fn default() -> Self {
-        let Params { k_scale, v_scale, kv_layout, v_qdq, .. } = Params::default();
+        let Params { k_scale, v_scale, kv_layout, v_qdq, v_descale_layout, .. } = Params::default();
         Self {
             layer: AttentionLayer::default(),
             pool: PagePool::default(),
             v_head_size: None,
             kv_dtype: None,
+            descales: Descales::None,
+            descale_groups: 1,
             v_in_k: false,
             shared_prefix: 0,
             evicted: false,
@@ -70,6 +83,7 @@ impl Default for KvCache {
             v_scale,
             kv_layout,
             v_qdq,
+            v_descale_layout,
         }
     }
 }
@@ -78,9 +92,7 @@ impl Default for KvCache {
 pub struct Side<'a> {
     pub name: Name,
     pub width: usize,
-    /// The type in the cache.
-    pub dtype: DType,
-    pub scale: f64,
+    pub scaling: Scaling,
     designer: &'a Designer<'a>,
 }
 
@@ -91,19 +103,50 @@ impl Side<'_> {
         } else {
             self.designer.value(place, row)
         }
+        if self.scaling.is_nvfp4() {
+            self.scaling.vary_blocks(place, row);
+        }
+    }
+
+    fn real_row(&self, place: Place) -> Vec<f64> {
+        let mut row = vec![0.0; self.width];
+        self.real(place, &mut row);
+        row
+    }
+
+    /// The elements of a row in the cache.
+    fn stored_width(&self) -> usize {
+        if self.scaling.is_nvfp4() { self.width / 2 } else { self.width }
     }
 
     fn stored(&self, place: Place, row: &mut [f64]) {
+        if self.scaling.is_nvfp4() {
+            return self.scaling.pack(&self.real_row(place), row);
+        }
         self.real(place, row);
-        descale(row, self.scale, self.dtype);
+        self.scaling.store(place, row);
+    }
+
+    /// The descales of a token and head.
+    fn descales(&self, place: Place) -> Vec<f64> {
+        let scaling = &self.scaling;
+        match scaling.is_nvfp4() {
+            true => {
+                self.real_row(place).chunks(BLOCK).map(|block| scaling.block_scale(block)).collect()
+            }
+            false => (0..scaling.groups).map(|group| scaling.descale(place, group)).collect(),
+        }
     }
 
     fn unused(&self, unused: Unused, random: Random, row: &mut [f64]) {
         match (self.name, unused) {
+            _ if self.scaling.is_nvfp4() => {
+                return fill_with(row, |at| random.below(at, 256) as f64);
+            }
             ("k", Unused::Stale) => self.designer.stale_key(random, row),
             _ => unused_values(unused, random, row),
         }
-        descale(row, self.scale, self.dtype);
+        descale(row, self.scaling.scale, self.scaling.dtype);
     }
 }
 
@@ -111,6 +154,19 @@ impl KvCache {
     pub fn check(&self, common: &Common) -> Result<()> {
         let is_paged = self.layer.page_size.is_some();
         ensure!(common.decode_steps == 0 || is_paged, "`decode_steps` needs a `page_size`");
+        if self.kv_dtype == Some(DType::U8) {
+            let is_whole =
+                [self.layer.head_size, self.v_head_size()].iter().all(|size| size % BLOCK == 0);
+            ensure!(
+                is_paged && is_whole,
+                "NVFP4 needs a `page_size`, and heads that are multiples of {BLOCK}"
+            );
+            ensure!(self.descales == Descales::PerToken, "NVFP4 needs `descales` for each token");
+        }
+        ensure!(
+            self.descales == Descales::None || !self.v_in_k,
+            "`descales` does not go with `v_in_k`"
+        );
         self.layer.check(common)
     }
 
@@ -118,10 +174,78 @@ impl KvCache {
         self.v_head_size.unwrap_or(self.layer.head_size)
     }
 
-    pub fn sides<'a>(&self, common: &Common, designer: &'a Designer<'a>) -> [Side<'a>; 2] {
-        let dtype = self.kv_dtype.unwrap_or(common.dtype);
-        [("k", self.layer.head_size, self.k_scale), ("v", self.v_head_size(), self.v_scale)]
-            .map(|(name, width, scale)| Side { name, width, dtype, scale, designer })
+    pub fn sides<'a>(&self, builder: &InputBuilder, designer: &'a Designer<'a>) -> [Side<'a>; 2] {
+        let dtype = self.kv_dtype.unwrap_or(builder.common.dtype);
+        [("k", self.layer.head_size, self.k_scale), ("v", self.v_head_size(), self.v_scale)].map(
+            |(name, width, scale)| Side {
+                name,
+                width,
+                scaling: self.scaling(builder, name, width, dtype, scale),
+                designer,
+            },
+        )
+    }
+
+    pub fn scaling(
+        &self,
+        builder: &InputBuilder,
+        name: Name,
+        width: usize,
+        dtype: DType,
+        scale: f64,
+    ) -> Scaling {
+        let groups = match self.descales {
+            _ if dtype == DType::U8 => width / BLOCK,
+            Descales::PerToken => self.descale_groups,
+            _ => 1,
+        };
+        let random = builder.design_random.named("descales").named(name);
+        Scaling { kind: self.descales, groups, dtype, scale, random }
+    }
+
+    /// Adds the descale of an operand that is not paged. `rows` are its tokens, of `heads` heads each.
+    pub fn add_descale(
+        &self,
+        builder: &mut InputBuilder,
+        (name, scaling): (Name, Scaling),
+        (rows, heads): (&Packing, usize),
+    ) -> Result<Name> {
+        if self.descales == Descales::PerToken {
+            return builder.generate(
+                name,
+                DType::F32,
+                &[rows.tokens(), heads, scaling.groups],
+                |_, row, into| {
+                    fill_with(into, |group| scaling.descale(rows.place(row, heads), group));
+                },
+            );
+        }
+        let sequences = if self.descales == Descales::PerHead { 1 } else { builder.lengths.len() };
+        builder.generate(
+            name,
+            DType::F32,
+            &[sequences, self.layer.kv_heads],
+            |_, sequence, into| {
+                fill_with(into, |head| scaling.descale(Place { sequence, token: 0, head }, 0));
+            },
+        )
+    }
+
+    /// Adds `k_descale` and `v_descale`, if there are any. A paged cache brings those that go by token.
+    pub fn add_descales(
+        &self,
+        builder: &mut InputBuilder,
+        designer: &Designer,
+    ) -> Result<Vec<Name>> {
+        if self.descales == Descales::None {
+            return Ok(Vec::new());
+        }
+        let keys = builder.packing(|lengths| lengths.k)?;
+        let sides = DESCALES.into_iter().zip(self.sides(builder, designer));
+        let add = |(name, side): (Name, Side)| {
+            self.add_descale(builder, (name, side.scaling), (&keys, self.layer.kv_heads))
+        };
+        sides.map(add).collect()
     }
 
     /// Adds `k`, `v` and their offsets.
@@ -129,9 +253,13 @@ impl KvCache {
         let keys = builder.packing(|lengths| lengths.k)?;
         let heads = self.layer.kv_heads;
         if !builder.tensors.has("k") {
-            let sides = self.sides(builder.common, designer);
+            let sides = self.sides(builder, designer);
             let layout = |at: usize| {
-                builder.layout(sides[at].dtype, &[keys.tokens(), heads, sides[at].width], at)
+                builder.layout(
+                    sides[at].scaling.dtype,
+                    &[keys.tokens(), heads, sides[at].width],
+                    at,
+                )
             };
             let layouts = [layout(0)?, layout(1)?];
             for (side, view) in sides.iter().zip(self.place(builder, ["k", "v"], layouts, None)?) {
@@ -167,7 +295,9 @@ impl KvCache {
             None => (["k", "v"], common.keys()),
         };
         let dtype = self.kv_dtype.unwrap_or(common.dtype);
-        let shape = |width| [tokens, self.layer.kv_heads, width];
+        let shape = |width| {
+            [tokens, self.layer.kv_heads, if dtype == DType::U8 { width / 2 } else { width }]
+        };
         let footprint = footprint.input(names[0], dtype, &shape(self.layer.head_size));
         if self.v_in_k {
             footprint
@@ -232,12 +362,13 @@ impl KvCache {
         cached: &(dyn Fn(&Lengths) -> usize + Sync),
     ) -> Result<Paging> {
         let InputBuilder { common, lengths, random, .. } = *builder;
-        let sides = self.sides(common, designer);
+        let sides = self.sides(builder, designer);
         let size = self.layer.page_size.context("a paged cache needs a `page_size`")?;
         let one_page = Pages { layout: self.kv_layout, count: 1, size, heads: self.layer.kv_heads };
         let layouts = |pool: Pages| -> Result<_> {
-            let layout =
-                |at: usize| builder.layout(sides[at].dtype, &pool.shape(sides[at].width), at);
+            let layout = |at: usize| {
+                builder.layout(sides[at].scaling.dtype, &pool.shape(sides[at].stored_width()), at)
+            };
             Ok([layout(0)?, layout(1)?])
         };
 
@@ -264,19 +395,67 @@ impl KvCache {
             |at: usize| self.evicted_keys(designer, at, common.unused)..cached(&lengths[at]);
         let stored = Vec::from_iter((0..lengths.len()).map(stored));
         let rows_per_page = size * pool.heads;
+        let rows = paging.pages.len() * rows_per_page;
+        // The page, offset and head of a row, by its number among those that exist.
+        let locate = |at: usize| {
+            (paging.pages[at / rows_per_page], at % rows_per_page / pool.heads, at % pool.heads)
+        };
+        let place_of = |page: Page, offset: usize, head: usize| {
+            let (sequence, first) = page.owner?;
+            stored[sequence].contains(&(first + offset)).then_some(Place {
+                sequence,
+                token: first + offset,
+                head,
+            })
+        };
         for ((side, view), name) in sides.iter().zip(views).zip(CACHES) {
             let stale = random.named(name);
-            builder.memory.write_rows(&view, paging.pages.len() * rows_per_page, |at, values| {
-                let page = paging.pages[at / rows_per_page];
-                let offset = at % rows_per_page / pool.heads;
-                let head = at % pool.heads;
-                match page.owner {
-                    Some((sequence, first)) if stored[sequence].contains(&(first + offset)) => {
-                        side.stored(Place { sequence, token: first + offset, head }, values)
-                    }
-                    _ => side.unused(common.unused, stale.at(at), values),
+            builder.memory.write_rows(&view, rows, |at, values| {
+                let (page, offset, head) = locate(at);
+                match place_of(page, offset, head) {
+                    Some(place) => side.stored(place, values),
+                    None => side.unused(common.unused, stale.at(at), values),
                 }
                 pool.row(page.id * size + offset, head)
+            });
+        }
+        for (side, name) in
+            sides.iter().zip(DESCALES).filter(|_| self.descales == Descales::PerToken)
+        {
+            let Scaling { groups, .. } = side.scaling;
+            let layout =
+                if side.name == "v" { self.v_descale_layout } else { DescaleLayout::Linear };
+            // Which offset and group each element of a page belongs to.
+            let mut owners = vec![(0, 0); size * groups];
+            for (offset, group) in (0..size * groups).map(|at| (at / groups, at % groups)) {
+                let (row, column) = layout.place(offset, group, groups);
+                let owner = owners.get_mut(row * groups + column);
+                *owner.context(
+                    "`v_descale_layout` trtllm needs a `page_size` that is a multiple of 4",
+                )? = (offset, group);
+            }
+            let view = builder.allocate(
+                name,
+                side.scaling.descale_type(),
+                &pool.shape(groups),
+                Some(&paging.resident),
+            )?;
+            builder.tensors.keep_between_rounds(name);
+            let unused = if common.unused == Unused::Nan { f64::NAN } else { STALE_SPREAD };
+            builder.memory.write_rows(&view, rows, |at, values| {
+                let (page, row, head) = locate(at);
+                // Neighbouring elements mostly belong to a few tokens.
+                let mut known = BTreeMap::new();
+                for (value, (offset, group)) in values.iter_mut().zip(&owners[row * groups..]) {
+                    let descales =
+                        || place_of(page, *offset, head).map(|place| side.descales(place));
+                    *value = known
+                        .entry(offset)
+                        .or_insert_with(descales)
+                        .as_ref()
+                        .map_or(unused, |own| own[*group]);
+                }
+                pool.row(page.id * size + row, head)
             });
         }
         Ok(paging)

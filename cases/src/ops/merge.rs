@@ -70,7 +70,6 @@ impl Recipe for Merge {
     const DESIGNS: &[Design] = &[Design::Normal, Design::Sunk, Design::Tight];
     const LINKS: &[Link] = &[];
     const TAGS: &[(Tag, &str)] = &[];
-    const OPT_IN: &[&str] = &["last_apart"];
 
     fn check(&self, _: &Common) -> Result<()> {
         Ok(())

@@ -4,20 +4,26 @@
 //! below. Its suite in `suites/` is found without being listed.
 
 mod attention;
+mod attention_block;
 mod attention_layer;
 mod cache_write;
 mod cast;
+mod descales;
 mod designer;
 mod fp8;
+mod gated_activation;
 mod inkling_prep;
 mod kv_cache;
+mod masks;
 mod merge;
 mod moe;
 mod one_hot;
 mod page_pool;
 mod planners;
 mod quantize;
+mod rms_norm;
 mod rope;
+mod rope_frequencies;
 mod sparse;
 mod turboquant;
 mod weights;
@@ -59,6 +65,9 @@ pub fn recipes() -> &'static [AnyRecipe] {
             AnyRecipe::of::<moe::Align>(),
             AnyRecipe::of::<moe::Fused>(),
             AnyRecipe::of::<rope::Rope>(),
+            AnyRecipe::of::<rope_frequencies::RopeFrequencies>(),
+            AnyRecipe::of::<rms_norm::RmsNorm>(),
+            AnyRecipe::of::<gated_activation::GatedActivation>(),
             planners::of_params("lower_sparse_config"),
             planners::of_params("sparse_backend"),
             planners::of_params("split_plan"),
@@ -81,6 +90,7 @@ pub fn pipelines() -> &'static [AnyPipeline] {
         vec![
             AnyPipeline::of::<sparse::layer::WholeLayer>(),
             AnyPipeline::of::<turboquant::hybrid::Hybrid>(),
+            AnyPipeline::of::<attention_block::AttentionBlock>(),
         ]
     });
     &PIPELINES

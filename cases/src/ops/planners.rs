@@ -77,7 +77,6 @@ fn recipe(op: &str, knobs: KnobSet, links: &'static [Link]) -> AnyRecipe {
         designs: &[],
         links,
         tags: &[],
-        opt_in: &[],
         check: |_| Ok(()),
         build,
         cost: |_| Ok(Cost::default()),

@@ -14,7 +14,7 @@ use ndarray::linalg::general_mat_mul;
 use rayon::prelude::*;
 
 use super::softmax::{self, Softmax};
-use super::{Implementation, Written, merge, nm_sparsify, nvfp4};
+use super::{Implementation, Written, descales, masks, merge, nm_sparsify, nvfp4};
 use crate::{strict_precision, unsupported};
 
 const BLOCK_ROWS: usize = 128;
@@ -93,7 +93,7 @@ impl<'a> Block<'a> {
             Row {
                 index: (sequence.queries.start + query) * problem.q_heads + head,
                 position,
-                visible,
+                visible: masks::with_spans_and_chunks(problem, sequence, position, visible),
             }
         };
         (0..problem.q_heads).step_by(fold).flat_map(move |first_head| {
@@ -117,6 +117,12 @@ impl<'a> Block<'a> {
     fn attend(&self, q_amax: Option<f32>) -> Partial {
         let (settings, keys) = (&self.problem.settings, self.keys());
         let mut q = gather(self.problem.q, self.rows.iter().map(|row| row.index));
+        descales::scale_queries(
+            self.problem,
+            self.sequence,
+            self.rows.iter().map(|row| row.index),
+            &mut q,
+        );
         q_amax.inspect(|amax| {
             nvfp4::quantize_rows(flat(&mut q), self.problem.head_size, *amax, DType::F32)
         });
@@ -204,7 +210,11 @@ impl<'a> Block<'a> {
     fn load(&self, tile: Range<usize>) -> [Array2<f32>; 2] {
         let (problem, settings) = (self.problem, &self.problem.settings);
         let rows = || tile.clone().map(|key| problem.kv_row(self.sequence, key, self.kv_head));
-        let (mut k, mut v) = (gather(problem.k, rows()), gather(problem.v, rows()));
+        let keys = || (self.sequence, self.kv_head, tile.clone());
+        let mut k =
+            descales::dequantized(problem, problem.descales[1], keys(), gather(problem.k, rows()));
+        let mut v =
+            descales::dequantized(problem, problem.descales[2], keys(), gather(problem.v, rows()));
         if settings.k_qdq == Qdq::Nvfp4 {
             nvfp4::quantize_rows(
                 flat(&mut k),
@@ -252,6 +262,7 @@ impl<'a> Block<'a> {
                 .zip(logits)
                 .for_each(|(distance, logit)| scores[(farthest - distance) as usize] += logit);
         }
+        masks::apply(problem, self.sequence, row.index, first_key, scores);
         for (key, x) in (first_key..).zip(&mut *scores) {
             *x = if row.visible.contains(&key) { *x * LOG2_E } else { f32::NEG_INFINITY };
         }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use kernproof_reference::ops::cache_write::{KvCacheWrite, Problem, Side};
 use kernproof_reference::{Inputs, Op, Params, Tensor};
 
-use super::{Implementation, Written, nvfp4};
+use super::{Implementation, Written, descales, nvfp4};
 use crate::strict_precision;
 
 pub const KV_CACHE_WRITE: Implementation =
@@ -12,7 +12,11 @@ pub const KV_CACHE_WRITE: Implementation =
 
 fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let problem = KvCacheWrite::problem(params, inputs)?;
-    Ok(problem.sides.iter().map(|side| write(&problem, side)).collect())
+    let outputs = |side: &Side| match &side.descale {
+        Some(descale) => descales::write(&problem, side, descale).into(),
+        None => vec![write(&problem, side)],
+    };
+    Ok(problem.sides.iter().flat_map(outputs).collect())
 }
 
 fn write(problem: &Problem, side: &Side) -> Written {

@@ -1,10 +1,11 @@
 //! FP8 quantizing and products with weights, in f32.
 
 use anyhow::Result;
+use kernproof_reference::ops::fp8::fused::Ending;
 use kernproof_reference::ops::fp8::gemm;
 use kernproof_reference::ops::fp8::gemm::Fp8BlockGemm;
 use kernproof_reference::ops::fp8::product::{Arithmetic, Weights};
-use kernproof_reference::ops::fp8::quantize::{self, Apply, Fp8Quantize};
+use kernproof_reference::ops::fp8::quantize::{self, Apply, Cells, Fp8Quantize};
 use kernproof_reference::{Inputs, Op, Params};
 use ndarray::{Array1, Array2, Axis, concatenate, s};
 use rayon::prelude::*;
@@ -27,13 +28,33 @@ pub const FP8_QUANTIZE: Implementation =
 fn quantize(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     let quantize::Problem { settings, x, scale, cell, scale_shape } =
         Fp8Quantize::problem(params, inputs)?;
-    let mut q = matrix(x, 0..x.view.rows());
-    let given = scale.map(values).unwrap_or_default();
-    let mut scales = quantize_cells(&mut q, &settings, cell, scale.map(|_| &given[..]));
+    let (mut q, cells) = (matrix(x, 0..x.view.rows()), Cells { scale, cell, scale_shape });
+    let scales = quantize_matrix(&mut q, &settings, &cells);
+    Ok(codes_and_scales(q, scales))
+}
+
+/// The outputs of a row-wise operation whose result is `y`.
+pub fn finish_rows(ending: &Ending, y: Vec<f32>) -> Result<Vec<Written>> {
+    let Some((settings, cells)) = &ending.quantizer else {
+        return Ok(vec![Written::whole("y", y)]);
+    };
+    let mut q = Array2::from_shape_vec(ending.matrix(), y)?;
+    let scales = quantize_matrix(&mut q, settings, cells);
+    Ok(codes_and_scales(q, scales))
+}
+
+fn codes_and_scales(q: Array2<f32>, scales: Vec<f32>) -> Vec<Written> {
+    vec![Written::whole("q", q.into_iter().collect()), Written::whole("scale", scales)]
+}
+
+/// Turns `q` into codes, and gives their scales.
+fn quantize_matrix(q: &mut Array2<f32>, settings: &quantize::Params, cells: &Cells) -> Vec<f32> {
+    let given = cells.scale.map(values).unwrap_or_default();
+    let mut scales = quantize_cells(q, settings, cells.cell, cells.scale.map(|_| &given[..]));
     // A tensor without rows still has its one scale.
-    let empty = given.first().copied().unwrap_or(scale_of(&settings, 0.0));
-    scales.resize(scale_shape.iter().product(), empty);
-    Ok(vec![Written::whole("q", q.into_iter().collect()), Written::whole("scale", scales)])
+    let empty = given.first().copied().unwrap_or(scale_of(settings, 0.0));
+    scales.resize(cells.scale_shape.iter().product(), empty);
+    scales
 }
 
 fn scale_of(settings: &quantize::Params, amax: f32) -> f32 {

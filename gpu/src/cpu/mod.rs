@@ -1,19 +1,24 @@
 //! The `cpu` back end: the algorithms of the GPU kernels, in their precision, without a GPU.
 
+mod activation;
 mod attention;
 mod cache_write;
 mod cast;
+mod descales;
 mod indexer;
 mod inkling_prep;
 mod linear;
 mod lists;
+mod masks;
 mod merge;
 mod mla_cache;
 mod moe;
 mod nm_sparsify;
 mod nvfp4;
 mod pool;
+mod rms_norm;
 mod rope;
+pub(crate) mod rope_frequencies;
 mod softmax;
 mod sparse_attention;
 mod topk;
@@ -55,6 +60,9 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     moe::MOE_ALIGN,
     moe::FUSED_MOE,
     rope::ROPE,
+    rope_frequencies::ROPE_FREQUENCIES,
+    rms_norm::RMS_NORM,
+    activation::GATED_ACTIVATION,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

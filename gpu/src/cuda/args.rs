@@ -20,6 +20,7 @@ macro_rules! c_types {
 
 c_types!(
     i32 => "int", u32 => "unsigned", f32 => "float", i64 => "long long", u64 => "char*",
+    f64 => "double", Descale => "Descale", Ending => "Ending",
     [i64; 4] => "long long" "[4]", Tensor => "Tensor", Format => "Format",
  Packed => "Packed", PageMap => "PageMap", Window => "Window",
     [f32; 16] => "float" "[16]", TurboSlot => "TurboSlot"
@@ -124,7 +125,41 @@ c_struct! {
     }
 }
 
+c_struct! {
+    /// The scales of Q, K or V. The default has none.
+    Descale {
+        /// By page, token, head and group. With `by_sequence`, a page is a sequence and a head a KV head.
+        scales: Tensor,
+        groups: i32,
+        group_size: i32,
+        by_sequence: i32,
+        is_interleaved: i32,
+    }
+}
+
+c_struct! {
+    /// What `row_writer.cuh` makes of a row.
+    Ending {
+        /// The result by token and head, or its codes by token.
+        y: Tensor,
+        scale: Tensor,
+        given_scale: Tensor,
+        mode: i32,
+        group_log2: i32,
+        is_pow2: i32,
+        eps: f32,
+        min_scale: f32,
+        amax_limit: f32,
+    }
+}
+
 impl Tensor {
+    /// Puts an axis of one head after the first.
+    pub fn with_one_head(self) -> Self {
+        let [a, b, c, _] = self.byte_strides;
+        Self { byte_strides: [a, 0, b, c], ..self }
+    }
+
     /// The same tensor from this entry of its first axis on.
     pub fn skip(self, rows: usize) -> Self {
         let data =
@@ -170,6 +205,8 @@ pub fn prelude() -> String {
         PageMap::declaration,
         Window::declaration,
         TurboSlot::declaration,
+        Descale::declaration,
+        Ending::declaration,
     ];
     let mut text = structs.map(|declaration| declaration()).concat();
     let types = [F32, F16, BF16, E4M3, E4M3Fnuz, E5M2, I64, I32, U16, U8];

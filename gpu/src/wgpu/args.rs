@@ -112,6 +112,13 @@ impl Tensor {
         self
     }
 
+    /// An axis of size 1 then serves every index.
+    pub fn repeating(mut self) -> Self {
+        let axes = self.strides.iter_mut().zip(&self.shape);
+        axes.filter(|(_, size)| **size == 1).for_each(|(stride, _)| *stride = 0);
+        self
+    }
+
     pub fn swapped(mut self, first: usize, second: usize) -> Self {
         self.shape.swap(first, second);
         self.strides.swap(first, second);

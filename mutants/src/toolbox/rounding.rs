@@ -1,5 +1,7 @@
 //! Other roundings, narrower sums and approximate functions.
 
+use kernproof_reference::ops::attention::{Problem, Sequence};
+use kernproof_reference::ops::gated_activation::{Activation, Params as Gating};
 use kernproof_reference::{DType, Format};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, s};
@@ -116,4 +118,42 @@ pub fn reversed<T>(items: impl IntoIterator<Item = T>) -> std::vec::IntoIter<T> 
     let mut items = Vec::from_iter(items);
     items.reverse();
     items.into_iter()
+}
+
+/// Rounds weights times their keys' descales, as a kernel does that leaves V unscaled.
+pub fn with_descaled_weights(
+    problem: &Problem,
+    (sequence, kv_head, first_key): (&Sequence, usize, usize),
+    weights: &mut [f32],
+    round: impl FnOnce(&mut [f32]),
+) {
+    let Some(descale) = problem.descales[2].filter(|own| own.groups == Some(1)) else {
+        return round(weights);
+    };
+    let keys = first_key..first_key + weights.len();
+    let factors = keys.map(|key| descale.tensor.get(problem.kv_row(sequence, key, kv_head)) as f32);
+    let factors = Vec::from_iter(factors.map(|factor| if factor == 0.0 { 1.0 } else { factor }));
+    weights.iter_mut().zip(&factors).for_each(|(weight, factor)| *weight *= factor);
+    round(weights);
+    weights.iter_mut().zip(&factors).for_each(|(weight, factor)| *weight /= factor);
+}
+
+/// A gated activation that rounds each step to `dtype`, as eager PyTorch does.
+pub fn gated_eagerly(
+    settings: &Gating,
+    dtype: DType,
+    gate: f32,
+    up: f32,
+    activate: fn(&Gating, f32) -> f32,
+) -> f32 {
+    let round = |x: f32| narrow(dtype, x);
+    let limit = settings.ceiling() as f32;
+    let g = round(gate.min(limit));
+    let activated = match settings.activation {
+        Activation::Silu => g * round(1.0 / (1.0 + (-round(settings.alpha as f32 * g)).exp())),
+        _ => activate(settings, g),
+    };
+    let y = round(activated) * round(round(up.clamp(-limit, limit)) + settings.up_offset as f32);
+    // Unfused code would overflow here, and a fused quantizer need not.
+    if round(y).is_finite() { round(y) } else { y }
 }

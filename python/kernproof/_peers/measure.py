@@ -52,6 +52,7 @@ KERNELS: dict[str, Callable[[Request], Contenders]] = {
     "torch-topk": topk,
 }
 BASELINES: dict[str, Callable[[Request], float]] = {
+    "copy": lambda request: request["bytes"] / limits().bytes,
     "cublas-bf16": lambda request: request["flop"] / limits().bf16_flop,
     "cublas-fp8": seconds_at_fp8_rate,
     "read-experts": seconds_to_read_experts,

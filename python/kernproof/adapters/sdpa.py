@@ -9,6 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import kernproof
+from kernproof.adapters._shared import additive_mask
 
 Tensors = dict[str, torch.Tensor]
 FLOATS = ["bf16", "f16", "f32"]
@@ -19,7 +20,7 @@ SUPPORTS = {"kv_dtype": FLOATS, "softcap": 0, "sinks": "none", "alibi": False, "
 def mask_arguments(seq: kernproof.Sequence, backend: SDPBackend) -> dict[str, Any]:
     """The most specific form of the mask, since each form takes its own code path."""
     if seq.bias is not None:
-        return {"attn_mask": seq.bias.masked_fill(~seq.visible, -torch.inf).to(seq.q.dtype)[None]}
+        return {"attn_mask": additive_mask(seq, seq.q.dtype)[None]}
     everything, (queries, keys) = torch.ones_like(seq.visible), seq.visible.shape
     if seq.visible.equal(everything):
         return {}
@@ -36,7 +37,7 @@ def attend(
 ) -> None:
     if (params["q_scale"], params["k_scale"], params["v_scale"]) != (1, 1, 1):
         raise kernproof.Unsupported("scales of Q, K and V")
-    for seq in kernproof.sequences(params, tensors):
+    for seq in kernproof.sequences(params, tensors, masks=True):
         if seq.k.shape[1] == 0:
             out[seq.rows] = 0
             continue

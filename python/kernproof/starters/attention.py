@@ -15,7 +15,7 @@ def attention(params: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[
     no_sink = torch.tensor(-torch.inf, device=tensors["q"].device)
     sinks = tensors.get("sinks", no_sink).float().expand(tokens, heads)
     outs, lses = [], []
-    for seq in kernproof.sequences(params, tensors):
+    for seq in kernproof.sequences(params, tensors, masks=True):
         q = (seq.q.float() * params["q_scale"]).unflatten(0, (len(seq.k), -1))
         k, v = seq.k.float() * params["k_scale"], seq.v.float() * params["v_scale"]
         scores = params["scale"] * torch.einsum("hgqd,hkd->hgqk", q, k).flatten(0, 1)

@@ -18,8 +18,8 @@ use crate::confusion::{LSE_BASE_2, LSE_BASE_E};
 use crate::error::require;
 use crate::probe::Probe;
 use crate::{
-    Approximation, Confusion, DType, Element, Expected, Op, Output, Precision, Result, Scope,
-    Tensor, Work,
+    Addition, Approximation, Confusion, DType, Element, Expected, Op, Output, Precision, Result,
+    Scope, Tensor, Work,
 };
 
 pub struct MergeAttentionStates;
@@ -28,6 +28,8 @@ impl Op for MergeAttentionStates {
     const NAME: &str = "merge_attention_states";
     const INPUTS: &[&str] = &["outs", "lses", "last_out", "last_lse"];
     const OUTPUTS: &[&str] = &["out", "lse"];
+    const ADDITIONS: &[Addition] =
+        &[Addition { name: "last_apart", inputs: &["last_out", "last_lse"], params: &[] }];
     const CONFUSIONS: &[Confusion] = &[LSE_BASE_2, LSE_BASE_E];
     const APPROXIMATIONS: &[Approximation] = &[];
     const PROBE: Option<Probe> = None;

@@ -3,10 +3,13 @@
 //! A module starts with the operation's formula, and implements [`Op`](crate::Op). Its `Problem` is a
 //! validated call, which back ends share with the reference. The maths stays private.
 
+mod activation;
 pub mod attention;
 pub mod cache_write;
 pub mod cast;
+pub mod descales;
 pub mod fp8;
+pub mod gated_activation;
 pub mod inkling_prep;
 pub mod merge;
 pub mod moe;
@@ -14,7 +17,9 @@ pub mod nm_sparsify;
 mod norm;
 pub mod nvfp4_qdq;
 pub mod pages;
+pub mod rms_norm;
 pub mod rope;
+pub mod rope_frequencies;
 pub mod sparse;
 pub mod turboquant;
 
@@ -64,6 +69,9 @@ pub(crate) static ALL: &[Operation] = &[
     Operation::of::<moe::fused::FusedMoe>(),
     Operation::planner::<planners::moe::config::MoeConfig>(),
     Operation::of::<rope::Rope>(),
+    Operation::of::<rope_frequencies::RopeFrequencies>(),
+    Operation::of::<rms_norm::RmsNorm>(),
+    Operation::of::<gated_activation::GatedActivation>(),
 ];
 
 /// The base of the logarithm in an LSE.

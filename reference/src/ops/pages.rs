@@ -3,9 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::descales::KvFormat;
 use crate::bind::{Binder, FLOAT_OR_FP8, INT};
 use crate::error::{refuse, require};
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// The most keys in one sequence.
 pub(crate) const MAX_KEYS: usize = 1 << 24;
@@ -34,17 +35,26 @@ pub(crate) struct Table {
 }
 
 impl Pages {
-    /// Binds `k_cache` and `v_cache`.
+    /// Binds `k_cache` and `v_cache`. Their last axes are Dk and Dv, or half of those in NVFP4.
     pub(crate) fn bind<'a>(
         binder: &mut Binder<'a, '_>,
         layout: KvLayout,
+        format: KvFormat,
     ) -> Result<(Self, Tensor<'a>, Tensor<'a>)> {
         let axes = |dim| match layout {
             KvLayout::Nhd => ["P", "S", "Hkv", dim],
             KvLayout::Hnd => ["P", "Hkv", "S", dim],
         };
-        let k = binder.required("k_cache", FLOAT_OR_FP8, &axes("Dk"))?;
-        let v = binder.required("v_cache", FLOAT_OR_FP8, &axes("Dv"))?;
+        let mut cache = |name: &'static str, channels: &'static str, bytes: &'static str| {
+            if format == KvFormat::Plain {
+                return binder.required(name, FLOAT_OR_FP8, &axes(channels));
+            }
+            let cache = binder.required(name, &[DType::U8], &axes(bytes))?;
+            binder.agree(channels, 2 * cache.view.width(), &format!("`{name}` in NVFP4"))?;
+            Ok(cache)
+        };
+        let k = cache("k_cache", "Dk", "Dk/2")?;
+        let v = cache("v_cache", "Dv", "Dv/2")?;
         let count = binder.size("P");
         let size = binder.size("S");
         let heads = binder.width("Hkv")?;

@@ -22,6 +22,7 @@ pub struct Done {
     pub after: KernelResult,
     pub precision: Precision,
     pub not_tested: Vec<String>,
+    pub looked_up: Vec<String>,
     pub ms: Option<f64>,
     pub result: Option<Params>,
 }
@@ -30,12 +31,12 @@ pub struct Done {
 pub(super) fn talk(
     pipes: &mut Pipes,
     call: &Call,
+    optional: &[String],
     memory: &Memory,
     time: bool,
     declared: Precision,
 ) -> Result<(Outcome, bool)> {
-    let outputs = call.describe_outputs(memory)?.into_iter();
-    let optional = outputs.filter(|one| one.optional).map(|one| one.name.to_owned()).collect();
+    let optional = optional.to_vec();
     // Only the buffers that this call uses travel, numbered from 0.
     let mut call = call.clone();
     let mut sent = Vec::new();
@@ -55,7 +56,7 @@ pub(super) fn talk(
         Reply::Unsupported { reason } => (Outcome::Stopped(Status::Unsupported, reason), true),
         Reply::Wrong { reason } => (Outcome::Stopped(Status::Wrong, reason), true),
         Reply::Failed { reason, healthy } => (Outcome::Stopped(Status::Crash, reason), healthy),
-        Reply::Done { buffers, retyped, omitted, not_tested, precision, ms, result } => {
+        Reply::Done { buffers, retyped, omitted, not_tested, looked_up, precision, ms, result } => {
             let precision = precision.unwrap_or(declared);
             precision.validate()?;
             let mut after = KernelResult { omitted, ..KernelResult::default() };
@@ -73,7 +74,17 @@ pub(super) fn talk(
                 pipes.output.read_exact(&mut bytes[..view.count() * dtype.size()])?;
                 after.retyped.insert(name, view);
             }
-            (Outcome::Done(Box::new(Done { after, precision, not_tested, ms, result })), true)
+            (
+                Outcome::Done(Box::new(Done {
+                    after,
+                    precision,
+                    not_tested,
+                    looked_up,
+                    ms,
+                    result,
+                })),
+                true,
+            )
         }
     })
 }

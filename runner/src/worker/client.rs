@@ -9,6 +9,7 @@ use kernproof_gpu::Hardware;
 use kernproof_reference::Memory;
 use kernproof_reference::call::Call;
 
+use super::additions::Knowledge;
 use super::call::{Done, Outcome, talk};
 use super::declared::Declarations;
 use super::fingerprint::{self, Fingerprint};
@@ -43,6 +44,7 @@ pub struct Worker {
     pub blame: Blame,
     /// The files that make up an `exec:` command.
     files: Vec<PathBuf>,
+    pub(super) knowledge: Knowledge,
     patience: Patience,
     live: Option<Live>,
     package: Option<Package>,
@@ -102,6 +104,7 @@ impl Worker {
             losses: 0,
             blame: Blame::ThisCall,
             files: Vec::new(),
+            knowledge: Knowledge::default(),
             patience: Patience::new(timeout),
             live: None,
             package: None,
@@ -118,6 +121,7 @@ impl Worker {
             fingerprint: self.fingerprint.clone(),
             adapter: self.adapter.clone(),
             files: self.files.clone(),
+            knowledge: self.knowledge.clone(),
             ..Self::unstarted(&self.name, self.number, self.timeout())
         }
     }
@@ -200,8 +204,14 @@ impl Worker {
         self.declarations.is_built_in && call.operation().is_ok_and(|op| !op.has_tensors())
     }
 
-    /// An error means that the worker could not be started again.
-    pub fn call(&mut self, call: &Call, memory: &Memory, time: bool) -> Result<Outcome> {
+    /// Makes a call, whether or not it is legal and the kernel knows its inputs.
+    pub(super) fn call_as_given(
+        &mut self,
+        call: &Call,
+        optional: &[String],
+        memory: &Memory,
+        time: bool,
+    ) -> Result<Outcome> {
         self.blame = Blame::ThisCall;
         if self.leaves_to_planner(call) {
             let result = Some(call.operation()?.answer_or_refusal(&call.params));
@@ -214,13 +224,13 @@ impl Worker {
         }
         let timeout = self.timeout();
         let is_first = self.live.as_ref().is_none_or(|live| !live.compiled.contains(&call.op));
-        let (outcome, took) = self.send(call, memory, time, None)?;
+        let (outcome, took) = self.send(call, optional, memory, time, None)?;
         if is_first || took <= timeout || !matches!(outcome, Outcome::Done(_)) {
             return Ok(outcome);
         }
         // A kernel is compiled once. If the same call is slow again, the kernel itself is.
         self.calls += 1;
-        match self.send(call, memory, time, Some(timeout))?.0 {
+        match self.send(call, optional, memory, time, Some(timeout))?.0 {
             Outcome::Done(_) => Ok(outcome),
             stopped => Ok(stopped),
         }
@@ -230,6 +240,7 @@ impl Worker {
     fn send(
         &mut self,
         call: &Call,
+        optional: &[String],
         memory: &Memory,
         time: bool,
         limit: Option<Duration>,
@@ -243,8 +254,9 @@ impl Worker {
         let printed_while_idle = live.process.take_stderr();
         let mut deadline =
             limit.map_or_else(|| self.patience.deadline(&call.op, is_first), Deadline::after);
-        let talk =
-            |pipes: &mut Pipes| talk(pipes, call, memory, time, declared.unwrap_or_default());
+        let talk = |pipes: &mut Pipes| {
+            talk(pipes, call, optional, memory, time, declared.unwrap_or_default())
+        };
         let answer = live.process.exchange(&mut deadline, talk);
         let took = deadline.elapsed();
         let (status, reason) = match answer {
@@ -258,7 +270,7 @@ impl Worker {
             }
             // A worker that exits without an error between two calls has done no harm.
             Err(Lost { how: Loss::Left(_), before_request: true }) if live.has_replied => {
-                return self.send(call, memory, time, limit);
+                return self.send(call, optional, memory, time, limit);
             }
             Err(Lost { how, before_request }) => {
                 let mut reason = describe(&how, self.timeout());

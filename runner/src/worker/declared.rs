@@ -17,7 +17,7 @@ use self::supports::{Supports, is_same};
 #[serde(transparent)]
 pub struct Declarations {
     operations: Option<BTreeMap<String, Declared>>,
-    /// The kernels are of this very release, so they know every input and need not opt in to any.
+    /// The kernels are of this very release, so they know every input.
     #[serde(skip)]
     pub is_built_in: bool,
 }
@@ -83,15 +83,10 @@ impl Declarations {
     }
 
     fn refusal_of_run(&self, case: &Case) -> Result<Option<String>> {
+        if self.is_absent() {
+            return Ok(None);
+        }
         for op in case.steps() {
-            let is_named = |key: &&str| self.of(op).is_some_and(|own| own.supports.names(key));
-            let unknown = case.opt_in_keys(op).into_iter().find(|key| !is_named(key));
-            if let Some(key) = unknown.filter(|_| !self.is_built_in) {
-                return Ok(Some(format!("cases with `{key}` need a `supports` that names it")));
-            }
-            if self.is_absent() {
-                continue;
-            }
             let Some(declared) = self.of(op) else {
                 return Ok(Some(format!("there is no kernel for {op}")));
             };

@@ -1,5 +1,6 @@
 //! Kernels run in a long-lived worker process, so that a crash or a hang costs one case.
 
+mod additions;
 mod backend;
 mod call;
 mod choice;

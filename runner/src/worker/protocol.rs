@@ -94,6 +94,9 @@ pub enum Reply {
         /// What the worker did in the kernel's place, such as `paging`.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         not_tested: Vec<String>,
+        /// The inputs and parameters that the kernel asked for by name, present or not.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        looked_up: Vec<String>,
         #[serde(default)]
         precision: Option<Precision>,
         #[serde(default, skip_serializing_if = "Option::is_none")]

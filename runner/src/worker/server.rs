@@ -45,6 +45,7 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
                     retyped: Vec::new(),
                     omitted: Vec::new(),
                     not_tested: Vec::new(),
+                    looked_up: Vec::new(),
                     precision,
                     ms,
                     result: None,

@@ -6,6 +6,7 @@ mod cache_qdq;
 mod cache_write;
 mod cast;
 mod fp8_quantize;
+mod gated_activation;
 mod hopper;
 mod indexer;
 mod inkling_prep;
@@ -17,8 +18,10 @@ mod moe;
 mod nm_sparsify;
 mod nvfp4_qdq;
 mod pool;
+mod rms_norm;
 mod rope;
 mod routing;
+mod rows;
 mod sparse_attention;
 mod topk;
 mod turboquant;
@@ -28,12 +31,13 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
+use kernproof_reference::ops::descales::{self, DescaleLayout};
 use kernproof_reference::ops::pages::KvLayout;
 use kernproof_reference::{DType, Inputs, Memory, Op, Precision, Selection, View};
 
 pub use moe::check_own_configs;
 
-use super::args::{self, Tensor};
+use super::args::{self, Descale, Tensor};
 use super::tensor_map::TensorMap;
 use super::{Kernel, Target};
 use crate::unsupported;
@@ -67,6 +71,9 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     routing::MOE_ALIGN,
     moe::FUSED_MOE,
     rope::ROPE,
+    rope::ROPE_FREQUENCIES,
+    rms_norm::RMS_NORM,
+    gated_activation::GATED_ACTIVATION,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.
@@ -230,6 +237,38 @@ impl<'a> Planner<'a> {
         }
         cache
     }
+
+    /// The scales of an operand whose heads have this number of channels. `layout` is that of its pages.
+    fn descale(
+        &self,
+        descale: Option<descales::Descale>,
+        channels: usize,
+        layout: Option<KvLayout>,
+    ) -> Result<Descale> {
+        let Some(descales::Descale { name, tensor, groups, layout: order }) = descale else {
+            return Ok(Descale::default());
+        };
+        let scales = match (groups, layout) {
+            (None, _) => self.repeating(tensor.view).with_one_head(),
+            (Some(_), Some(layout)) => self.cache(name, layout),
+            (Some(_), None) => self.input(name).broadcast(),
+        };
+        Ok(Descale {
+            scales,
+            groups: int(groups.unwrap_or(1))?,
+            group_size: int(channels / groups.unwrap_or(1))?,
+            by_sequence: groups.is_none().into(),
+            is_interleaved: (order == DescaleLayout::Trtllm).into(),
+        })
+    }
+
+    /// A tensor in which an axis of size 1 serves every index.
+    fn repeating(&self, view: &View) -> Tensor {
+        let mut tensor = self.tensor(view);
+        let axes = tensor.byte_strides.iter_mut().zip(&view.shape);
+        axes.filter(|(_, size)| **size == 1).for_each(|(stride, _)| *stride = 0);
+        tensor
+    }
 }
 
 impl Launch {
@@ -273,6 +312,11 @@ fn require_operands(dtype: DType, operands: &[(&str, &View)]) -> Result<()> {
         );
     }
     for (name, view) in operands {
+        // Eight channels of NVFP4 take four bytes.
+        if view.dtype == DType::U8 {
+            require_aligned(name, view, 4)?;
+            continue;
+        }
         if view.dtype != dtype && !view.dtype.is_fp8() {
             unsupported!(
                 "`{name}` is {}; beside the other operands it must be {dtype} or FP8",

@@ -1,10 +1,13 @@
-//! `attention`. Quantized operands are made first, as copies.
+//! `attention`. Operands that are quantized or have descales are made first, as copies.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use kernproof_reference::nvfp4::{BLOCK, Qdq};
-use kernproof_reference::ops::attention::{Align, Attention, PQdq, Params, Problem, Sequence};
+use kernproof_reference::ops::attention::{
+    Align, Attention, MaskKeys, PQdq, Params, Problem, Sequence,
+};
+use kernproof_reference::ops::descales::{Descale, DescaleLayout};
 use kernproof_reference::{DType, Op};
 
 use super::cache_write::{self, KeySpan};
@@ -47,6 +50,15 @@ fn plan(planner: &mut Planner) -> Result<()> {
         softcap: settings.softcap,
         inverse_softcap: (settings.softcap > 0.0).then(|| settings.softcap.recip()),
         is_top_left: settings.causal_align == Align::TopLeft,
+        mask: planner.input("mask").map(Tensor::repeating),
+        mask_readers: problem.mask.map(|mask| mask.readers),
+        mask_rows: settings.mask_block[0],
+        mask_keys: settings.mask_block[1],
+        mask_is_newest: settings.mask_keys == MaskKeys::Newest,
+        spans: planner.input("spans"),
+        span_count: planner.input("spans").map(|spans| spans.shape[1]),
+        span_reach: limited(settings.window_right),
+        chunk_size: settings.chunk_size.min(MAX_COUNT),
     };
     let by_token = |sinks: Tensor| if sinks.shape.len() == 1 { sinks.repeated(0) } else { sinks };
     let results = args! {
@@ -73,18 +85,24 @@ fn plan(planner: &mut Planner) -> Result<()> {
 
 /// How many keys are visible before and after a row's position.
 fn reach(settings: &Params) -> (usize, usize) {
-    let limited = |size: i64| usize::try_from(size).map_or(MAX_COUNT, |size| size.min(MAX_COUNT));
     (
         limited(settings.window_left),
         if settings.causal { 0 } else { limited(settings.window_right) },
     )
 }
 
+fn limited(window: i64) -> usize {
+    usize::try_from(window).map_or(MAX_COUNT, |size| size.min(MAX_COUNT))
+}
+
 /// The blocks of rows for the tokens in `slab`.
 fn blocks(problem: &Problem, slab: Range<usize>) -> Vec<Block> {
     let (left, right) = reach(&problem.settings);
     let group = problem.group();
-    let of_sequence = |(sequence, Sequence { queries, keys, .. }): (usize, &Sequence)| {
+    let of_sequence = |(sequence, Sequence { queries, keys, spans, .. }): (usize, &Sequence)| {
+        let longest_span = spans.iter().map(|span| span.end - span.start).max().unwrap_or(0);
+        let ahead =
+            (right as i64).max(longest_span.min(limited(problem.settings.window_right) as i64));
         let tokens = queries.clone();
         let keys = *keys;
         let shift = match problem.settings.causal_align {
@@ -97,7 +115,7 @@ fn blocks(problem: &Problem, slab: Range<usize>) -> Vec<Block> {
                 let key = |row: usize, offset: i64| {
                     ((row / group) as i64 + shift + offset).clamp(0, keys as i64) as usize
                 };
-                let seen = key(rows.start, -(left as i64))..key(rows.end - 1, right as i64 + 1);
+                let seen = key(rows.start, -(left as i64))..key(rows.end - 1, ahead + 1);
                 let visible = if seen.is_empty() { 0..0 } else { seen };
                 Block { sequence, tokens: tokens.clone(), keys, kv_head, rows, visible }
             },
@@ -108,6 +126,15 @@ fn blocks(problem: &Problem, slab: Range<usize>) -> Vec<Block> {
 
 fn queries(planner: &mut Planner, problem: &Problem) -> Tensor {
     let q = planner.tensor(problem.q);
+    if let Some(descale) = problem.descales[0] {
+        let starts = planner.input("cu_seqlens_q");
+        let operand = [q, planner.tensor(descale.tensor)].map(|rows| packed(rows, starts.clone()));
+        let shape = [problem.q_heads, problem.head_size];
+        return dequantized(planner, problem, descale, operand, shape, |sequence| {
+            sequence.queries.len()
+        })
+        .0;
+    }
     if problem.settings.q_qdq == Qdq::None {
         return q;
     }
@@ -129,7 +156,7 @@ fn keys(planner: &mut Planner, problem: &Problem) -> Value {
     let k = planner.tensor(problem.k);
     let settings = &problem.settings;
     match settings.k_qdq {
-        Qdq::None => stored(planner, problem, k),
+        Qdq::None => descaled(planner, problem, k, problem.descales[1], problem.head_size),
         Qdq::Nvfp4 => quantized(planner, problem, k, settings.k_amax, false),
     }
 }
@@ -138,9 +165,63 @@ fn values(planner: &mut Planner, problem: &Problem) -> Value {
     let v = planner.tensor(problem.v);
     let settings = &problem.settings;
     match settings.v_qdq {
-        Qdq::None => stored(planner, problem, v),
+        Qdq::None => descaled(planner, problem, v, problem.descales[2], problem.v_head_size),
         Qdq::Nvfp4 => quantized(planner, problem, v, settings.v_amax, true),
     }
+}
+
+/// K or V, or a copy of it if it has descales.
+fn descaled(
+    planner: &mut Planner,
+    problem: &Problem,
+    rows: Tensor,
+    descale: Option<Descale>,
+    width: usize,
+) -> Value {
+    let rows = stored(planner, problem, rows);
+    let Some(descale) = descale else { return rows };
+    let scales = descale.groups.map(|_| stored(planner, problem, planner.tensor(descale.tensor)));
+    dequantized(
+        planner,
+        problem,
+        descale,
+        [rows, scales.into()],
+        [problem.kv_heads, width],
+        |sequence| sequence.keys,
+    )
+    .1
+}
+
+/// A packed copy in f32, as a tensor and as a `Cache`. `length` gives the tokens of a sequence.
+fn dequantized(
+    planner: &mut Planner,
+    problem: &Problem,
+    descale: Descale,
+    [stored, scales]: [Value; 2],
+    [heads, width]: [usize; 2],
+    length: fn(&Sequence) -> usize,
+) -> (Tensor, Value) {
+    let (mut starts, mut runs, mut total) = (Vec::new(), Vec::new(), 0);
+    for (number, tokens) in problem.sequences.iter().map(length).enumerate() {
+        runs.extend(
+            (0..tokens).step_by(BLOCK).map(|first| [number, first, BLOCK.min(tokens - first)]),
+        );
+        starts.push([total]);
+        total += tokens;
+    }
+    let rows = planner.temporary(DType::F32, &[total, heads, width]);
+    let copy = packed(rows.clone(), Some(planner.table(&starts)));
+    let args = args! {
+        stored, scales, copy, heads, width,
+        head_scales: descale.groups.is_none().then(|| planner.tensor(descale.tensor).repeating()),
+        runs: planner.table(&runs),
+        readers: heads / problem.kv_heads,
+        groups: descale.groups,
+        is_nvfp4: descale.tensor.dtype() == DType::E4M3,
+        is_interleaved: descale.layout == DescaleLayout::Trtllm,
+    };
+    planner.items("dequantize", runs.len() * BLOCK * heads * width.div_ceil(BLOCK), args);
+    (rows, copy)
 }
 
 fn stored(planner: &Planner, problem: &Problem, rows: Tensor) -> Value {

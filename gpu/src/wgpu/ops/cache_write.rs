@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kernproof_reference::Op;
 use kernproof_reference::nvfp4::BLOCK;
-use kernproof_reference::ops::cache_write::{KvCacheWrite, Problem};
+use kernproof_reference::ops::cache_write::{KvCacheWrite, LEAST_SCALE, Problem};
+use kernproof_reference::ops::descales::DescaleLayout;
 use kernproof_reference::ops::pages::{KvLayout, Pages};
+use kernproof_reference::{DType, Op};
 
 use super::{Implementation, Planner, shader_precision};
 use crate::wgpu::args::{Tensor, Value, args};
@@ -28,16 +29,33 @@ fn plan(planner: &mut Planner) -> Result<()> {
         let tokens = side.new.shape()[0];
         let heads = pages.heads;
         let width = side.new.view.width();
-        let args = args! {
-            heads, width,
+        let common = args! {
+            heads,
             rows: planner.tensor(side.new),
             slot_mapping: planner.input("slot_mapping"),
             cache: by_token(planner.tensor(side.cache), pages),
             page_size: pages.size,
+        };
+        if let Some(descale) = side.descale {
+            let groups = descale.tensor.view.width();
+            let args = args! {
+                groups,
+                scales: by_token(planner.tensor(descale.tensor), pages),
+                group_size: width / groups,
+                is_nvfp4: side.cache.dtype() == DType::U8,
+                is_interleaved: descale.layout == DescaleLayout::Trtllm,
+                global: side.scale,
+                least_scale: LEAST_SCALE,
+            };
+            planner.items("cache_quantize", tokens * heads * groups, common.and(args));
+            continue;
+        }
+        let args = args! {
+            width,
             scale: side.scale,
             amax: side.amax.filter(|_| !is_across_keys),
         };
-        planner.items("cache_write", tokens * heads * width.div_ceil(BLOCK), args);
+        planner.items("cache_write", tokens * heads * width.div_ceil(BLOCK), common.and(args));
 
         if let Some(amax) = side.amax.filter(|_| is_across_keys) {
             let stored = paged(planner, planner.tensor(side.cache), pages);

@@ -12,6 +12,7 @@ mod moe;
 mod pool;
 mod quantize;
 mod rope;
+mod rows;
 mod turboquant;
 
 use anyhow::Result;
@@ -51,6 +52,9 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     moe::MOE_ALIGN,
     moe::FUSED_MOE,
     rope::ROPE,
+    rope::ROPE_FREQUENCIES,
+    rows::RMS_NORM,
+    rows::GATED_ACTIVATION,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

@@ -96,14 +96,18 @@ pub const FP8_QUANTIZE: Implementation =
 
 fn fp8(planner: &mut Planner) -> Result<()> {
     let problem = planner.problem::<Fp8Quantize>()?;
-    let x = planner.tensor(problem.x);
+    fp8_of(planner, &problem.settings, &planner.tensor(problem.x))
+}
+
+/// Writes the call's `q` and `scale`.
+pub fn fp8_of(planner: &mut Planner, settings: &quantize::Params, x: &Tensor) -> Result<()> {
     let q = planner.output("q")?;
     let scale = planner.output("scale")?;
     match planner.input("scale") {
         Some(given) => planner.copy(&given, &scale),
-        None => fp8_scales(planner, &problem.settings, &x, &scale)?,
+        None => fp8_scales(planner, settings, x, &scale)?,
     }
-    fp8_codes(planner, &problem.settings, &x, &scale, &q)
+    fp8_codes(planner, settings, x, &scale, &q)
 }
 
 /// A cell that is no wider than the matrix.

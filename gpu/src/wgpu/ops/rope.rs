@@ -1,12 +1,14 @@
-//! `rope`, with a launch for `q` and one for `k`.
+//! `rope`, with a launch for `q` and one for `k`, and `rope_frequencies`.
 
 use std::f64::consts::TAU;
 
 use anyhow::Result;
 use kernproof_reference::ops::rope::{Angle, Rope, Style};
+use kernproof_reference::ops::rope_frequencies::RopeFrequencies;
 use kernproof_reference::{DType, Op};
 
 use super::{Implementation, Planner, shader_precision};
+use crate::cpu::rope_frequencies::{Blend, attention_factor, blend};
 use crate::wgpu::args::{Tensor, args};
 
 /// The exponents that `rope.wgsl` can ask for. It has the same lower end.
@@ -57,4 +59,27 @@ fn turns_of_powers(planner: &mut Planner) -> Tensor {
         [(turn >> 32) as u32, turn as u32]
     });
     planner.constant(DType::I32, &[EXPONENTS.len(), 2], words.collect())
+}
+
+pub const ROPE_FREQUENCIES: Implementation =
+    Implementation { op: RopeFrequencies::NAME, plan: frequencies, precision: shader_precision };
+
+fn frequencies(planner: &mut Planner) -> Result<()> {
+    let problem = &planner.problem::<RopeFrequencies>()?;
+    let Blend { per_frequency, per_pair, zero, slope } = blend(problem);
+    let step = -problem.settings.rope_theta.log2() / problem.pairs as f64;
+    let log2_step = DType::BF16.round(step);
+    let args = args! {
+        log2_step, per_frequency, per_pair, slope,
+        inv_freq: planner.output("inv_freq")?,
+        attention_factor: planner.output("attention_factor")?,
+        turning_pairs: problem.turning_pairs,
+        factor_of_attention: attention_factor(problem),
+        inverse_factor: problem.settings.factor.recip(),
+        log2_step_rest: step - log2_step,
+        zero: zero.round() as i32 as u32,
+        zero_rest: zero - zero.round(),
+    };
+    planner.items("rope_frequencies", problem.pairs, args);
+    Ok(())
 }

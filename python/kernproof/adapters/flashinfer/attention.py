@@ -6,6 +6,7 @@ import flashinfer
 import torch
 
 import kernproof
+from kernproof._sequences import distances, under_masks
 from kernproof.adapters._gpu import Batch, batch_of, need_unit_scales, packed
 from kernproof.adapters._shared import E4M3, Params, Run, Tensors, need
 from kernproof.adapters.flashinfer._planning import page_lists, refusing_unbuilt, workspace
@@ -32,6 +33,9 @@ SUPPORTS = {
 def fa2(params: Params, tensors: Tensors) -> Run:
     """The same kernel serves a decode on tensor cores, under a plan of its own."""
     batch = checked_batch(params, tensors)
+    if "mask" in tensors or "spans" in tensors or params["chunk_size"]:
+        need("sinks" not in tensors, "sinks with a custom mask")
+        return plan_prefill(params, tensors, batch, "fa2", custom_mask(params, tensors, batch))
     if "sinks" not in tensors and is_paged_decode(batch):
         return plan_decode(params, tensors, batch, use_tensor_cores=True)
     return plan_prefill(params, tensors, batch, "fa2")
@@ -94,6 +98,18 @@ def is_paged_decode(batch: Batch) -> bool:
     return batch.table is not None and has_one_size and bool((batch.q_offsets.diff() == 1).all())
 
 
+def custom_mask(params: Params, tensors: Tensors, batch: Batch) -> torch.Tensor:
+    """The booleans of all sequences in one list. They replace `causal`, but not the window."""
+    masks = []
+    lengths = zip(batch.q_offsets.diff().tolist(), batch.k_lengths.tolist(), strict=True)
+    for index, (queries, keys) in enumerate(lengths):
+        distance = distances(params, queries, keys, batch.q.device)
+        visible, bias = under_masks(params | {"window_left": -1}, tensors, index, distance)
+        need(bias is None, "a mask that is additive or differs by head")
+        masks.append(visible.flatten())
+    return torch.cat(masks)
+
+
 def plan_options(params: Params, batch: Batch) -> dict[str, Any]:
     return {
         "num_qo_heads": batch.q.shape[1],
@@ -129,13 +145,20 @@ def plan_decode(params: Params, tensors: Tensors, batch: Batch, use_tensor_cores
 
 
 @refusing_unbuilt()
-def plan_prefill(params: Params, tensors: Tensors, batch: Batch, backend: str) -> Run:
+def plan_prefill(
+    params: Params, tensors: Tensors, batch: Batch, backend: str, mask: torch.Tensor | None = None
+) -> Run:
     sizes = {"head_dim_qk": batch.k.shape[-1], "head_dim_vo": batch.v.shape[-1]}
     options = {"causal": params["causal"], **sizes, **plan_options(params, batch)}
+    offsets = batch.q_offsets.cpu()
+    if mask is not None:
+        # It packs the mask on the GPU, with offsets that it computes from these.
+        options |= {"causal": False, "custom_mask": mask}
+        offsets = batch.q_offsets
     if batch.k_offsets is not None:
         need("sinks" not in tensors, "sinks without pages")
         wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(), backend=backend)
-        wrapper.plan(batch.q_offsets.cpu(), batch.k_offsets.cpu(), **options)
+        wrapper.plan(offsets, batch.k_offsets.to(offsets.device), **options)
         operands = batch.q, batch.k, batch.v
         if batch.q.dtype != E4M3:
             return run_of(wrapper, params, *operands)
@@ -158,5 +181,6 @@ def plan_prefill(params: Params, tensors: Tensors, batch: Batch, backend: str) -
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             workspace(), params["kv_layout"], backend=backend
         )
-    wrapper.plan(batch.q_offsets.cpu(), *page_lists(batch), page_size=batch.k.shape[1], **options)
+    lists = page_lists(batch) if mask is None else [x.to(mask.device) for x in page_lists(batch)]
+    wrapper.plan(offsets, *lists, page_size=batch.k.shape[1], **options)
     return run_of(wrapper, params, *arguments)

@@ -4,21 +4,20 @@
 
 use std::ops::Range;
 
-use ndarray::Array2;
 use rayon::prelude::*;
 
 use super::budget::Roundings;
 use super::chunks::{Origin, Source, Values};
 use super::lossy::Operands;
+use super::operands::{K, V};
 use super::score::Row;
 use super::scratch::{Scratch, ScratchPool};
 use super::weights::{Softmax, independent_errors};
 use super::{Problem, Sequence};
-use crate::bind::gather;
 use crate::error::require;
 use crate::nvfp4::{BLOCK, Qdq};
 use crate::scope::require_affordable;
-use crate::{Element, Expected, Result, Rule, Scope, Tensor};
+use crate::{DType, Element, Expected, Result, Rule, Scope};
 
 const MAX_BLOCK_ROWS: usize = 192;
 /// If a KV head has at least this many rows, its blocks share their keys and values.
@@ -110,9 +109,10 @@ impl Context<'_> {
             let first_at = |token: usize| tokens.partition_point(|chosen| *chosen < token);
             let tokens = &tokens[first_at(sequence.queries.start)..first_at(sequence.queries.end)];
             pairs += tokens.iter().map(|t| problem.visible(sequence, *t).len() as f64).sum::<f64>();
-            // With a window, each block starts its chunks at another key.
-            let are_shared =
-                problem.settings.window_left < 0 && tokens.len() * group >= LEAST_SHARING_ROWS;
+            // With a window or `chunk_size`, each block starts its chunks at another key.
+            let starts_at_zero =
+                problem.settings.window_left < 0 && problem.settings.chunk_size == 0;
+            let are_shared = starts_at_zero && tokens.len() * group >= LEAST_SHARING_ROWS;
             for (kv_head, heads) in readers.iter().enumerate() {
                 let block = |rows: &[(usize, usize)]| Block {
                     context: self,
@@ -167,17 +167,17 @@ impl Block<'_> {
                 ..keys.end.next_multiple_of(BLOCK).min(self.sequence.keys);
         }
 
-        let mut q = gather("q", problem.q, self.rows.iter().map(|(t, h)| t * problem.q_heads + h))?;
+        let mut q = problem.queries(self.sequence, &self.rows)?;
         operands.queries(&mut q);
         let q = q * problem.product_scale();
         let read_keys = |chunk: Range<usize>| -> Values {
-            let mut k = self.gather("k", problem.k, chunk)?;
+            let mut k = problem.keys_or_values(K, self.sequence, self.kv_head, chunk)?;
             operands.keys(&mut k, problem.k.dtype());
             Ok(k.into())
         };
         let read_values = |chunk: Range<usize>| -> Values {
             let first_raw = problem.first_raw_key(self.sequence).saturating_sub(chunk.start);
-            let mut v = self.gather("v", problem.v, chunk)?;
+            let mut v = problem.keys_or_values(V, self.sequence, self.kv_head, chunk)?;
             operands.values(&mut v, first_raw, problem.v.dtype());
             let scale = problem.settings.v_scale;
             Ok(if scale == 1.0 { v } else { v * scale }.into())
@@ -190,15 +190,32 @@ impl Block<'_> {
         let mut products = scores.matrix(size);
         let sizes = sums.products(roundings, (&q, &rows), keys.clone(), products.view_mut(), &k)?;
         let softmax = Softmax { call: Some((problem, self.sequence)), roundings };
-        let weights = softmax.weights(&rows, keys, products, errors.matrix(size), &sizes);
+        let mut weights = softmax.weights(&rows, keys, products, errors.matrix(size), &sizes);
+        let by_token = problem.descales[V].filter(|descale| descale.groups == Some(1));
+        if let Some(descale) = by_token.filter(|_| roundings.is_p_in_f16()) {
+            let element = |key| problem.scale_of_key(&descale, self.sequence, self.kv_head, key, 0);
+            let factors = weights.keys.clone().map(|key| descale.tensor.get(element(key)));
+            weights.allow_scaled_underflow(roundings, &Vec::from_iter(factors));
+        }
         let widened = sums.weigh_values(roundings, &weights, out, &v)?;
         lse.iter_mut().zip(&weights.rows).for_each(|(lse, row)| *lse = roundings.lse(&row.sums));
-        Ok(Counts { independent: independent_errors(&weights.rows, problem.v_head_size), widened })
-    }
 
-    fn gather(&self, name: &str, tensor: Tensor, keys: Range<usize>) -> Result<Array2<f64>> {
-        let problem = self.context.problem;
-        let name = if problem.pages.is_some() { &format!("{name}_cache") } else { name };
-        gather(name, tensor, keys.map(|key| problem.kv_row(self.sequence, key, self.kv_head)))
+        let width = problem.v_head_size;
+        for at in (0..rows.len()).filter(|at| rows[*at].is_padding) {
+            accept_any_finite(&mut out[at * width..][..width], problem.out_type());
+            lse[at] = Element::exact(f64::NAN);
+            weights.rows[at].sums.squares = 0.0;
+        }
+        Ok(Counts { independent: independent_errors(&weights.rows, width), widened })
+    }
+}
+
+/// Without a sigma, the elements stay out of the RMS.
+fn accept_any_finite(elements: &mut [Element], dtype: DType) {
+    // A declaration may still double the bound.
+    let largest = dtype.largest().min(f64::from(f32::MAX) / 4.0);
+    for element in elements {
+        element.bound = (largest - element.value.abs()).max(element.value.abs()) as f32;
+        element.sigma = 0.0;
     }
 }

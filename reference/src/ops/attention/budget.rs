@@ -1,6 +1,7 @@
 //! The error budget of attention. `docs/verdict.md` derives each term.
 
 use super::Problem;
+use super::operands::{K, Q, V};
 use super::score::{Row, Score};
 use crate::approx::{Approx, Budget, sum_error};
 use crate::dtype::Spacing;
@@ -141,10 +142,16 @@ impl Operand {
 
 impl Problem<'_> {
     pub(super) fn arithmetic(&self) -> Arithmetic {
+        let operand = |at: usize, stored: DType, scale: f64| match stored {
+            // An E2M1 code times an E4M3 scale has six bits.
+            DType::U8 => Operand::scaled(DType::BF16, scale),
+            _ if self.descales[at].is_some() => Operand { stored, scales_exactly: false },
+            _ => Operand::scaled(stored, scale),
+        };
         Arithmetic {
-            q: Operand::scaled(self.q.dtype(), self.settings.q_scale),
-            k: Operand::scaled(self.k.dtype(), self.settings.k_scale),
-            v: Operand::scaled(self.v.dtype(), self.settings.v_scale),
+            q: operand(Q, self.q.dtype(), self.settings.q_scale),
+            k: operand(K, self.k.dtype(), self.settings.k_scale),
+            v: operand(V, self.v.dtype(), self.settings.v_scale),
             out: self.out_type(),
             head_size: self.head_size,
             q_factor: self.product_scale(),
@@ -260,6 +267,18 @@ impl Roundings {
         let subnormal = self.p.least_normal.max(DType::F32.least_normal()) * unit;
         let flushed = if self.flushes_p { self.p.least_normal * largest_weight } else { 0.0 };
         (subnormal, flushed.max(subnormal * self.p.roundoff))
+    }
+
+    /// Whether P is in f16, the one type whose subnormals a descale can reach.
+    pub fn is_p_in_f16(&self) -> bool {
+        self.p.roundoff == DType::F16.roundoff()
+    }
+
+    /// The error of rounding a weight that is subnormal once it is divided by `unit`, and otherwise 0.
+    pub fn subnormal_step(&self, weight: f64, unit: f64) -> f64 {
+        let least = self.p.least_normal * unit;
+        let step = least * if self.flushes_p { 1.0 } else { self.p.roundoff };
+        if weight < least && unit.is_finite() { step.min(weight) } else { 0.0 }
     }
 
     /// The relative error of a denominator that is summed from the rounded weights. The largest weight

@@ -1,8 +1,9 @@
 //! Known misreadings of `attention`.
 
-use super::Attention;
 use super::wrong_keys::{self, Change};
+use super::{Attention, mask_confusions as masks};
 use crate::confusion::{LSE_BASE_2, LSE_BASE_E, Misread, Substitute};
+use crate::ops::descales::{KvFormat, OTHER_DESCALE_LAYOUT};
 use crate::{Confusion, Expected, Op, Scope};
 
 pub(super) const ALL: &[Confusion] = &[
@@ -96,6 +97,69 @@ pub(super) const ALL: &[Confusion] = &[
         "reads the keys of the sequence after the right one",
         |call, scope| with_keys_of(call, scope, |right, count| (right + 1) % count),
     ),
+    Confusion::new("mask-ignored", "ignores the mask", |call| call.ignore("mask")),
+    Confusion::computed(
+        "mask-inverted",
+        "hides the keys that a boolean mask shows",
+        masks::inverted,
+    ),
+    Confusion::computed("mask-added-as-0-and-1", "adds a boolean mask to the scores", masks::added),
+    Confusion::computed("mask-scaled", "adds the mask before it scales the scores", masks::scaled),
+    Confusion::computed("mask-before-softcap", "adds the mask before the soft cap", masks::capped),
+    Confusion::computed(
+        "mask-of-head-0",
+        "reads head 0 of the mask for every head",
+        masks::of_head_0,
+    ),
+    Confusion::computed(
+        "mask-of-sequence-0",
+        "reads the mask of sequence 0 for every sequence",
+        masks::of_sequence_0,
+    ),
+    Confusion::computed(
+        "tree-from-key-0",
+        "lays the mask over the first keys, not the newest",
+        masks::from_key_0,
+    ),
+    Confusion::new("chunks-ignored", "ignores `chunk_size`", |call| call.set("chunk_size", 0)),
+    Confusion::new("chunk-as-window", "takes `chunk_size` for a sliding window", |call| {
+        let left = call.params["chunk_size"].as_i64().filter(|size| *size > 0)? - 1;
+        call.set("window_left", window(call).map_or(left, |own| own.min(left)));
+        call.set("chunk_size", 0)
+    }),
+    Confusion::new("spans-ignored", "ignores the spans", |call| call.ignore("spans")),
+    Confusion::computed("spans-merged", "joins spans that touch", masks::spans_merged),
+    Confusion::computed(
+        "spans-one-too-long",
+        "takes the end of a span to be inside it",
+        masks::spans_longer,
+    ),
+    Confusion::computed(
+        "spans-lift-window",
+        "lets the keys of a span pass the window too",
+        masks::spans_lift_window,
+    ),
+    Confusion::computed("descales-ignored", "ignores the descales", |call, scope| {
+        with_descales(call, scope, [true; 3], |_| 1.0)
+    }),
+    Confusion::computed("k-descale-ignored", "ignores `k_descale`", |call, scope| {
+        with_descales(call, scope, [false, true, false], |_| 1.0)
+    }),
+    Confusion::computed("v-descale-ignored", "ignores `v_descale`", |call, scope| {
+        with_descales(call, scope, [false, false, true], |_| 1.0)
+    }),
+    Confusion::computed("descales-divided", "divides by the descales", |call, scope| {
+        with_descales(call, scope, [true; 3], f64::recip)
+    }),
+    Confusion::new("descales-swapped", "takes K's descales for V, and V's for K", |call| {
+        call.inputs.swap("k_descale", "v_descale")
+    }),
+    Confusion::computed(
+        "nibbles-swapped",
+        "takes the high four bits of a byte for the first channel",
+        nibbles_swapped,
+    ),
+    OTHER_DESCALE_LAYOUT,
     Confusion::fitted("keys-dropped", "leaves out keys that it should see", |call, rows| {
         wrong_keys::of_attention(call, rows, Change::Dropped)
     }),
@@ -152,6 +216,35 @@ fn sink_counted_twice(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
     let sinks = Substitute::new(call.inputs.get("sinks")?, |sink| sink + std::f64::consts::LN_2);
     let mut problem = call.problem::<Attention>()?;
     problem.sinks = Some(sinks.tensor());
+    Attention::expect(&problem, scope).ok()
+}
+
+/// Changes each descale of the chosen ones of Q, K and V.
+fn with_descales(
+    call: &Misread,
+    scope: &Scope,
+    chosen: [bool; 3],
+    change: fn(f64) -> f64,
+) -> Option<Vec<Expected>> {
+    let mut problem = call.problem::<Attention>()?;
+    let mut changed = Vec::new();
+    for (at, descale) in problem.descales.iter().enumerate().filter(|(at, _)| chosen[*at]) {
+        if let Some(descale) = descale {
+            changed.push((at, Substitute::if_small(descale.tensor, change)?));
+        }
+    }
+    for (at, substitute) in &changed {
+        problem.descales[*at].as_mut()?.tensor = substitute.tensor();
+    }
+    changed.first().and_then(|_| Attention::expect(&problem, scope).ok())
+}
+
+fn nibbles_swapped(call: &Misread, scope: &Scope) -> Option<Vec<Expected>> {
+    let mut problem = call.problem::<Attention>()?;
+    (problem.settings.kv_format == KvFormat::Nvfp4).then_some(())?;
+    let swapped = |cache| Substitute::if_small(cache, |byte| (byte as u8).rotate_left(4).into());
+    let (k, v) = (swapped(problem.k)?, swapped(problem.v)?);
+    (problem.k, problem.v) = (k.tensor(), v.tensor());
     Attention::expect(&problem, scope).ok()
 }
 

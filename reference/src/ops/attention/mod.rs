@@ -2,15 +2,15 @@
 //!
 //! ```text
 //! x[j]     = scale · (q · k[j])
-//! score[j] = softcap · tanh(x[j] / softcap) - slope · |pos - j| + rel_logits[pos - j]
+//! score[j] = softcap · tanh(x[j] / softcap) - slope · |pos - j| + rel_logits[pos - j] + mask[i, j]
 //! Z        = exp(sink) + Σ_j exp(score[j])
 //! out      = Σ_j exp(score[j]) / Z · v[j]
 //! lse      = ln Z
 //! ```
 //!
 //! Read [`definition`] first: it is this formula as code. `blocked` computes the same values through
-//! matrix products, and is tested against it. `budget` has the error terms, and `lossy` and
-//! `decisions` have quantized and sparse attention.
+//! matrix products, and is tested against it. `budget` has the error terms, `mask` and `operands` read
+//! the inputs, and `lossy` and `decisions` have quantized and sparse attention.
 
 mod blocked;
 mod budget;
@@ -20,6 +20,9 @@ mod decisions;
 pub mod definition;
 pub(crate) mod listed;
 mod lossy;
+mod mask;
+mod mask_confusions;
+mod operands;
 mod params;
 pub(crate) mod probes;
 mod score;
@@ -34,13 +37,17 @@ use std::ops::Range;
 
 pub(crate) use budget::{Arithmetic, Operand};
 pub use lossy::PQdq;
-pub use params::{Align, Params};
+pub use mask::Mask;
+pub use params::{Align, MaskKeys, Params};
 
+use super::descales::{DESCALES, Descale, KV_FORMAT, KvFormat};
 use super::pages::{MAX_KEYS, Pages, Table};
 use crate::bind::{Binder, FLOAT, FLOAT_OR_E4M3, FLOAT_OR_FP8};
 use crate::error::{refuse, require};
 use crate::probe::Probe;
-use crate::{Approximation, Confusion, DType, Expected, Op, Output, Result, Scope, Tensor, Work};
+use crate::{
+    Addition, Approximation, Confusion, DType, Expected, Op, Output, Result, Scope, Tensor, Work,
+};
 
 pub struct Attention;
 
@@ -59,10 +66,22 @@ impl Op for Attention {
         "sinks",
         "alibi_slopes",
         "rel_logits",
+        "mask",
+        "spans",
+        "q_descale",
+        "k_descale",
+        "v_descale",
     ];
     const OUTPUTS: &[&str] = &["out", "lse"];
     const CONFUSIONS: &[Confusion] = confusions::ALL;
     const APPROXIMATIONS: &[Approximation] = lossy::APPROXIMATIONS;
+    const ADDITIONS: &[Addition] = &[
+        Addition { name: "mask", inputs: &["mask"], params: &[] },
+        Addition { name: "spans", inputs: &["spans"], params: &[] },
+        Addition { name: "chunk_size", inputs: &[], params: &["chunk_size"] },
+        DESCALES,
+        KV_FORMAT,
+    ];
     const PROBE: Option<Probe> = Some(probes::probe);
 
     type Params = Params;
@@ -85,7 +104,11 @@ impl Op for Attention {
             Work::products(problem.visible_pairs() * per_pair as f64, problem.q.dtype().is_fp8());
         let Some(pages) = problem.pages else { return work };
         let keys = problem.sequences.iter().map(|sequence| sequence.keys).sum();
-        work.using(&["k_cache", "v_cache"], keys, pages.count * pages.size)
+        work.using(
+            &["k_cache", "v_cache", "k_descale", "v_descale"],
+            keys,
+            pages.count * pages.size,
+        )
     }
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
@@ -94,18 +117,20 @@ impl Op for Attention {
         let q = binder.required("q", FLOAT_OR_E4M3, &["Tq", "Hq", "Dk"])?;
         let queries = binder.sequences("cu_seqlens_q", binder.size("Tq"))?;
 
-        let given =
-            |names: &[&'static str]| names.iter().copied().find(|n| binder.get(n).is_some());
-        let packed = given(&["k", "v", "cu_seqlens_k"]);
-        let paged = given(&["k_cache", "v_cache", "block_table", "seq_lens_k"]);
-        let (k, v, pages, sequences) = match (packed, paged) {
+        let packed = given_input(binder, &["k", "v", "cu_seqlens_k"]);
+        let paged = given_input(binder, &["k_cache", "v_cache", "block_table", "seq_lens_k"]);
+        let (k, v, pages, mut sequences) = match (packed, paged) {
             (Some(_), None) => {
+                require!(
+                    settings.kv_format == KvFormat::Plain,
+                    "`kv_format` nvfp4 needs a paged cache"
+                );
                 let k = binder.required("k", FLOAT_OR_FP8, &["Tk", "Hkv", "Dk"])?;
                 let v = binder.required("v", FLOAT_OR_FP8, &["Tk", "Hkv", "Dv"])?;
                 (k, v, None, packed_sequences(binder, queries)?)
             }
             (None, Some(_)) => {
-                let (pages, k, v) = Pages::bind(binder, settings.kv_layout)?;
+                let (pages, k, v) = Pages::bind(binder, settings.kv_layout, settings.kv_format)?;
                 (k, v, Some(pages), paged_sequences(binder, queries, pages)?)
             }
             (Some(a), Some(b)) => {
@@ -130,10 +155,23 @@ impl Op for Attention {
             require!(binder.size("E") > 0, "`rel_logits` has an extent of 0");
         }
         let head_size = binder.width("Dk")?;
+        let v_head_size = binder.width("Dv")?;
+        let mask = Mask::bind(binder, &settings, &sequences, [q_heads, kv_heads])?;
+        mask::bind_spans(binder, &settings, &mut sequences)?;
+        let by_head = Some([sequences.len(), kv_heads]);
+        let mut descales = [
+            Descale::bind(binder, "q_descale", (q, head_size), by_head)?,
+            Descale::bind(binder, "k_descale", (k, head_size), by_head)?,
+            Descale::bind(binder, "v_descale", (v, v_head_size), by_head)?,
+        ];
+        Descale::lay_out(&mut descales[2], settings.v_descale_layout, settings.kv_format, pages)?;
         let problem = Problem {
             scale: settings.scale_for(head_size),
             tokens: binder.size("Tq"),
-            v_head_size: binder.width("Dv")?,
+            v_head_size,
+            mask,
+            descales,
+            spans_lift_window: false,
             kv_head_of: (0..q_heads).map(|head| head / (q_heads / kv_heads)).collect(),
             settings,
             q,
@@ -149,6 +187,14 @@ impl Op for Attention {
             head_size,
         };
         problem.validate_operands()?;
+        let added = given_input(binder, &["mask", "spans", "q_descale", "k_descale", "v_descale"]);
+        if let Some(name) = added.or((problem.settings.chunk_size > 0).then_some("chunk_size")) {
+            let is_lossy = problem.settings.is_lossy();
+            require!(
+                !is_lossy,
+                "`{name}` cannot be used with a `*_qdq`, N:M sparsity or skip-softmax"
+            );
+        }
         Ok(problem)
     }
 
@@ -170,6 +216,9 @@ pub struct Problem<'a> {
     pub sinks: Option<Tensor<'a>>,
     pub alibi_slopes: Option<Tensor<'a>>,
     pub rel_logits: Option<Tensor<'a>>,
+    pub mask: Option<Mask<'a>>,
+    /// Those of Q, K and V.
+    pub descales: [Option<Descale<'a>>; 3],
     pub tokens: usize,
     pub q_heads: usize,
     pub kv_heads: usize,
@@ -177,12 +226,19 @@ pub struct Problem<'a> {
     pub v_head_size: usize,
     /// The KV head that each query head reads.
     kv_head_of: Vec<usize>,
+    /// Only a confusion sets this.
+    spans_lift_window: bool,
 }
 
+#[derive(Default)]
 pub struct Sequence {
+    /// Its place in the batch.
+    pub number: usize,
     /// Its rows of `q`.
     pub queries: Range<usize>,
     pub keys: usize,
+    /// The stretches of positions that see each other in both directions.
+    pub spans: Vec<Range<i64>>,
     /// Packed form: its first row of `k`.
     first_key: usize,
     /// Paged form: the pages that hold its keys.
@@ -199,6 +255,14 @@ impl<'a> Problem<'a> {
         self.q_heads / self.kv_heads
     }
 
+    /// Whether the call has a mask, spans, chunks or descales.
+    pub fn has_additions(&self) -> bool {
+        self.mask.is_some()
+            || self.settings.chunk_size > 0
+            || self.sequences.iter().any(|sequence| !sequence.spans.is_empty())
+            || self.descales.iter().any(Option::is_some)
+    }
+
     /// The row of the K or V tensor that holds one head of a key.
     pub fn kv_row(&self, sequence: &Sequence, key: usize, kv_head: usize) -> usize {
         match self.pages {
@@ -206,6 +270,11 @@ impl<'a> Problem<'a> {
             None => (sequence.first_key + key) * self.kv_heads + kv_head,
         }
     }
+}
+
+/// The first of these inputs that the call has.
+fn given_input(binder: &Binder, names: &[&'static str]) -> Option<&'static str> {
+    names.iter().copied().find(|name| binder.get(name).is_some())
 }
 
 fn packed_sequences(binder: &mut Binder, queries: Vec<Range<usize>>) -> Result<Vec<Sequence>> {
@@ -216,11 +285,17 @@ fn packed_sequences(binder: &mut Binder, queries: Vec<Range<usize>>) -> Result<V
         of_q == of_k,
         "`cu_seqlens_q` gives {of_q} sequences, but `cu_seqlens_k` gives {of_k}"
     );
-    let sequence = |(queries, keys): (Range<usize>, Range<usize>)| {
+    let sequence = |(number, (queries, keys)): (usize, (Range<usize>, Range<usize>))| {
         require!(keys.len() <= MAX_KEYS, "a sequence of `k` is past the limit of {MAX_KEYS} keys");
-        Ok(Sequence { queries, keys: keys.len(), first_key: keys.start, pages: Vec::new() })
+        Ok(Sequence {
+            number,
+            queries,
+            keys: keys.len(),
+            first_key: keys.start,
+            ..Sequence::default()
+        })
     };
-    queries.into_iter().zip(keys).map(sequence).collect()
+    queries.into_iter().zip(keys).enumerate().map(sequence).collect()
 }
 
 fn paged_sequences(
@@ -229,7 +304,12 @@ fn paged_sequences(
     pool: Pages,
 ) -> Result<Vec<Sequence>> {
     let tables = pool.tables(binder, queries.len())?;
-    let sequence =
-        |(queries, Table { keys, pages })| Sequence { queries, keys, first_key: 0, pages };
-    Ok(queries.into_iter().zip(tables).map(sequence).collect())
+    let sequence = |(number, (queries, Table { keys, pages }))| Sequence {
+        number,
+        queries,
+        keys,
+        pages,
+        ..Sequence::default()
+    };
+    Ok(queries.into_iter().zip(tables).enumerate().map(sequence).collect())
 }

@@ -8,8 +8,9 @@ use crate::Result;
 use crate::error::require;
 use crate::nvfp4::{Qdq, UNIT_AMAX};
 use crate::ops::LseBase;
-use crate::ops::pages::KvLayout;
-use crate::params::{parse_params, require_finite};
+use crate::ops::descales::{DescaleLayout, KvFormat};
+use crate::ops::pages::{KvLayout, MAX_KEYS};
+use crate::params::{parse_params, require_finite, within};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -26,6 +27,16 @@ pub struct Params {
     pub window_right: i64,
     /// c > 0 turns a score x into c·tanh(x/c).
     pub softcap: f64,
+    /// The queries and the keys that one entry of `mask` covers.
+    pub mask_block: [usize; 2],
+    /// The keys that `mask` covers: all, or as many of the last as there are queries, as in a draft tree.
+    pub mask_keys: MaskKeys,
+    /// Above 0, a query sees only the keys in its own chunk of this number of positions.
+    pub chunk_size: usize,
+    /// With `nvfp4`, each byte of the caches holds two E2M1 codes, and the descales are their block scales.
+    pub kv_format: KvFormat,
+    /// The order of V's block scales within a page.
+    pub v_descale_layout: DescaleLayout,
     /// The axes inside a page: token, head, dim or head, token, dim.
     pub kv_layout: KvLayout,
     /// The real value of Q is the stored one times this.
@@ -79,6 +90,13 @@ pub enum Align {
     TopLeft,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum MaskKeys {
+    All,
+    Newest,
+}
+
 impl Default for Params {
     fn default() -> Self {
         Self {
@@ -88,6 +106,11 @@ impl Default for Params {
             window_left: -1,
             window_right: -1,
             softcap: 0.0,
+            mask_block: [1, 1],
+            mask_keys: MaskKeys::All,
+            chunk_size: 0,
+            kv_format: KvFormat::Plain,
+            v_descale_layout: DescaleLayout::Linear,
             kv_layout: KvLayout::Nhd,
             q_scale: 1.0,
             k_scale: 1.0,
@@ -135,6 +158,10 @@ impl Params {
         for (side, window) in [("left", self.window_left), ("right", self.window_right)] {
             require!(window >= -1, "`window_{side}` is {window}; the least is -1, for no limit");
         }
+        for size in self.mask_block {
+            within("mask_block", size, 1..=MAX_KEYS)?;
+        }
+        within("chunk_size", self.chunk_size, 0..=i32::MAX as usize)?;
         self.validate_lossy()
     }
 

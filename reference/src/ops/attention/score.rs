@@ -16,6 +16,11 @@ pub(super) struct Row {
     softcap: f64,
     /// By backward distance.
     rel_logits: Vec<f64>,
+    /// What `mask` adds to each visible key. It is empty without a mask.
+    mask: Vec<f64>,
+    is_mask_capped: bool,
+    /// The mask gives each key that it leaves the lowest number of its type. Kernels differ on such a row.
+    pub is_padding: bool,
 }
 
 /// A final score, with the sizes of its parts.
@@ -47,15 +52,36 @@ impl Problem<'_> {
         let position = self.position(sequence, token);
         let keys = sequence.keys as i64;
         let limit = |window: i64| if window < 0 { i64::MAX / 2 } else { window.min(i64::MAX / 2) };
-        let ahead = if self.settings.causal { 0 } else { limit(self.settings.window_right) };
-        let start = (position - limit(self.settings.window_left)).clamp(0, keys);
-        start as usize..(position + ahead + 1).clamp(start, keys) as usize
+        let mut start = position - limit(self.settings.window_left);
+        let mut end = position + limit(self.settings.window_right) + 1;
+        if self.settings.causal {
+            let spans = || sequence.spans.iter().filter(|span| span.contains(&position));
+            end = end.min(spans().map(|span| span.end).fold(position + 1, i64::max));
+            if self.spans_lift_window {
+                start = spans().map(|span| span.start).fold(start, i64::min);
+            }
+        }
+        if let size @ 1.. = self.settings.chunk_size as i64 {
+            let first = position.div_euclid(size) * size;
+            (start, end) = (start.max(first), end.min(first + size));
+        }
+        let start = start.clamp(0, keys);
+        start as usize..end.clamp(start, keys) as usize
     }
 
-    /// How many keys the queries see, in all.
+    /// How many keys the queries see, in all. With a mask for each head, it is the mean over the heads.
     pub fn visible_pairs(&self) -> f64 {
+        let seen = |(sequence, token): (&Sequence, usize)| {
+            let keys = self.visible(sequence, token);
+            let Some(mask) = &self.mask else { return keys.len() as f64 };
+            let heads = (0..self.q_heads).step_by(mask.readers);
+            let biases =
+                heads.flat_map(|head| mask.biases(sequence, (token, head), keys.clone())).flatten();
+            let count = biases.filter(|bias| *bias > mask.lowest).count();
+            (count * mask.readers) as f64 / self.q_heads as f64
+        };
         let rows = self.sequences.iter().flat_map(|of| of.queries.clone().map(move |at| (of, at)));
-        rows.map(|(sequence, token)| self.visible(sequence, token).len() as f64).sum()
+        rows.map(seen).sum()
     }
 
     /// The factor between a product of stored values and a score.
@@ -74,6 +100,9 @@ impl Row {
             slope: 0.0,
             softcap: 0.0,
             rel_logits: Vec::new(),
+            mask: Vec::new(),
+            is_mask_capped: false,
+            is_padding: false,
         }
     }
 
@@ -98,22 +127,37 @@ impl Row {
                 require!(logit < f64::INFINITY, "`rel_logits`[{token}, {head}, {at}] is {logit}");
             }
         }
-        Ok(Self { position, visible, sink, slope, softcap: problem.settings.softcap, rel_logits })
+        let softcap = problem.settings.softcap;
+        let mut row =
+            Self { position, visible, slope, softcap, rel_logits, ..Self::unbiased(0, sink) };
+        if let Some(mask) = &problem.mask {
+            row.mask = mask.biases(sequence, (token, head), row.visible.clone())?;
+            row.is_mask_capped = mask.is_capped;
+            row.is_padding = row.mask.iter().copied().reduce(f64::max) == Some(mask.lowest);
+        }
+        Ok(row)
     }
 
     /// Each score is its product.
     pub fn is_unbiased(&self) -> bool {
-        self.softcap == 0.0 && self.slope == 0.0 && self.rel_logits.is_empty()
+        self.softcap == 0.0 && self.slope == 0.0 && self.rel_logits.is_empty() && !self.has_mask()
+    }
+
+    pub fn has_mask(&self) -> bool {
+        !self.mask.is_empty()
     }
 
     /// The score of a visible key whose scaled product with the query is `x`.
     #[inline]
     pub fn score(&self, key: usize, x: f64) -> Score {
         let distance = self.position - key as i64;
+        let masked = if self.has_mask() { self.mask[key - self.visible.start] } else { 0.0 };
+        let (x, masked) = if self.is_mask_capped { (x + masked, 0.0) } else { (x, masked) };
         let product = if self.softcap > 0.0 { self.softcap * (x / self.softcap).tanh() } else { x };
         let alibi = self.slope * distance.abs() as f64;
         let relative = usize::try_from(distance).ok().and_then(|d| self.rel_logits.get(d));
         let relative = relative.copied().unwrap_or(0.0);
-        Score { value: product - alibi + relative, product, biases: alibi.abs() + relative.abs() }
+        let biases = alibi.abs() + relative.abs() + masked.abs();
+        Score { value: product - alibi + relative + masked, product, biases }
     }
 }

@@ -165,7 +165,7 @@ proptest! {
         let problem = Attention::problem(&call.params, &call.inputs(&memory).unwrap()).unwrap();
         let heads = problem.q_heads;
         let sequence = &problem.sequences[0];
-        let rows = (0..sample.queries * heads).map(|row| definition::attend(&problem, sequence, row / heads, row % heads));
+        let rows = (0..sample.queries * heads).map(|row| definition::attend(&problem, sequence, row / heads, row % heads).unwrap());
         let (out, lse): (Vec<_>, Vec<_>) = rows.unzip();
         let blocked = sample.whole();
         assert_close(&blocked[0], &out.concat(), 1e-12);

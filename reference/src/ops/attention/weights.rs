@@ -60,7 +60,7 @@ impl Softmax<'_> {
         let scores = scores
             .map(|((row, sizes), (p, errors))| self.scores(row, *sizes, keys.start, p, errors));
         let normalise = |(scores, (row, sizes)): (Scores, (&Row, &ProductSizes))| {
-            self.normalise(scores, row.sink, *sizes)
+            self.normalise(scores, row, *sizes)
         };
         let rows = match self.call.filter(|(problem, _)| problem.settings.skips()) {
             // Each row is finished while it is in the cache.
@@ -139,7 +139,8 @@ impl Softmax<'_> {
     }
 
     /// Turns scores into weights, and their errors into relative errors of the weights.
-    fn normalise(&self, mut scores: Scores, sink: f64, products: ProductSizes) -> RowWeights {
+    fn normalise(&self, mut scores: Scores, row: &Row, products: ProductSizes) -> RowWeights {
+        let sink = row.sink;
         let top = vectorized!(largest(scores.values, sink, |x| x));
         let mut sums = RowSums {
             keys: scores.values.len() as f64,
@@ -189,8 +190,12 @@ impl Softmax<'_> {
             sums.weight_error += sum(p, errors, |p, error| p * f64::from(error));
         });
         total += of_keys;
-        if self.roundings.rounds_alike(sums.keys * sums.squares / of_keys.powi(2) - 1.0) {
-            sums.tied = sums.tied.max(of_keys * (1.0 - sums.keys.recip()));
+        let weighed = match row.has_mask() {
+            true => scores.values.iter().filter(|p| **p > 0.0).count() as f64,
+            false => sums.keys,
+        };
+        if self.roundings.rounds_alike(weighed * sums.squares / of_keys.powi(2) - 1.0) {
+            sums.tied = sums.tied.max(of_keys * (1.0 - weighed.recip()));
         }
         if let Some(quantized) = quantized {
             // The denominator keeps the unquantized weights. The quantized ones take few values.
@@ -217,6 +222,17 @@ pub(super) fn independent_errors(rows: &[RowWeights], width: usize) -> f64 {
 }
 
 impl Weights<'_> {
+    /// A kernel may multiply each weight by its key's descale before it rounds the weight. If that
+    /// product is subnormal in P's type, the rounding is no longer relative to it.
+    pub fn allow_scaled_underflow(&mut self, roundings: &Roundings, descales: &[f64]) {
+        for (row, p) in self.rows.iter_mut().zip(rows(self.p.view())) {
+            for ((key, p), descale) in self.keys.clone().zip(p).zip(descales) {
+                let step = roundings.subnormal_step(*p, row.sums.largest / descale.abs());
+                row.steps.extend((step > 0.0).then_some((key, step)));
+            }
+        }
+    }
+
     /// For each weight: the size that its rounding error is relative to, the square of that, and its
     /// other errors.
     pub fn budget_factors(

@@ -66,7 +66,10 @@ pub(crate) fn fit(
 }
 
 pub(super) fn of_attention(call: &Misread, rows: &[WrongRow], change: Change) -> Option<String> {
-    let problem = call.problem::<Attention>().filter(|problem| !problem.settings.is_lossy())?;
+    let problem = call.problem::<Attention>().filter(|problem| {
+        let has_descales = problem.descales.iter().any(Option::is_some);
+        !problem.settings.is_lossy() && problem.mask.is_none() && !has_descales
+    })?;
     fit(rows, change, "key", |number, channels| {
         let token = number / problem.q_heads;
         let head = number % problem.q_heads;

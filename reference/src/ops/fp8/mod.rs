@@ -1,5 +1,6 @@
 //! Block-scaled FP8: quantizing, and matrix products.
 
+pub mod fused;
 pub mod gemm;
 pub(crate) mod probes;
 pub mod product;

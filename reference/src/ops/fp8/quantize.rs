@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checked_block;
 use crate::bind::{Binder, FLOAT, finite_values};
-use crate::error::{refuse, require};
+use crate::error::require;
 use crate::expected::require_room;
 use crate::format::power_of_two_from;
 use crate::params::{require_finite, require_positive, required, within};
@@ -23,7 +23,7 @@ use crate::{
 /// How far a product with a reciprocal, or an approximate division, is from the quotient.
 pub(crate) const DIVISION_ERROR: f64 = 1.0 / (1 << 21) as f64;
 /// A scale this little above a power of two may come out of an f32 log2 as that power.
-const LOG2_ERROR: f32 = 1.0 / (1 << 18) as f32;
+pub(super) const LOG2_ERROR: f32 = 1.0 / (1 << 18) as f32;
 
 pub struct Fp8Quantize;
 
@@ -69,13 +69,7 @@ impl Op for Fp8Quantize {
                 })
                 .collect(),
         };
-        let usable = |scale: f32| scale == 0.0 || scale.recip().is_normal() && scale > 0.0;
-        if let Some(at) = legal.iter().position(|scales| !usable(scales[0])) {
-            refuse!(
-                "`scale` number {at} is {:e}; it must be 0, or positive with a reciprocal in f32",
-                legal[at][0]
-            );
-        }
+        require_usable(legal.iter().map(|scales| scales[0]))?;
 
         let codes =
             x.iter().enumerate().map(|(at, x)| settings.quantized(*x, legal[cell_of(at)][0]));
@@ -119,31 +113,9 @@ impl Op for Fp8Quantize {
     }
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
-        let is_fp8 = matches!(
-            settings.format,
-            Format::E4M3Fn | Format::E4M3Fnuz | Format::E5M2 | Format::E5M2Fnuz
-        );
-        require!(is_fp8, "`format` must be e4m3fn, e4m3fnuz, e5m2 or e5m2fnuz");
-        settings
-            .fp8_max
-            .map(|most| within("fp8_max", most, 1.0..=settings.format.largest()))
-            .transpose()?;
-        settings.amax_limit.map(|limit| require_positive("amax_limit", limit)).transpose()?;
-        for (name, floor) in [("eps", settings.eps), ("min_scale", settings.min_scale)] {
-            require!(floor >= 0.0, "`{name}` is {floor}; it must not be negative");
-            require_finite(name, floor)?;
-        }
-
         let x = binder.required("x", FLOAT, &["M", "K"])?;
-        let (cell, scale_shape) = settings.cells([binder.size("M"), binder.width("K")?])?;
-        let scale =
-            binder.get("scale").map(|_| binder.any_shape("scale", &[DType::F32])).transpose()?;
-        if let Some(shape) = scale.map(|scale| scale.shape()) {
-            require!(
-                shape == scale_shape,
-                "`scale` has shape {shape:?}; this granularity needs {scale_shape:?}"
-            );
-        }
+        let Cells { scale, cell, scale_shape } =
+            settings.bind(binder, [binder.size("M"), binder.width("K")?])?;
         Ok(Problem { settings, x, scale, cell, scale_shape })
     }
 
@@ -210,7 +182,51 @@ impl Default for Params {
     }
 }
 
+/// How a matrix is cut into cells, and their scales if the call gives them.
+pub struct Cells<'a> {
+    pub scale: Option<Tensor<'a>>,
+    pub cell: [usize; 2],
+    pub scale_shape: Vec<usize>,
+}
+
 impl Params {
+    /// Validates the parameters and the optional input `scale`, for a matrix of this shape.
+    pub(super) fn bind<'a>(&self, binder: &Binder<'a, '_>, shape: [usize; 2]) -> Result<Cells<'a>> {
+        let is_fp8 = matches!(
+            self.format,
+            Format::E4M3Fn | Format::E4M3Fnuz | Format::E5M2 | Format::E5M2Fnuz
+        );
+        require!(is_fp8, "`format` must be e4m3fn, e4m3fnuz, e5m2 or e5m2fnuz");
+        self.fp8_max
+            .map(|most| within("fp8_max", most, 1.0..=self.format.largest()))
+            .transpose()?;
+        self.amax_limit.map(|limit| require_positive("amax_limit", limit)).transpose()?;
+        for (name, floor) in [("eps", self.eps), ("min_scale", self.min_scale)] {
+            require!(floor >= 0.0, "`{name}` is {floor}; it must not be negative");
+            require_finite(name, floor)?;
+        }
+
+        let (cell, scale_shape) = self.cells(shape)?;
+        let scale =
+            binder.get("scale").map(|_| binder.any_shape("scale", &[DType::F32])).transpose()?;
+        if let Some(shape) = scale.map(|scale| scale.shape()) {
+            require!(
+                shape == scale_shape,
+                "`scale` has shape {shape:?}; this granularity needs {scale_shape:?}"
+            );
+        }
+        Ok(Cells { scale, cell, scale_shape })
+    }
+
+    /// `q` and `scale`.
+    pub(super) fn outputs(&self, shape: &[usize], scale_shape: &[usize]) -> [Output; 2] {
+        let dtype = if self.format == Format::E4M3Fn { DType::E4M3 } else { DType::F32 };
+        [
+            Output::exact("q", dtype, shape).along(&["row", "column"]),
+            Output::exact("scale", DType::F32, scale_shape),
+        ]
+    }
+
     pub fn largest(&self) -> f32 {
         self.fp8_max.unwrap_or(self.format.largest()) as f32
     }
@@ -241,7 +257,7 @@ impl Params {
         })
     }
 
-    fn rounded(&self, scaled: f64) -> f64 {
+    pub(super) fn rounded(&self, scaled: f64) -> f64 {
         let largest = f64::from(self.largest());
         self.format
             .encode(scaled.clamp(-largest, largest))
@@ -267,12 +283,18 @@ pub struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     fn outputs(&self) -> [Output; 2] {
-        let dtype = if self.settings.format == Format::E4M3Fn { DType::E4M3 } else { DType::F32 };
-        [
-            Output::exact("q", dtype, self.x.shape()).along(&["row", "column"]),
-            Output::exact("scale", DType::F32, &self.scale_shape),
-        ]
+        self.settings.outputs(self.x.shape(), &self.scale_shape)
     }
+}
+
+pub(super) fn require_usable(scales: impl Iterator<Item = f32>) -> Result<()> {
+    for (at, scale) in scales.enumerate() {
+        require!(
+            scale == 0.0 || scale.recip().is_normal() && scale > 0.0,
+            "`scale` number {at} is {scale:e}; it must be 0, or positive with a reciprocal in f32"
+        );
+    }
+    Ok(())
 }
 
 const CONFUSIONS: &[Confusion] = &[

@@ -6,7 +6,7 @@
 use rayon::prelude::*;
 
 use super::{Angle, Angles, Problem, Style};
-use crate::approx::{Approx, Budget};
+use crate::approx::Approx;
 use crate::bind::finite_row;
 use crate::error::require;
 use crate::expected::first_error;
@@ -90,7 +90,8 @@ impl Problem<'_> {
             "`{source}` gives pair {pair} no finite cos and sin at position {position}"
         );
         let sin = if self.settings.inverse { sin * -1.0 } else { sin };
-        let [cos, sin] = [cos, sin].map(|x| stored(self.times_factor(x), kept));
+        // Slow pairs all have a cos near `attention_factor`.
+        let [cos, sin] = [cos, sin].map(|x| self.times_factor(x).kept_alike(kept));
         Ok(Turn { cos, sin })
     }
 
@@ -125,13 +126,4 @@ impl Problem<'_> {
         };
         among_rotated.map(|channel| self.settings.rotary_offset + channel)
     }
-}
-
-/// A cos or a sin that a kernel may round to `kept`.
-///
-/// Slow pairs all have a cos near `attention_factor`, and so all round the same way. An average
-/// error would not cover that, so sigma also counts the error of this very rounding.
-fn stored(x: Approx, kept: DType) -> Approx {
-    let known = kept.round(x.value) - x.value;
-    x.kept_in(kept).with_error(Budget { bound: 0.0, variance: known * known })
 }

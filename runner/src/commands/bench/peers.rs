@@ -23,6 +23,7 @@ pub struct PeerRequest {
     params: Params,
     inputs: BTreeMap<String, Input>,
     flop: f64,
+    bytes: f64,
     /// For a peer on the CPU, as many as the reference has.
     threads: Option<usize>,
 }
@@ -72,6 +73,7 @@ impl PeerRequest {
             params: call.params.clone(),
             inputs,
             flop: work.flop,
+            bytes: work.total_bytes(),
             threads: workload.times_reference.then(rayon::current_num_threads),
         })
     }

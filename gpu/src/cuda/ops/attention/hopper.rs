@@ -93,6 +93,10 @@ fn needs_16_bits(problem: &Problem) -> (bool, &'static str) {
     (operands.iter().all(|operand| !operand.dtype().is_fp8()), "16-bit operands")
 }
 
+fn needs_no_additions(problem: &Problem) -> (bool, &'static str) {
+    (!problem.has_additions(), "no mask, spans, chunks or descales")
+}
+
 pub fn prefill(
     planner: &Planner,
     problem: &Problem,
@@ -120,6 +124,7 @@ pub fn prefill(
     let is_unbiased = args.softcap == 0.0 && problem.alibi_slopes.is_none() && args.scale > 0.0;
     let needs = [
         needs_16_bits(problem),
+        needs_no_additions(problem),
         (
             build.is_some(),
             "a head size up to 128 or past 256; past 64 and up to 128 for relative logits",
@@ -181,6 +186,7 @@ pub fn decode(
         [args.k, args.v].iter().all(|keys| keys.byte_strides[2] == 2 * head_size as i64);
     let needs = [
         needs_16_bits(problem),
+        needs_no_additions(problem),
         (is_built, "head size 64 or 128"),
         (
             are_adjacent && problem.kv_heads.is_multiple_of(stream::HEADS),

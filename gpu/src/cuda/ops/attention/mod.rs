@@ -7,12 +7,13 @@ mod tiling;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use kernproof_reference::ops::attention::{Align, Attention, Problem, Sequence};
-use kernproof_reference::{DType, Op, View};
+use kernproof_reference::call::Call;
+use kernproof_reference::ops::attention::{Align, Attention, MaskKeys, Problem, Sequence};
+use kernproof_reference::{DType, Op, Precision, View};
 
-use self::tiling::{HEAD_SIZES, Phase, Tiling};
+use self::tiling::{EXTENDED_HEAD_SIZES, HEAD_SIZES, Phase, Tiling};
 use super::{Implementation, Launch, Planner, int, merge, require_operands};
-use crate::cuda::args::{Tensor, c_struct};
+use crate::cuda::args::{Descale, Tensor, c_struct};
 use crate::cuda::{Kernel, Target};
 use crate::{strict_precision, unsupported};
 
@@ -77,6 +78,24 @@ c_struct!(Args {
     /// These are read only by Hopper's prefill: its tasks, and the keys that one copy brings.
     tasks: i32,
     box_keys: i32,
+    /// `q` as the one page of a cache.
+    q_by_page: Tensor,
+    /// The rest is read only by the extended build.
+    q_descale: Descale,
+    k_descale: Descale,
+    v_descale: Descale,
+    mask: Tensor,
+    spans: Tensor,
+    /// The query heads, queries and keys that share an entry of the mask.
+    mask_readers: i32,
+    mask_rows: i32,
+    mask_keys: i32,
+    mask_is_newest: i32,
+    span_count: i32,
+    /// How far a query may see ahead within a span.
+    span_reach: i32,
+    chunk_size: i32,
+    padding: i32,
 });
 
 /// The sequences that one launch serves.
@@ -128,11 +147,16 @@ impl Served {
 }
 
 pub fn kernels(target: &Target) -> impl Iterator<Item = Kernel> {
-    let phases = |sizes| {
-        [Phase::Prefill, Phase::Decode, Phase::Lossy(32), Phase::Lossy(128)]
-            .map(|phase| Tiling::choose(sizes, phase, target))
-    };
-    let tilings = HEAD_SIZES.into_iter().flat_map(phases).flatten();
+    let phases = |is_extended| [Phase::Prefill { is_extended }, Phase::Decode { is_extended }];
+    let plain = [phases(false), [Phase::Lossy(32), Phase::Lossy(128)]].concat();
+    let builds = HEAD_SIZES
+        .into_iter()
+        .flat_map(move |sizes| plain.clone().into_iter().map(move |phase| (sizes, phase)));
+    let extended = EXTENDED_HEAD_SIZES
+        .into_iter()
+        .flat_map(move |sizes| phases(true).map(|phase| (sizes, phase)));
+    let tilings =
+        builds.chain(extended).flat_map(|(sizes, phase)| Tiling::choose(sizes, phase, target));
     let dtypes = [DType::BF16, DType::F16];
     let hopper = dtypes.into_iter().filter(|_| target.is_hopper()).flat_map(hopper::kernels);
     tilings.flat_map(move |tiling| dtypes.map(|dtype| kernel(dtype, &tiling))).chain(hopper)
@@ -142,6 +166,7 @@ fn kernel(dtype: DType, tiling: &Tiling) -> Kernel {
     let defines = vec![
         ("IS_BF16", usize::from(dtype == DType::BF16)),
         ("LOSSY", usize::from(tiling.lossy)),
+        ("EXTENDED", usize::from(tiling.is_extended)),
         ("DK", tiling.head_sizes.0),
         ("DV", tiling.head_sizes.1),
         ("WARPS_M", tiling.warps.0),
@@ -156,9 +181,20 @@ fn kernel(dtype: DType, tiling: &Tiling) -> Kernel {
 pub const ATTENTION: Implementation = Implementation {
     op: Attention::NAME,
     plan,
-    precision: strict_precision,
+    precision,
     kernels: |target| kernels(target).collect(),
 };
+
+/// A tile with descales in f32 is rounded once it is scaled. One in NVFP4 is exact.
+fn precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    let is_rounded =
+        |(name, view): (&String, &View)| name.ends_with("_descale") && view.dtype == DType::F32;
+    if call.inputs.iter().any(is_rounded) {
+        precision.dequantized = None;
+    }
+    precision
+}
 
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = &planner.problem::<Attention>()?;
@@ -170,12 +206,15 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let decode_queries = (DECODE_ROWS / problem.group()).max(1);
 
     let mut launches = Vec::new();
-    let phases =
-        [(Phase::Prefill, decode_queries + 1..=usize::MAX), (Phase::Decode, 1..=decode_queries)];
+    let is_extended = problem.has_additions();
+    let phases = [
+        (Phase::Prefill { is_extended }, decode_queries + 1..=usize::MAX),
+        (Phase::Decode { is_extended }, 1..=decode_queries),
+    ];
     for (phase, lengths) in phases {
         let Some(served) = Served::new(problem, common, lengths)? else { continue };
         let fast = match phase {
-            Phase::Decode => hopper::decode(planner, problem, &served)?,
+            Phase::Decode { .. } => hopper::decode(planner, problem, &served)?,
             _ => hopper::prefill(planner, problem, head_sizes, &served)?,
         };
         if let Some(fast) = fast {
@@ -184,7 +223,7 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         }
         let tiling = Tiling::select(head_sizes, phase, planner)?;
         let mut args = served.in_blocks_of(tiling.rows())?;
-        if phase == Phase::Decode {
+        if matches!(phase, Phase::Decode { .. }) {
             let blocks = served.count * args.row_blocks as usize * problem.kv_heads;
             args.splits = int(tiling.splits(blocks, served.keys, planner.target))?;
         }
@@ -233,7 +272,8 @@ fn supported_head_sizes(problem: &Problem, out: &View) -> Result<(usize, usize)>
     let dtype = problem.out_type();
     let dk = problem.head_size;
     let dv = problem.v_head_size;
-    let Some(sizes) = HEAD_SIZES.into_iter().find(|sizes| dk <= sizes.0 && dv <= sizes.1) else {
+    let compiled = if problem.has_additions() { &EXTENDED_HEAD_SIZES[..] } else { &HEAD_SIZES };
+    let Some(&sizes) = compiled.iter().find(|sizes| dk <= sizes.0 && dv <= sizes.1) else {
         unsupported!("head size {} is past the largest: 576 for K and 512 for V", dk.max(dv));
     };
     if !dk.is_multiple_of(8) || !dv.is_multiple_of(8) {
@@ -257,8 +297,23 @@ fn arguments(planner: &Planner, problem: &Problem) -> Result<Args> {
     };
     let window = |size: i64| if size < 0 { NO_LIMIT } else { size.min(NO_LIMIT.into()) as i32 };
     let sinks_per_head = problem.sinks.is_some_and(|sinks| sinks.shape().len() == 1);
+    let layout = problem.pages.map(|pages| pages.layout);
+    let [q_descale, k_descale, v_descale] = problem.descales;
     Ok(Args {
         q: planner.input("q"),
+        q_by_page: planner.input("q").broadcast(),
+        q_descale: planner.descale(q_descale, problem.head_size, None)?,
+        k_descale: planner.descale(k_descale, problem.head_size, layout)?,
+        v_descale: planner.descale(v_descale, problem.v_head_size, layout)?,
+        mask: problem.mask.map(|mask| planner.repeating(mask.tensor.view)).unwrap_or_default(),
+        spans: planner.input("spans"),
+        mask_readers: int(problem.mask.map_or(1, |mask| mask.readers))?,
+        mask_rows: int(settings.mask_block[0])?,
+        mask_keys: int(settings.mask_block[1])?,
+        mask_is_newest: (settings.mask_keys == MaskKeys::Newest).into(),
+        span_count: int(planner.call.inputs.get("spans").map_or(0, |spans| spans.shape[1]))?,
+        span_reach: window(settings.window_right),
+        chunk_size: window(settings.chunk_size as i64),
         k: keys("k"),
         v: keys("v"),
         out: planner.output("out")?.broadcast(),

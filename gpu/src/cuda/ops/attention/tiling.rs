@@ -10,14 +10,21 @@ use crate::cuda::ops::Planner;
 pub const HEAD_SIZES: [(usize, usize); 6] =
     [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)];
 
+/// Those of the build that takes masks, spans, chunks and descales.
+pub const EXTENDED_HEAD_SIZES: [(usize, usize); 4] = [(64, 64), (128, 128), (256, 256), (576, 512)];
+
 const MAX_SPLITS: usize = 64;
 /// A shorter split costs more to merge than it saves.
 const LEAST_SPLIT_KEYS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    Prefill,
-    Decode,
+    Prefill {
+        is_extended: bool,
+    },
+    Decode {
+        is_extended: bool,
+    },
     /// Quantized or sparse, with this number of keys in a tile.
     Lossy(usize),
 }
@@ -31,6 +38,7 @@ pub struct Tiling {
     pub m_tiles: usize,
     pub keys: usize,
     pub lossy: bool,
+    pub is_extended: bool,
 }
 
 impl Tiling {
@@ -67,12 +75,12 @@ impl Tiling {
     fn candidates(head_sizes: (usize, usize), phase: Phase) -> Vec<Self> {
         // A warp's accumulator has at most 128 registers a lane: m_tiles * dims / 2.
         let candidates: &[((usize, usize), usize, usize)] = match (phase, head_sizes.1) {
-            (Phase::Prefill, ..=128) => &[((4, 1), 2, 64), ((4, 1), 2, 32)],
-            (Phase::Prefill, ..=256) => &[((8, 1), 1, 64), ((4, 1), 1, 32)],
-            (Phase::Prefill, _) => &[((4, 2), 1, 64), ((4, 2), 1, 32), ((2, 2), 1, 16)],
-            (Phase::Decode, ..=128) => &[((1, 1), 1, 32)],
-            (Phase::Decode, ..=256) => &[((1, 2), 1, 32)],
-            (Phase::Decode, _) => &[((1, 4), 1, 32)],
+            (Phase::Prefill { .. }, ..=128) => &[((4, 1), 2, 64), ((4, 1), 2, 32)],
+            (Phase::Prefill { .. }, ..=256) => &[((8, 1), 1, 64), ((4, 1), 1, 32)],
+            (Phase::Prefill { .. }, _) => &[((4, 2), 1, 64), ((4, 2), 1, 32), ((2, 2), 1, 16)],
+            (Phase::Decode { .. }, ..=128) => &[((1, 1), 1, 32)],
+            (Phase::Decode { .. }, ..=256) => &[((1, 2), 1, 32)],
+            (Phase::Decode { .. }, _) => &[((1, 4), 1, 32)],
             (Phase::Lossy(32), ..=256) => &[((8, 1), 1, 32), ((4, 1), 1, 32)],
             (Phase::Lossy(32), _) if head_sizes.0 <= 512 => &[((4, 2), 1, 32), ((1, 2), 1, 32)],
             (Phase::Lossy(128), ..=128) if head_sizes.0 <= 128 => {
@@ -86,6 +94,10 @@ impl Tiling {
             m_tiles,
             keys,
             lossy: matches!(phase, Phase::Lossy(_)),
+            is_extended: matches!(
+                phase,
+                Phase::Prefill { is_extended: true } | Phase::Decode { is_extended: true }
+            ),
         };
         candidates.iter().map(tiling).collect()
     }
@@ -105,7 +117,8 @@ impl Tiling {
         let (dk, dv) = self.head_sizes;
         let tiles = 2 * ((rows + keys) * (dk + 8) + keys * (dv + 8));
         let partial_scores = if self.warps.1 > 1 { 4 * self.warps.1 * rows * keys } else { 0 };
-        tiles + partial_scores + 24 * rows + 16 * keys
+        let masks_and_scales = if self.is_extended { 32 * (rows + keys) } else { 0 };
+        tiles + partial_scores + 24 * rows + 16 * keys + masks_and_scales
     }
 
     /// As many KV splits as let all blocks be resident at once.

@@ -2,6 +2,7 @@
 
 use super::{NO_SINK, Row, SCORE_CHANNELS, Storage, Types, measure};
 use crate::ops::attention::{Attention, Problem, Sequence};
+use crate::ops::descales::KvFormat;
 use crate::probe::Rig;
 use crate::{Op, Params, Result};
 
@@ -21,6 +22,10 @@ struct DenseRow<'a> {
 
 pub(crate) fn probe(rig: &mut Rig) -> Result<()> {
     let problem = &rig.problem::<Attention>()?;
+    // NVFP4 cannot hold the probes' values.
+    if problem.settings.kv_format == KvFormat::Nvfp4 {
+        return Ok(());
+    }
     let Some((sequence, token)) = longest_row(problem, rig.focus(0)) else { return Ok(()) };
     let head = rig.focus(1);
     let mut visible = problem.visible(sequence, token);
@@ -49,6 +54,10 @@ pub(crate) fn probe(rig: &mut Rig) -> Result<()> {
 
     rig.fill("sinks", NO_SINK);
     rig.fill("alibi_slopes", 0.0);
+    if let Some(mask) = problem.mask {
+        rig.fill("mask", if mask.tensor.dtype().is_float() { 0.0 } else { 1.0 });
+    }
+    problem.descales.iter().flatten().for_each(|descale| rig.fill(descale.name, 1.0));
     rig.write("rel_logits", storage.number, &[]);
     // The probes' queries are large, and the scores of hidden keys must not overflow.
     for key in (0..sequence.keys).filter(|key| !visible.contains(key)) {

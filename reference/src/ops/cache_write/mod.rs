@@ -5,14 +5,21 @@
 //! cache[slot_mapping[t]] = round(clamp(x[t] / scale))   an FP8 cache
 //! ```
 //!
-//! A token with a negative slot is padding, and is not written.
+//! A token with a negative slot is padding, and is not written. `descaled` has the caches whose scales
+//! are computed and stored with each token.
+
+mod descaled;
 
 use std::collections::{BTreeMap, HashMap};
 
+pub use descaled::LEAST_SCALE;
 use ndarray::Array2;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::descales::{
+    DESCALES, Descale, DescaleLayout, KV_FORMAT, KvFormat, OTHER_DESCALE_LAYOUT,
+};
 use super::fp8::quantize::DIVISION_ERROR;
 use super::pages::{KvLayout, Pages};
 use crate::bind::{Binder, FLOAT, INT, read_finite};
@@ -22,8 +29,8 @@ use crate::nvfp4::{BLOCK, Qdq, Quantizer, UNIT_AMAX, require_amax};
 use crate::params::require_finite;
 use crate::probe::Probe;
 use crate::{
-    Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule, Scope,
-    Tensor, Work,
+    Addition, Approximation, Confusion, DType, Element, Expected, Fault, Op, Output, Result, Rule,
+    Scope, Tensor, Work,
 };
 
 pub struct KvCacheWrite;
@@ -39,8 +46,11 @@ impl Op for KvCacheWrite {
         "block_table",
         "seq_lens_k",
         "cu_seqlens_q",
+        "k_descale",
+        "v_descale",
     ];
-    const OUTPUTS: &[&str] = &["k_cache", "v_cache"];
+    const OUTPUTS: &[&str] = &["k_cache", "v_cache", "k_descale", "v_descale"];
+    const ADDITIONS: &[Addition] = &[DESCALES, KV_FORMAT];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
     const PROBE: Option<Probe> = None;
@@ -49,50 +59,69 @@ impl Op for KvCacheWrite {
     type Problem<'a> = Problem<'a>;
 
     fn expect(problem: &Problem, _: &Scope) -> Result<Vec<Expected>> {
-        problem.sides.iter().map(|side| problem.written(side)).collect()
+        match problem.sides.each_ref().map(|side| side.descale) {
+            [Some(k), Some(v)] => descaled::expect(problem, [k, v]),
+            _ => problem.sides.iter().map(|side| problem.written(side)).collect(),
+        }
     }
 
     fn outputs(problem: &Problem) -> Vec<Output> {
-        problem.sides.iter().map(|side| side.output(problem.pages.layout)).collect()
+        let caches = problem.sides.iter().map(|side| (side.cache_name, side.cache));
+        let descales =
+            problem.sides.iter().flat_map(|side| side.descale).map(|own| (own.name, own.tensor));
+        let axes: &[&str] = match problem.pages.layout {
+            KvLayout::Nhd => &["page", "offset", "head", "channel"],
+            KvLayout::Hnd => &["page", "head", "offset", "channel"],
+        };
+        let output = |(name, tensor): (&'static str, Tensor)| Output {
+            in_place: true,
+            axes,
+            ..Output::exact(name, tensor.dtype(), tensor.shape())
+        };
+        caches.chain(descales).map(output).collect()
     }
 
     fn work(problem: &Problem) -> Work {
         let slots = problem.pages.count * problem.pages.size;
-        Work::MEMORY_ONLY.using(&["k_cache", "v_cache"], problem.writes.len(), slots)
+        Work::MEMORY_ONLY.using(Self::OUTPUTS, problem.writes.len(), slots)
     }
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
         let k = binder.required("k", FLOAT, &["T", "Hkv", "Dk"])?;
         let v = binder.required("v", FLOAT, &["T", "Hkv", "Dv"])?;
         let slot_mapping = binder.required("slot_mapping", INT, &["T"])?;
-        let (pages, k_cache, v_cache) = Pages::bind(binder, settings.kv_layout)?;
+        let (pages, k_cache, v_cache) =
+            Pages::bind(binder, settings.kv_layout, settings.kv_format)?;
         binder.width("Dk").and(binder.width("Dv"))?;
 
-        let side = |name: &str,
-                    cache_name,
-                    new,
-                    cache: Tensor<'a>,
-                    scale: f64,
-                    qdq: Qdq,
-                    amax: f64| {
-            require_finite(&format!("{name}_scale"), scale)?;
-            require_amax(&format!("{name}_amax"), amax)?;
-            let scale = cache.dtype().is_fp8().then_some(scale as f32);
-            require!(
-                scale != Some(0.0),
-                "`{name}_scale` is 0 in f32, and values are divided by it"
-            );
-            require!(
-                qdq == Qdq::None || scale.is_none(),
-                "`{name}_qdq` needs a float cache, not {}",
-                cache.dtype()
-            );
-            Ok(Side { cache_name, new, cache, scale, amax: (qdq == Qdq::Nvfp4).then_some(amax) })
-        };
-        let sides = [
+        let side =
+            |name: &str, cache_name, new, cache: Tensor<'a>, scale: f64, qdq: Qdq, amax: f64| {
+                require_finite(&format!("{name}_scale"), scale)?;
+                require_amax(&format!("{name}_amax"), amax)?;
+                let scale = (cache.dtype().size() == 1).then_some(scale as f32);
+                require!(
+                    scale != Some(0.0),
+                    "`{name}_scale` is 0 in f32, and values are divided by it"
+                );
+                require!(
+                    qdq == Qdq::None || scale.is_none(),
+                    "`{name}_qdq` needs a float cache, not {}",
+                    cache.dtype()
+                );
+                let amax = (qdq == Qdq::Nvfp4).then_some(amax);
+                Ok(Side { cache_name, new, cache, scale, amax, descale: None })
+            };
+        let mut sides = [
             side("k", "k_cache", k, k_cache, settings.k_scale, settings.k_qdq, settings.k_amax)?,
             side("v", "v_cache", v, v_cache, settings.v_scale, settings.v_qdq, settings.v_amax)?,
         ];
+        descaled::bind(binder, &mut sides)?;
+        Descale::lay_out(
+            &mut sides[1].descale,
+            settings.v_descale_layout,
+            settings.kv_format,
+            Some(pages),
+        )?;
         let finished_blocks = match settings.v_qdq {
             Qdq::Nvfp4 => finished_blocks(binder, pages)?,
             Qdq::None => Vec::new(),
@@ -117,9 +146,13 @@ impl Op for KvCacheWrite {
 pub struct Params {
     /// The axes inside a page: token, head, dim or head, token, dim.
     pub kv_layout: KvLayout,
-    /// An FP8 cache stores K divided by this.
+    /// With `nvfp4`, each byte of the caches holds two E2M1 codes, and the descales are their block scales.
+    pub kv_format: KvFormat,
+    /// The order of V's block scales within a page.
+    pub v_descale_layout: DescaleLayout,
+    /// An FP8 or NVFP4 cache stores K divided by this.
     pub k_scale: f64,
-    /// An FP8 cache stores V divided by this.
+    /// An FP8 or NVFP4 cache stores V divided by this.
     pub v_scale: f64,
     /// Quantizes and dequantizes the new K in the cache.
     pub k_qdq: Qdq,
@@ -137,6 +170,8 @@ impl Default for Params {
     fn default() -> Self {
         Self {
             kv_layout: KvLayout::Nhd,
+            kv_format: KvFormat::Plain,
+            v_descale_layout: DescaleLayout::Linear,
             k_scale: 1.0,
             v_scale: 1.0,
             k_qdq: Qdq::None,
@@ -164,21 +199,12 @@ pub struct Side<'a> {
     pub cache_name: &'static str,
     pub new: Tensor<'a>,
     pub cache: Tensor<'a>,
-    /// The divisor, if the cache is FP8.
+    /// The divisor, if the cache is FP8 or NVFP4.
     pub scale: Option<f32>,
     /// The amax, if it is quantized on writing.
     pub amax: Option<f64>,
-}
-
-impl Side<'_> {
-    fn output(&self, layout: KvLayout) -> Output {
-        let output = Output::exact(self.cache_name, self.cache.dtype(), self.cache.shape());
-        let axes: &[&str] = match layout {
-            KvLayout::Nhd => &["page", "offset", "head", "channel"],
-            KvLayout::Hnd => &["page", "head", "offset", "channel"],
-        };
-        Output { in_place: true, axes, ..output }
-    }
+    /// The scales that are written with each token. K and V both have them, or neither.
+    pub descale: Option<Descale<'a>>,
 }
 
 impl<'a> Problem<'a> {
@@ -339,5 +365,11 @@ const CONFUSIONS: &[Confusion] = &[
         "approximate-division",
         "divides approximately, which moves ties (if it may, fix `approximate_division` to true)",
         |call| call.set("approximate_division", true),
+    ),
+    OTHER_DESCALE_LAYOUT,
+    Confusion::computed(
+        "nibbles-swapped",
+        "puts the first channel in the high four bits of a byte",
+        descaled::nibbles_swapped,
     ),
 ];

@@ -1,0 +1,104 @@
+//! Keeps a kernel from being accused over a feature that came after it was written.
+//!
+//! Such a kernel overlooks a new input, such as `mask`, and gives the result without it. So a call that
+//! uses an addition is judged only once the kernel has shown that it knows of it. It has if its
+//! `supports` names the addition, if it has looked the addition up, or if it answers otherwise without it.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use kernproof_reference::call::Call;
+use kernproof_reference::{Addition, Memory};
+
+use super::call::Outcome;
+use super::client::{Blame, Worker};
+use crate::report::Status;
+
+/// After this number of calls in which an addition made no difference, the kernel is asked no more.
+const MAX_MISSES: usize = 16;
+/// Each crash costs a new process, so it counts as this many.
+const MISSES_OF_A_CRASH: usize = 8;
+
+/// By operation and addition.
+#[derive(Clone, Default)]
+pub(super) struct Knowledge(HashMap<(&'static str, &'static str), Known>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Known {
+    Yes,
+    NotAfter { misses: usize },
+}
+
+impl Worker {
+    /// An error means that the worker could not be started again.
+    pub fn call(&mut self, call: &Call, memory: &Memory, time: bool) -> Result<Outcome> {
+        let op = call.operation()?;
+        let mut doubtful = Vec::new();
+        for addition in op.additions() {
+            if let Known::NotAfter { misses } = self.knows(op.name(), addition)
+                && let Some(without) = call.without(addition)
+            {
+                if misses >= MAX_MISSES {
+                    self.blame = Blame::ThisCall;
+                    return Ok(refusal(addition));
+                }
+                doubtful.push((addition, without, misses));
+            }
+        }
+        let outputs = call.describe_outputs(memory)?.into_iter();
+        let optional =
+            Vec::from_iter(outputs.filter(|one| one.optional).map(|one| one.name.to_owned()));
+        let outcome = self.call_as_given(call, &optional, memory, time)?;
+        if let Outcome::Done(done) = &outcome {
+            let is_looked_up = |addition: &&Addition| {
+                done.looked_up
+                    .iter()
+                    .any(|name| [addition.inputs, addition.params].concat().contains(&&**name))
+            };
+            for addition in op.additions().iter().filter(is_looked_up) {
+                self.knowledge.0.insert((op.name(), addition.name), Known::Yes);
+            }
+        }
+        if self.blame != Blame::ThisCall
+            || matches!(outcome, Outcome::Stopped(Status::Unsupported, _))
+        {
+            return Ok(outcome);
+        }
+
+        for (addition, without, misses) in doubtful {
+            if self.knows(op.name(), addition) == Known::Yes {
+                continue;
+            }
+            let known = match (&outcome, self.call_as_given(&without, &optional, memory, false)?) {
+                (Outcome::Done(a), Outcome::Done(b)) if a.after.has_same_bits(&b.after) => {
+                    Known::NotAfter { misses: misses + 1 }
+                }
+                (Outcome::Stopped(a, _), Outcome::Stopped(b, _)) if *a == b => {
+                    Known::NotAfter { misses: misses + MISSES_OF_A_CRASH }
+                }
+                _ => Known::Yes,
+            };
+            self.knowledge.0.insert((op.name(), addition.name), known);
+            self.blame = Blame::ThisCall;
+            if known != Known::Yes {
+                return Ok(refusal(addition));
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn knows(&self, op: &'static str, addition: &Addition) -> Known {
+        let is_named =
+            self.declarations.of(op).is_some_and(|own| own.supports.names(addition.name));
+        if self.declarations.is_built_in || is_named {
+            return Known::Yes;
+        }
+        self.knowledge.0.get(&(op, addition.name)).copied().unwrap_or(Known::NotAfter { misses: 0 })
+    }
+}
+
+fn refusal(Addition { name, .. }: &Addition) -> Outcome {
+    let reason =
+        format!("`{name}` makes no difference to it; if it should, name `{name}` in `supports`");
+    Outcome::Stopped(Status::Unsupported, reason)
+}
