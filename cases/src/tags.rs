@@ -42,12 +42,13 @@ pub enum Tag {
     Unaligned,
     NanRequest,
     NoTokens,
+    HugeScores,
 }
 
 impl Tag {
     /// A demand comes before a wider one that includes it, since a failure is blamed on the first that fits.
     #[doc(hidden)]
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::NanRequest,
         Self::StaleMemory,
         Self::Unaligned,
@@ -63,6 +64,7 @@ impl Tag {
         Self::NanLogits,
         Self::EmptyRows,
         Self::NoTokens,
+        Self::HugeScores,
     ];
 
     /// Completes "right, but ...", for a kernel that fails only with this demand.
@@ -90,6 +92,9 @@ impl Tag {
             Self::EmptyRows => "not when a query sees no key",
             Self::NoTokens => "not when a call has no tokens at all",
             Self::Unaligned => "not on rows that start at an odd address",
+            Self::HugeScores => {
+                "not on scores past 2^24, where a fused multiply-add in the softmax can overflow"
+            }
             Self::NanRequest => "lets a NaN in one request spoil the results of others",
         }
     }
@@ -136,6 +141,11 @@ impl Tag {
             Self::Unaligned => place.filter(|place| place.kind == Place::Unaligned).map(padded),
             Self::NanRequest if common.values.as_ref()?.kind == Values::Nan => {
                 Some(("values", Value::Null))
+            }
+            Self::HugeScores => {
+                let Special { tensors, kind } = common.values.as_ref()?;
+                (*kind == Values::Large && *tensors == ["q", "k"])
+                    .then_some(("values", Value::Null))
             }
             _ => None,
         }
