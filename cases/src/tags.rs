@@ -219,6 +219,12 @@ mod tests {
         "counted"
     )]
     #[case(Tag::NanLogits, "moe_route/e5-top2-h256-n128/tokens-9/f32/_", "edges", "tied")]
+    #[case(
+        Tag::HugeScores,
+        "attention/4q2kv-d64/prefill-9/bf16/_/normal",
+        "values=q+k.large",
+        "values=v.large"
+    )]
     #[case(Tag::EmptyRows, "attention/4q2kv-d64/_/bf16/normal", "empty-rows", "mixed-short")]
     #[case(Tag::EmptyRows, "attention/4q2kv-d64/chunk-9of4/bf16/_/normal", "left3", "non-causal")]
     fn a_tag_marks_only_its_demand_and_can_be_lifted(

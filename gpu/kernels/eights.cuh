@@ -84,4 +84,10 @@ struct KeptRow {
     }
 };
 
-__device__ inline float sigmoid(float z) { return __fdividef(1.0f, 1.0f + __expf(-z)); }
+// The plain intrinsics spend several instructions on subnormal numbers, which make no difference beside 1.
+__device__ inline float sigmoid(float z) {
+    float power, result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(z * -1.44269504f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
+    return result;
+}

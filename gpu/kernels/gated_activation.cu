@@ -3,6 +3,8 @@
 
 // The values of `Args::activation`.
 constexpr int SILU = 0, GELU = 1;
+// Each output takes two loads.
+constexpr int PAIRS = (BATCH + 1) / 2;
 
 __device__ void activate(const Args& args, float (&g)[8]) {
     if (args.activation == SILU) {
@@ -18,14 +20,14 @@ __device__ void activate(const Args& args, float (&g)[8]) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(512) gated_activation(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(512, 2) gated_activation(const __grid_constant__ Args args) {
     const int token = blockIdx.x, width = args.width, turn = 8 * blockDim.x;
     RowWriter writer(args.ending, token, 0, width);
-    for (int first = 8 * threadIdx.x; first < width; first += BATCH * turn) {
+    for (int first = 8 * threadIdx.x; first < width; first += PAIRS * turn) {
         // The gates and the ups, or the first and the second four pairs.
-        Eight low[BATCH], high[BATCH];
+        Eight low[PAIRS], high[PAIRS];
 #pragma unroll
-        for (int b = 0; b < BATCH; ++b) {
+        for (int b = 0; b < PAIRS; ++b) {
             const int channel = first + b * turn;
             if (channel >= width) break;
             const int start = args.interleaved ? 2 * channel : channel;
@@ -33,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(512) gated_activation(const __grid_
             high[b] = load_eight(args.x, token, 0, start + (args.interleaved ? 8 : width), 2 * width);
         }
 #pragma unroll
-        for (int b = 0; b < BATCH; ++b) {
+        for (int b = 0; b < PAIRS; ++b) {
             const int channel = first + b * turn;
             if (channel >= width) break;
             float y[8], up[8];

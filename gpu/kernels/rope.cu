@@ -78,6 +78,9 @@ extern "C" __global__ void __launch_bounds__(512) rope(const __grid_constant__ A
     const int pieces = (args.q_heads + args.kv_heads) * per_head;
     float *cosines = (float*)turns, *sines = cosines + 8 * per_head;
 
+    // The angles wait for this load, so it goes first.
+    const long long own_position = position(args, token, min(int(threadIdx.x), args.pairs - 1));
+
     for (int start = 0; start < pieces; start += 2 * blockDim.x) {
         Eight low[2], high[2];
 #pragma unroll
@@ -92,7 +95,8 @@ extern "C" __global__ void __launch_bounds__(512) rope(const __grid_constant__ A
         if (start == 0) {
             for (int pair = threadIdx.x; pair < 8 * per_head; pair += blockDim.x) {
                 float sine = 0.0f, cosine = 0.0f;
-                if (pair < args.pairs) find_sin_cos(args, position(args, token, pair), pair, sine, cosine);
+                const long long place = pair == threadIdx.x || !args.has_sections ? own_position : position(args, token, pair);
+                if (pair < args.pairs) find_sin_cos(args, place, pair, sine, cosine);
                 sines[pair] = sine * args.sin_factor;
                 cosines[pair] = cosine * args.cos_factor;
             }

@@ -36,13 +36,10 @@ struct RowWriter {
             amax = fmaxf(amax, largest);
             return KeptRow(width).put(channel, y);
         }
-        // The lanes of a group are all inside the row, or all past its end.
+        // The lanes of a group are all inside the row, or all past its end. A whole warp shuffles much faster.
         const int lanes = 1 << (ending.group_log2 - 3), first_lane = threadIdx.x % 32 & -lanes;
-        const unsigned group = ~0u >> (32 - lanes) << first_lane;
-#pragma unroll
-        for (int step = 16; step > 0; step /= 2) {
-            if (step < lanes) largest = fmaxf(largest, __shfl_xor_sync(group, largest, step));
-        }
+        if (width % 256 == 0) largest = group_max(largest, lanes, ~0u);
+        else largest = group_max(largest, lanes, ~0u >> (32 - lanes) << first_lane);
         const float scale = scale_of(largest);
         if (threadIdx.x % 32 == first_lane) {
             *(float*)address(ending.scale, token, (head * width + channel) >> ending.group_log2) = scale;
@@ -66,6 +63,14 @@ struct RowWriter {
     }
 
 private:
+    __device__ static float group_max(float x, int lanes, unsigned members) {
+#pragma unroll
+        for (int step = 16; step > 0; step /= 2) {
+            if (step < lanes) x = fmaxf(x, __shfl_xor_sync(members, x, step));
+        }
+        return x;
+    }
+
     __device__ float scale_of(float largest) const {
         const float scale = fmaxf(fmaxf(fminf(largest, ending.amax_limit), ending.eps) * (1.0f / 448.0f), ending.min_scale);
         return ending.is_pow2 ? power_of_two_from(scale) : scale;

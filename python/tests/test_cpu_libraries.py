@@ -67,3 +67,10 @@ def test_a_side_input_is_converted_exactly_or_refused():
     assert exactly(torch.tensor([1.5, -torch.inf]), torch.half, "sinks").dtype == torch.half
     with pytest.raises(kernproof.Unsupported, match="would round them"):
         exactly(torch.tensor([1.5, 0.1]), torch.half, "sinks")
+
+
+def test_the_layers_of_transformers_pass(judge):
+    need("transformers")
+    run = judge("transformers", "rms_norm", "gated_activation", "rope", "rope_frequencies")
+    passed = {record["op"] for record in run.expect(0).records if record["status"] == "pass"}
+    assert passed == {"rms_norm", "gated_activation", "rope", "rope_frequencies"}

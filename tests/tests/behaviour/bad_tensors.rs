@@ -109,6 +109,10 @@ fn endless() -> File {
 #[case(of_x("nm_sparsify", json!({"n": 5}), 1.0), "`n` is 5")]
 #[case(endless(), "past the limit")]
 fn a_bad_call_is_refused(#[case] file: File, #[case] phrase: &str) {
+    assert_refused(&file, phrase);
+}
+
+pub fn assert_refused(file: &File, phrase: &str) {
     let scratch = Scratch::new();
     let (input, output) = (scratch.path("bad.safetensors"), scratch.path("out.safetensors"));
     file.write(&input);

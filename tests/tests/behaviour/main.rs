@@ -1,10 +1,13 @@
 //! Tests of the product as its users meet it.
 
+mod additions;
 mod arithmetic;
 mod attribution;
 mod bad_cases;
+mod bad_layer_calls;
 mod bad_tensors;
 mod commands;
+mod confusions;
 mod coverage;
 mod deriving;
 mod diagnosis;

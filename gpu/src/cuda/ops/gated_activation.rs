@@ -42,7 +42,7 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let kernel = end.build.kernel("gated_activation", Args::declaration());
     let launch = Launch {
         shared_bytes: if end.keeps_the_row() { planner.room_for_row(width)? } else { 0 },
-        ..Launch::simple(kernel, problem.x.shape()[0], rows::threads(width), &args)
+        ..Launch::simple(kernel, problem.x.shape()[0], rows::threads(2 * width), &args)
     };
     Ok(std::iter::once(launch).chain(end.then).collect())
 }

@@ -34,6 +34,8 @@ pub fn change_inputs(model: &Model, call: &mut Call, memory: &mut Memory) -> Res
         };
         match what {
             "kv-head" => mix("k", 1, source).and(mix("v", 1, source))?,
+            "mask-sequence" => mix("mask", 0, source)?,
+            "mask-head" => mix("mask", 1, source)?,
             "pages" => mix("block_table", 0, source)?,
             _ => {}
         }

@@ -10,6 +10,7 @@
 
 mod attention;
 mod general;
+mod layer;
 mod linear;
 mod lossy;
 mod sparse;
@@ -61,8 +62,14 @@ impl Model {
         if self.has("exp2") { (x * std::f32::consts::LOG2_E).exp2() } else { x.exp() }
     }
 
-    /// `key=JSON` replaces a parameter, and `-name` drops an input.
+    /// `key=JSON` replaces a parameter, and `-name` drops an input. With `only-with:name` the
+    /// kernel refuses calls without it, which shows that it knows of it.
     fn misread(&mut self, call: &Call) -> Result<Call> {
+        for name in self.quirks.iter().filter_map(|quirk| quirk.strip_prefix("only-with:")) {
+            if !call.inputs.contains_key(name) && call.params.get(name).is_none_or(|set| set == 0) {
+                return Err(Unsupported(format!("calls without `{name}`")).into());
+            }
+        }
         let mut call = call.clone();
         for (key, value) in self.quirks.iter().filter_map(|quirk| quirk.split_once('=')) {
             if let Some(param) = call.params.get_mut(key) {
@@ -155,6 +162,7 @@ impl Backend for Model {
         self.begin_call();
         let mut call = self.misread(call)?;
         general::change_inputs(self, &mut call, memory)?;
+        layer::change_inputs(self, &mut call, memory)?;
         let call = &call;
         self.misbehave_before(call)?;
         match call.op.as_str() {
@@ -165,6 +173,7 @@ impl Backend for Model {
             _ => sparse::run(self, call, memory)?,
         }
         general::change_output(self, call, memory)?;
+        layer::change_outputs(self, call, memory)?;
         self.misbehave_after(call, memory);
         Ok(())
     }
