@@ -329,11 +329,7 @@ const CONFUSED: &[(&str, &str, &str)] = &[
         r#"activation="silu""#,
         "gated_activation/width128/tokens-9/bf16/gelu/edges",
     ),
-    (
-        "activation-gelu",
-        r#"activation="gelu""#,
-        "gated_activation/width128/tokens-9/bf16/edges",
-    ),
+    ("activation-gelu", r#"activation="gelu""#, "gated_activation/width128/tokens-9/bf16/edges"),
     (
         "activation-gelu-tanh",
         r#"activation="gelu_tanh""#,
