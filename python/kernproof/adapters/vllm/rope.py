@@ -5,7 +5,7 @@ from vllm import _custom_ops as ops
 
 import kernproof
 from kernproof.adapters._gpu import packed, rope_table
-from kernproof.adapters._shared import Params, Run, Tensors, need
+from kernproof.adapters._shared import Params, Run, Tensors, exactly, need
 
 
 @kernproof.kernel("rope", device="cuda", supports={"frequencies": False})
@@ -30,6 +30,9 @@ def plan_sections(params: Params, copies: Tensors, cos_sin: torch.Tensor) -> Run
 
     need("k" in copies, "M-RoPE without K")
     need(not params["rotary_offset"] and not params["inverse"], "M-RoPE with an offset, or back")
+    # The kernel computes in the table's type, so the engine gives it a table in that of Q.
+    if torch.finfo(cos_sin.dtype).eps > torch.finfo(copies["q"].dtype).eps:
+        cos_sin = exactly(cos_sin, copies["q"].dtype, "cosines and sines")
     operands = copies["q"].flatten(1), copies["k"].flatten(1), *map(packed, cos_sin.chunk(2, 2))
     sizes = params["mrope_section"], copies["q"].shape[2], cos_sin.shape[2]
 
