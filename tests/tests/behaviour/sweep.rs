@@ -43,7 +43,8 @@ fn list_names_what_a_kernel_that_serves_everything_runs() {
 #[test]
 fn what_a_kernel_refuses_or_a_flag_skips_is_replaced_not_dropped() {
     let op = "merge_attention_states/*-d46/*";
-    let run = sweep(op, &model("refuse-f16", "{}"), &["--skip-tag", "fenced"]).expect(0, &[]);
+    let backend = model("refuse-f16,-last_out,-last_lse", "{}");
+    let run = sweep(op, &backend, &["--skip-tag", "fenced"]).expect(0, &[]);
     let swept = swept(&run);
     assert!(swept.len() >= 20, "{}", swept.len());
     for record in swept {
@@ -54,10 +55,11 @@ fn what_a_kernel_refuses_or_a_flag_skips_is_replaced_not_dropped() {
 }
 
 #[test]
-fn an_input_that_came_later_goes_only_to_a_kernel_that_asks_for_it() {
+fn an_input_that_came_later_goes_only_to_a_kernel_that_knows_of_it() {
     let id = "merge_attention_states/2q1kv-d64/prefill-3/bf16/last-apart/normal";
-    run(&[id], &model("", "{}")).finish().expect(2, &["need a `supports` that names it"]);
-    run(&[id], "cpu").finish().expect(0, &["1 pass"]);
+    let older = model("-last_out,-last_lse", "{}");
+    run(&[id], &older).finish().expect(2, &["`last_apart` makes no difference to it"]);
+    run(&[id], &model("", "{}")).finish().expect(0, &["1 pass"]);
 }
 
 #[test]
