@@ -43,6 +43,7 @@ pub(crate) struct Listing {
 pub struct Workload {
     pub id: String,
     pub peer: String,
+    pub adapters: Vec<String>,
     pub case: Case,
     pub target: Option<f64>,
     pub times_reference: bool,
@@ -120,6 +121,7 @@ impl Catalog {
                 self.workloads.push(Workload {
                     id: bench.id.clone(),
                     peer: bench.peer.clone(),
+                    adapters: bench.adapters.clone(),
                     case: case.with_context(|| source.place(bench.case.span().start))?,
                     target: bench.target,
                     times_reference: bench.times_reference,

@@ -73,6 +73,9 @@ pub struct Bench {
     #[schemars(with = "String")]
     pub case: Spanned<String>,
     pub peer: String,
+    /// If the peer is a library: its ready adapters that serve the case. The fastest counts.
+    #[serde(default)]
+    pub adapters: Vec<String>,
     /// The least that the peer's time over ours should be.
     pub target: Option<f64>,
     /// The reference is timed, on the CPU, in place of a kernel.

@@ -1,6 +1,10 @@
 // The scores of `moe_route`, and the keys that experts compete with. A workgroup takes a token.
 // uses: lanes, maths, ranking, tensor
 
+// The values of `Scoring`.
+const SIGMOID = 1u;
+const SQRT_SOFTPLUS = 2u;
+
 struct Args {
     logits: Tensor,
     bias: Tensor,
@@ -8,7 +12,7 @@ struct Args {
     keys: Tensor,
     merits: Tensor,
     experts: u32,
-    is_sigmoid: u32,
+    scoring: u32,
     group_size: u32,
     kept_groups: u32,
     // A group's merit is the sum of its best two keys, not its best one.
@@ -56,8 +60,11 @@ fn score_experts(token: u32) {
     for (var expert = lane; expert < args.experts; expert += LANES) {
         let logit = read_bits(logits, expert);
         var score = select(0.0, exponential(bounded(logit) - bounded(top)) / total, is_finite(top));
-        if args.is_sigmoid != 0 {
+        if args.scoring == SIGMOID {
             score = select(sigmoid(bounded(logit)), 0.0, is_nan(logit));
+        } else if args.scoring == SQRT_SOFTPLUS {
+            let square = softplus(bounded(logit));
+            score = select(sqrt(square), 0.0, is_nan(logit) || square == 0.0);
         }
         write(sub(args.scores, token), expert, score);
         write(sub(args.keys, token), expert, score + read(args.bias, expert));

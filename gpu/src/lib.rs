@@ -85,3 +85,13 @@ fn strict_precision(call: &Call) -> Precision {
     precision.tanh_error = Some(2_f64.powi(-21));
     precision
 }
+
+/// A 16-bit second product rounds an activation that the definition leaves in f32.
+fn experts_precision(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    let stays_in_f32 = call.params.get("round_activation").is_some_and(|rounds| rounds == false);
+    if stays_in_f32 && call.params.get("quant").is_none_or(|quant| quant != "fp8_w8a8") {
+        precision.intermediates = None;
+    }
+    precision
+}

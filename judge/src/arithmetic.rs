@@ -166,7 +166,7 @@ const fn cause(name: &'static str, key: &'static str, phrase: &'static str) -> A
 }
 
 /// Of two causes with one key, the second is for FP8.
-pub const ARITHMETIC_CAUSES: [ArithmeticCause; 14] = [
+pub const ARITHMETIC_CAUSES: [ArithmeticCause; 17] = [
     cause("scores-in-16-bits", "scores", "keeps its scores in {}"),
     cause("prescaled-q", "prescaled_q", "multiplies Q or K by the scale and rounds it again"),
     cause("rounded-q", "q", "rounds Q to {}"),
@@ -183,6 +183,13 @@ pub const ARITHMETIC_CAUSES: [ArithmeticCause; 14] = [
         "rounds toward zero (truncates), not to nearest",
     ),
     cause("flushes-subnormals", "flush_subnormals", "flushes subnormal numbers to zero"),
+    cause("int8-activations", "int8_activations", "quantizes float activations to 8 bits"),
+    cause(
+        "unrounded-offsets",
+        "unrounded_offsets",
+        "multiplies the offsets of the weights by the activations before they are quantized",
+    ),
+    cause("integer-scales", "integer_scales", "rounds the scales of the weights to integers"),
     cause("coarse-exp", "exp_error", "has an exp with a relative error of up to {}"),
     cause("approximate-tanh", "tanh_error", "has a tanh with a relative error of up to {}"),
 ];

@@ -33,7 +33,8 @@ pub struct Entries {
     /// The mutants whose fault is a precision, by description, each with the declarations that may be
     /// offered for it. No other mutant may be offered one.
     pub precision: BTreeMap<String, Vec<toml::Table>>,
-    /// Legal implementations, which no case may accuse.
+    /// Legal implementations, which no case may accuse. A class that is named after a flag of the
+    /// precision, such as `int8_activations`, declares that flag.
     pub honest: Edits,
     /// The kernel whose error a peer's pass rule takes as its yardstick.
     pub eager: Edits,

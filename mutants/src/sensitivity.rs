@@ -9,14 +9,19 @@ use kernproof_gpu::Backend;
 use kernproof_gpu::cpu::Cpu;
 use kernproof_judge::{Evidence, KernelResult};
 use kernproof_reference::call::Call;
-use kernproof_reference::{Element, Expected, Memory, Operation, Params, Precision, Scope};
+use kernproof_reference::{Element, Expected, Memory, Operation, Output, Params, Precision, Scope};
 use rayon::prelude::*;
 
 /// Most features show on this number of tokens. All are tried only if these do not.
 const FIRST_TOKENS: usize = 4;
 
 /// The settings that bring optional inputs.
-const INPUTS: [(&str, &[&str]); 10] = [
+const INPUTS: [(&str, &[&str]); 15] = [
+    ("zero_points", &["w_zero", "w1_zero", "w2_zero"]),
+    ("activation_zeros", &["a_zero"]),
+    ("act_order", &["w_group", "w1_group", "w2_group"]),
+    ("expert_scale", &["expert_scale"]),
+    ("hashed", &["hash_table", "token_ids"]),
     ("mask", &["mask"]),
     ("spans", &["spans"]),
     ("descales", &["q_descale", "k_descale", "v_descale"]),
@@ -128,9 +133,10 @@ pub fn hiding(cases: &[Case], share: f64) -> Result<Vec<String>> {
         if call.op != case.op || call.outputs.is_empty() {
             continue;
         }
-        // Integers and packed bytes cannot be off by a share.
+        // Integers and packed bytes cannot be off by a share, and FP8 not by so small a one.
         let outputs = call.describe_outputs(&memory)?;
-        let Some(main) = outputs.iter().position(|output| output.dtype.is_float()) else {
+        let has_fine_steps = |output: &Output| output.dtype.is_float() && !output.dtype.is_fp8();
+        let Some(main) = outputs.iter().position(has_fine_steps) else {
             continue;
         };
         let is_covered = is_covered.entry(case.op).or_insert(false);

@@ -141,9 +141,17 @@ impl Step<'_> {
     /// The case's scope, with what the mutant declares.
     pub fn scope_of(&self, mutant: &Mutant) -> Scope {
         let mut scope = self.scope.clone();
-        if mutant.class == DECLARED {
-            scope.precision.partials = Some(DType::F32);
-            scope.precision.intermediates = Some(DType::F32);
+        let precision = &mut scope.precision;
+        match mutant.class.as_str() {
+            DECLARED => {
+                (precision.partials, precision.intermediates) = (Some(DType::F32), Some(DType::F32))
+            }
+            "int8_activations" => precision.int8_activations = true,
+            "unrounded_offsets" => {
+                (precision.int8_activations, precision.unrounded_offsets) = (true, true)
+            }
+            "integer_scales" => precision.integer_scales = true,
+            _ => {}
         }
         scope
     }
@@ -156,7 +164,7 @@ impl Step<'_> {
             Attempt::Answered(answer) => {
                 Ok(self.call.operation()?.faults_of_answer(&self.call.params, answer))
             }
-            Attempt::Left(after) if mutant.class == DECLARED => {
+            Attempt::Left(after) if self.scope_of(mutant).precision != self.scope.precision => {
                 self.judge(&self.call.expect(self.before, &self.scope_of(mutant))?, after, true)
             }
             Attempt::Left(after) => {

@@ -40,6 +40,7 @@ def test_every_starter_passes(command, judge, repository):
         ("sdpa-math", "attention/llama3-8b"),
         ("transformers-inkling", "attention/inkling-global"),
         ("torch-topk", "topk"),
+        ("torch-linear", "linear"),
         ("jax", "attention/llama3-8b/mixed-short/bf16"),
     ],
 )

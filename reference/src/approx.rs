@@ -261,4 +261,15 @@ impl StepRounding {
         let step = if self.is_lenient { self.dtype.half_ulp(x.value.abs() + x.bound) } else { 0.0 };
         x.with_error(Budget::uniform(step))
     }
+
+    /// Like [`Self::optional`], for a rounding before the value got its last scale, in another binade.
+    pub fn optional_unscaled(self, x: Approx) -> Approx {
+        let roundoff = if self.is_lenient { self.dtype.roundoff() } else { 0.0 };
+        x.with_error(Budget::rounding(roundoff, x.value.abs() + x.bound))
+    }
+
+    /// An input of a wider type, which a lenient kernel may convert first.
+    pub fn optional_conversion(self, x: f64) -> Approx {
+        if self.is_lenient { Approx::exact(x).converted_to(self.dtype) } else { Approx::exact(x) }
+    }
 }

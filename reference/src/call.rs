@@ -60,16 +60,26 @@ impl Call {
         Ok(())
     }
 
-    /// The call as a kernel sees it that knows nothing of the addition, which may not be a legal one.
-    /// `None` if the call does not use the addition.
-    pub fn without(&self, addition: &Addition) -> Option<Self> {
+    /// The calls that a kernel may take this one for if it knows nothing of the addition. They need not
+    /// be legal. There are none if the call does not use the addition.
+    pub fn without(&self, addition: &Addition) -> Vec<Self> {
         let mut call = self.clone();
         call.inputs.retain(|name, _| !addition.inputs.contains(&name.as_str()));
         if !addition.params.is_empty() {
-            let defaults = self.operation().ok()?.defaults().into_iter();
+            let defaults =
+                self.operation().map(Operation::defaults).unwrap_or_default().into_iter();
             call.params.extend(defaults.filter(|(name, _)| addition.params.contains(&&**name)));
         }
-        (call != *self).then_some(call)
+        let with_value = |value: &&str| {
+            let mut call = call.clone();
+            call.params.insert(addition.name.to_owned(), (*value).into());
+            call
+        };
+        let calls = match addition.older_values {
+            [] => vec![call],
+            older => older.iter().map(with_value).collect(),
+        };
+        if calls.contains(self) { Vec::new() } else { calls }
     }
 
     pub fn operation(&self) -> Result<&'static Operation> {

@@ -57,6 +57,14 @@ impl Spacing {
         let binade = x.abs().max(self.least_normal).to_bits() & f64::INFINITY.to_bits();
         self.roundoff * f64::from_bits(binade)
     }
+
+    /// The nearest value, as if the type had no largest one. It has no branch, so a loop is vectorized.
+    #[inline(always)]
+    pub fn nearest(self, x: f64) -> f64 {
+        // The last bit of this number is worth one step of the type.
+        let shift = self.half_ulp(x) * 1.5 * power_of_two(53);
+        x + shift - shift
+    }
 }
 
 static F16_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| values_of(Format::F16));

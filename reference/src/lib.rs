@@ -61,6 +61,8 @@ pub mod tuned_files;
 pub mod turboquant;
 #[doc(hidden)]
 pub mod typed;
+#[doc(hidden)]
+pub mod weights;
 
 pub use bind::Inputs;
 pub use dtype::DType;

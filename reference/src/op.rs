@@ -111,4 +111,26 @@ pub struct Addition {
     pub inputs: &'static [&'static str],
     /// The parameters that bring it when they leave their defaults.
     pub params: &'static [&'static str],
+    /// If the parameter `name` is older than the addition, and gained values: those that it had before.
+    pub older_values: &'static [&'static str],
+}
+
+impl Addition {
+    /// One that these inputs bring.
+    pub(crate) const fn of_inputs(name: &'static str, inputs: &'static [&'static str]) -> Self {
+        Self { name, inputs, params: &[], older_values: &[] }
+    }
+
+    /// One that these parameters bring. It has the name of the first.
+    pub(crate) const fn of_params(params: &'static [&'static str]) -> Self {
+        Self { name: params[0], inputs: &[], params, older_values: &[] }
+    }
+
+    /// One that every value of a parameter brings, but for these.
+    pub(crate) const fn of_values(
+        name: &'static str,
+        older_values: &'static [&'static str],
+    ) -> Self {
+        Self { name, inputs: &[], params: &[], older_values }
+    }
 }

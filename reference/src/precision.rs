@@ -34,7 +34,7 @@ pub struct Precision {
     /// What the results of KV splits are rounded to before the merge. Default: the output's type.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partials: Option<DType>,
-    /// What scaled K and V are rounded to. Default: the output's type.
+    /// What scaled K and V, or the operands of a product with weights, are rounded to. Default: the output's type.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dequantized: Option<DType>,
     /// What scores are kept in. Default: f32.
@@ -55,6 +55,15 @@ pub struct Precision {
     /// Subnormal values of P, of an f16 V and of the output become zero.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub flush_subnormals: bool,
+    /// Float activations are quantized to 8 bits, in blocks, before they meet quantized weights, as in ggml.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub int8_activations: bool,
+    /// With `int8_activations`, the offsets of the weights meet the unrounded activations, as in ggml on CUDA.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unrounded_offsets: bool,
+    /// Beside `int8` activations, the scales of the weights become multiples of 1/4096 of the largest.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub integer_scales: bool,
     /// Relative error of exp. Default: 2^-13.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exp_error: Option<f64>,
@@ -84,6 +93,9 @@ impl Precision {
             fast_accumulation: true,
             round_toward_zero: true,
             flush_subnormals: true,
+            int8_activations: true,
+            unrounded_offsets: true,
+            integer_scales: true,
             exp_error: Some(Self::LARGEST_FUNCTION_ERROR),
             tanh_error: Some(Self::LARGEST_FUNCTION_ERROR),
         }
@@ -102,6 +114,8 @@ impl Precision {
                 self.fast_accumulation,
                 self.round_toward_zero,
                 self.flush_subnormals,
+                self.int8_activations,
+                self.integer_scales,
             ]
             .contains(&true)
             || self.exp_error() > default.exp_error()

@@ -94,6 +94,7 @@ fn main() {
         "turboquant",
         "fp8-gemm-moe",
         "attention-layer",
+        "weights",
     ] {
         let Ok(entries) = root.join(folder).read_dir() else {
             let name = format!("{folder} (no vectors; set KERNPROOF_VECTORS)");

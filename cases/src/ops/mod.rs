@@ -6,14 +6,18 @@
 mod attention;
 mod attention_block;
 mod attention_layer;
+mod block_quantize;
 mod cache_write;
 mod cast;
 mod descales;
 mod designer;
+mod experts;
+mod formats;
 mod fp8;
 mod gated_activation;
 mod inkling_prep;
 mod kv_cache;
+mod linear;
 mod masks;
 mod merge;
 mod moe;
@@ -63,11 +67,14 @@ pub fn recipes() -> &'static [AnyRecipe] {
             AnyRecipe::of::<fp8::Gemm>(),
             AnyRecipe::of::<moe::Route>(),
             AnyRecipe::of::<moe::Align>(),
-            AnyRecipe::of::<moe::Fused>(),
+            AnyRecipe::of::<experts::Fused>(),
             AnyRecipe::of::<rope::Rope>(),
             AnyRecipe::of::<rope_frequencies::RopeFrequencies>(),
             AnyRecipe::of::<rms_norm::RmsNorm>(),
             AnyRecipe::of::<gated_activation::GatedActivation>(),
+            AnyRecipe::of::<linear::Linear>(),
+            AnyRecipe::of::<linear::Dequantize>(),
+            AnyRecipe::of::<block_quantize::BlockQuantize>(),
             planners::of_params("lower_sparse_config"),
             planners::of_params("sparse_backend"),
             planners::of_params("split_plan"),

@@ -1,49 +1,45 @@
-//! The cases of `moe_route`, `moe_align` and `fused_moe`.
+//! The cases of `moe_route` and `moe_align`, and the choices of experts that `fused_moe` shares with them.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use kernproof_reference::call::Call;
-use kernproof_reference::ops::moe::fused::{self, Quant};
 use kernproof_reference::ops::moe::{align, route};
 use kernproof_reference::{DType, element_count};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::weights::{Weights, operand_values};
+use super::weights::add_scales;
 use crate::Tag;
 use crate::builder::InputBuilder;
 use crate::common::{Common, Design};
 use crate::cost::Cost;
-use crate::footprint::{Footprint, product};
-use crate::knobs::{MAX_WIDTH, required};
-use crate::random::Random;
+use crate::footprint::Footprint;
+use crate::knobs::required;
 use crate::recipe::{Link, Recipe};
-use crate::shrink::{Change, any_or_aligned, fewer, set_if};
+use crate::shrink::{Change, fewer, set_if};
 use crate::step::Step;
-use crate::values::{EXACT, NEGLIGIBLE_LOGIT, fill_with, one_or_two};
+use crate::values::{NEGLIGIBLE_LOGIT, fill_with};
 
+/// The words of a hash table.
+const VOCABULARY: usize = 300;
 const MAX_CHOICES: usize = 1 << 26;
 /// With `Routing::Ends`, this number of tokens at each end have experts.
 const END_TOKENS: usize = 8;
-/// The weights of a tight case. Every gate is then at least 14, where its sigmoid is 1, and every h is
-/// a power of two times the same number, so that its FP8 code is exact.
-const TIGHT_W1: f64 = 8.0;
-const TIGHT_W2: f64 = 1.0 / 1024.0;
 
 /// The two sizes that all three operations follow, although each has at most one as a parameter.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-struct Experts {
+pub struct Experts {
     #[serde(rename = "params.num_experts")]
     count: Option<usize>,
     #[serde(rename = "params.top_k")]
-    top_k: Option<usize>,
+    pub top_k: Option<usize>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Routing {
+pub enum Routing {
     #[default]
     Random,
     /// Every token takes the last ones.
@@ -55,16 +51,16 @@ enum Routing {
 }
 
 impl Experts {
-    fn count(&self) -> Result<usize> {
+    pub fn count(&self) -> Result<usize> {
         required("num_experts", self.count)
     }
 
-    fn top_k(&self) -> Result<usize> {
+    pub fn top_k(&self) -> Result<usize> {
         required("top_k", self.top_k)
     }
 
     /// Draws `topk_ids`, unless an earlier step chooses them. Returns the experts that may be in use.
-    fn add_choices(&self, builder: &mut InputBuilder, routing: Routing) -> Result<Vec<usize>> {
+    pub fn add_choices(&self, builder: &mut InputBuilder, routing: Routing) -> Result<Vec<usize>> {
         let experts = self.count()?;
         if builder.tensors.has("topk_ids") {
             return Ok((0..experts).collect());
@@ -97,7 +93,7 @@ impl Experts {
 
     /// A number of experts that random choices are all but certain to reach: the mean, less six
     /// standard deviations and a few more.
-    fn surely_used(&self, tokens: usize, routing: Routing) -> Result<usize> {
+    pub fn surely_used(&self, tokens: usize, routing: Routing) -> Result<usize> {
         if tokens == 0 {
             return Ok(0);
         }
@@ -115,7 +111,7 @@ impl Experts {
         Ok((mean - 6.0 * variance.sqrt() - 4.0).max(certain).min(experts) as usize)
     }
 
-    fn smaller(&self) -> Vec<Change> {
+    pub fn smaller(&self) -> Vec<Change> {
         let fewer_experts = fewer("params.num_experts", self.count, self.top_k.unwrap_or(1));
         [fewer("params.top_k", self.top_k, 1), fewer_experts].concat()
     }
@@ -132,6 +128,10 @@ pub struct Route {
     side_dtype: Option<DType>,
     /// The design `edges` has no logit that is NaN or +inf.
     without_nan: bool,
+    /// Adds the input `expert_scale`.
+    expert_scale: bool,
+    /// Adds the inputs `hash_table` and `token_ids`.
+    hashed: bool,
 }
 
 impl Recipe for Route {
@@ -149,7 +149,8 @@ impl Recipe for Route {
         let Common { dtype, design, spread, .. } = *builder.common;
         let experts = self.experts.count()?;
         let top_k = self.experts.top_k.unwrap_or(1);
-        let shape = [builder.tokens()?, experts];
+        let route::Params { scoring, num_shared, .. } = builder.step.params()?;
+        let shape = [builder.tokens()?, experts.saturating_add(num_shared)];
         let mut inputs =
             vec![builder.generate("logits", dtype, &shape, |random, token, row| {
                 random.fill(2.0 * spread, row);
@@ -162,12 +163,17 @@ impl Recipe for Route {
                         random.named("order").shuffle(row);
                     }
                     (Design::Edges, 0 | 1) if self.without_nan => {}
+                    (Design::Edges, 1) if scoring == route::Scoring::Sqrtsoftplus => {}
                     (Design::Edges, 0) => row[somewhere] = f64::NAN,
                     (Design::Edges, 1) => row[somewhere] = f64::INFINITY,
                     (Design::Edges, 2) => row.fill(f64::NEG_INFINITY),
                     (Design::Edges, 3) => row[..somewhere].fill(f64::NEG_INFINITY),
                     // exp overflows unless the maximum is subtracted, and a sigmoid is exactly 1.
                     (Design::Edges, 4) => row.iter_mut().for_each(|x| *x += 100.0),
+                    // Every sigmoid is 0 in f32, and the weights are not.
+                    (Design::Edges, 5) if num_shared > 0 => {
+                        row.iter_mut().for_each(|x| *x -= 120.0)
+                    }
                     (Design::Edges, 5) => row.iter_mut().for_each(|x| *x -= 40.0),
                     (Design::Edges, 6) => row.fill(0.0),
                     (Design::Edges, _) => row[experts - 1] = 9.0,
@@ -182,6 +188,33 @@ impl Recipe for Route {
                     row.iter_mut().for_each(|bias| *bias -= 2.0);
                 }
             })?);
+        }
+        if self.expert_scale {
+            inputs.push(add_scales(builder, "expert_scale", &[experts], 1.0)?);
+        }
+        if self.hashed {
+            let index_dtype = builder.common.index_dtype;
+            inputs.push(builder.generate(
+                "hash_table",
+                index_dtype,
+                &[VOCABULARY, top_k],
+                |random, _, row| {
+                    let mut order = Vec::from_iter(0..experts);
+                    random.shuffle(&mut order);
+                    fill_with(row, |at| order[at % experts] as f64);
+                },
+            )?);
+            inputs.push(builder.generate(
+                "token_ids",
+                index_dtype,
+                &shape[..1],
+                |random, _, row| {
+                    fill_with(
+                    row,
+                    |at| if at == 1 { VOCABULARY - 1 } else { random.below(at, VOCABULARY) } as f64,
+                );
+                },
+            )?);
         }
         builder.call(&inputs)
     }
@@ -206,7 +239,7 @@ impl Recipe for Route {
     }
 
     fn can_be_tight(&self, step: &Step) -> Result<bool> {
-        Ok(!self.bias && step.params::<route::Params>()?.num_groups <= 1)
+        Ok(!self.bias && !self.hashed && step.params::<route::Params>()?.num_groups <= 1)
     }
 
     fn lift(&self, tag: Tag, step: &Step) -> Result<Change> {
@@ -268,144 +301,5 @@ impl Recipe for Align {
 
     fn smaller(&self) -> Vec<Change> {
         [self.experts.smaller(), fewer("params.block_size", self.block_size, 1)].concat()
-    }
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Fused {
-    #[serde(flatten)]
-    experts: Experts,
-    /// The hidden size.
-    #[schemars(range(min = 1, max = MAX_WIDTH))]
-    in_features: usize,
-    /// The width of an expert.
-    #[schemars(range(min = 1, max = MAX_WIDTH))]
-    out_features: usize,
-    /// Which experts the tokens choose.
-    routing: Routing,
-    /// Adds the inputs `w1_bias` and `w2_bias`.
-    bias: bool,
-    /// The type of `topk_weights`, if it is not f32.
-    side_dtype: Option<DType>,
-}
-
-impl Default for Fused {
-    fn default() -> Self {
-        Self {
-            experts: Experts::default(),
-            in_features: 128,
-            out_features: 128,
-            routing: Routing::Random,
-            bias: false,
-            side_dtype: None,
-        }
-    }
-}
-
-impl Recipe for Fused {
-    type Op = fused::FusedMoe;
-    const DESIGNS: &[Design] = &[Design::Normal, Design::Flat, Design::Spikes, Design::Tight];
-    const LINKS: &[Link] = &[];
-    const TAGS: &[(Tag, &str)] = &[];
-
-    fn check(&self, _: &Common) -> Result<()> {
-        Ok(())
-    }
-
-    fn build(&self, builder: &mut InputBuilder) -> Result<Vec<Call>> {
-        let Common { dtype, design, spread, .. } = *builder.common;
-        let Self { in_features: hidden, out_features: width, .. } = *self;
-        let fused::Params { quant, block_shape, .. } = builder.step.params()?;
-        let tokens = builder.tokens()?;
-        let experts = self.experts.count()?;
-        let used = self.experts.add_choices(builder, self.routing)?;
-        let choices = [tokens, self.experts.top_k()?];
-        let weights_type = self.side_dtype.unwrap_or(DType::F32);
-        let mut inputs = vec![
-            "topk_ids",
-            builder.generate("topk_weights", weights_type, &choices, |random, token, row| {
-                // In a tight case one expert of each token counts, so that their sum is exact.
-                fill_with(row, |at| match design {
-                    Design::Tight => f64::from(at == token % choices[1]),
-                    _ => 0.1 + random.uniform(at),
-                })
-            })?,
-            builder.generate("x", dtype, &[tokens, hidden], |random, _, row| {
-                operand_values(design, random, spread, row);
-                match design {
-                    Design::Spikes => {
-                        keep_one_in_each_group(row, block_shape[1].max(1), random.named("spike"))
-                    }
-                    Design::Tight => fill_with(row, |at| EXACT * one_or_two(random, at)),
-                    _ => {}
-                }
-            })?,
-        ];
-        let block = (quant != Quant::None).then_some(block_shape);
-        for (names, shape, tight_size) in [
-            (["w1", "w1_scale"], &[experts, 2 * width, hidden], TIGHT_W1),
-            (["w2", "w2_scale"], &[experts, hidden, width], TIGHT_W2),
-        ] {
-            let weights = Weights { names, shape, block, used: Some(&used) };
-            inputs.extend(match design {
-                Design::Tight => weights.add_single_terms(builder, tight_size)?,
-                _ => weights.add(builder)?,
-            });
-        }
-        if self.bias {
-            inputs.push(builder.noise("w1_bias", &[experts, 2 * width], spread)?);
-            inputs.push(builder.noise("w2_bias", &[experts, hidden], spread)?);
-        }
-        builder.call(&inputs)
-    }
-
-    fn cost(&self, step: &Step) -> Cost {
-        let expert = product(&[3, self.in_features, self.out_features]);
-        let choices = product(&[step.common().queries(), self.experts.top_k().unwrap_or(1)]);
-        let experts = self.experts.count().unwrap_or(1) as f64;
-        Cost { elements: expert * choices.min(experts), products: expert * choices }
-    }
-
-    fn footprint(&self, step: &Step) -> Result<Footprint> {
-        let Self { in_features: hidden, out_features: width, .. } = *self;
-        let dtype = step.common().dtype;
-        let quant = step.params::<fused::Params>()?.quant;
-        let stored = if quant == Quant::None { dtype } else { DType::E4M3 };
-        let tokens = step.common().queries();
-        let top_k = self.experts.top_k()?;
-        let used = self.experts.surely_used(tokens, self.routing)?;
-        let footprint = Footprint::new(step);
-        let judged = footprint.judged(tokens);
-        Ok(footprint
-            .input("x", dtype, &[tokens, hidden])
-            .input("w1", stored, &[used, 2 * width, hidden])
-            .input("w2", stored, &[used, hidden, width])
-            .sampled_output("y", dtype, &[tokens, hidden])
-            .reference_holds("y", &[judged, top_k, hidden.max(2 * width)])
-            .multiply_adds(tokens, product(&[top_k, 3, hidden, width])))
-    }
-
-    fn smaller(&self) -> Vec<Change> {
-        [
-            self.experts.smaller(),
-            any_or_aligned("in_features", self.in_features),
-            any_or_aligned("out_features", self.out_features),
-        ]
-        .concat()
-    }
-
-    fn can_be_tight(&self, _: &Step) -> Result<bool> {
-        Ok(!self.bias)
-    }
-}
-
-/// Leaves one term in each group. Its FP8 code is then exact, and so is the first product.
-fn keep_one_in_each_group(row: &mut [f64], group_size: usize, random: Random) {
-    for (number, group) in row.chunks_mut(group_size).enumerate() {
-        let kept = random.below(number, group.len());
-        let spike = group[kept] * (group.len() as f64).sqrt();
-        group.fill(0.0);
-        group[kept] = spike;
     }
 }

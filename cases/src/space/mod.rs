@@ -178,7 +178,8 @@ fn near(typical: usize, random: Random) -> usize {
     }
 }
 
-/// The default of a flag or a word, and then each other value that the operation describes.
+/// The default of a flag or a word, and then each other value that the operation describes. Values that
+/// came with a later release are left out, so that the ids of a released sweep stay.
 fn values_of(op: &Operation, param: &str) -> Result<Vec<String>> {
     let mut generator = SchemaSettings::default()
         .with(|settings| settings.inline_subschemas = true)
@@ -191,7 +192,12 @@ fn values_of(op: &Operation, param: &str) -> Result<Vec<String>> {
         _ => (described["type"] == "boolean").then(|| vec![false.into(), true.into()]),
     };
     let values = values.with_context(|| format!("`{param}` is no flag or word"))?.into_iter();
-    let others = values.filter(|value| Some(value) != default.as_ref());
+    let older =
+        op.additions().iter().find(|addition| addition.name == param).map(|own| own.older_values);
+    let is_old = |value: &Value| {
+        older.is_none_or(|older| older.is_empty() || older.iter().any(|own| value == own))
+    };
+    let others = values.filter(|value| Some(value) != default.as_ref() && is_old(value));
     let variants = others.map(|value| format!("/{param}={value}").replace('"', ""));
     Ok(std::iter::once(String::new()).chain(variants).collect())
 }

@@ -20,6 +20,17 @@ fn sigmoid(x: f32) -> f32 {
     return select(small, 1.0, x >= 0.0) / (1.0 + small);
 }
 
+// ln(1 + e^x). WGSL's own logarithm promises no relative accuracy near 1, so this sums that of atanh.
+fn softplus(x: f32) -> f32 {
+    let small = exponential(-abs(x));
+    let z = small / (2.0 + small);
+    var series = 0.0;
+    for (var odd = 15.0; odd > 0.0; odd -= 2.0) {
+        series = series * z * z + 1.0 / odd;
+    }
+    return max(x, 0.0) + 2.0 * z * series;
+}
+
 // WGSL's own tanh promises no relative accuracy near 0, and may overflow far from it.
 fn hyperbolic_tangent(x: f32) -> f32 {
     let square = min(x * x, 1.0);

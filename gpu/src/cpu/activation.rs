@@ -33,7 +33,7 @@ fn gated(settings: &Settings, gate: f32, up: f32) -> f32 {
     activated(settings, gate.min(limit)) * (up.clamp(-limit, limit) + settings.up_offset as f32)
 }
 
-fn activated(settings: &Settings, g: f32) -> f32 {
+pub fn activated(settings: &Settings, g: f32) -> f32 {
     match settings.activation {
         Activation::Silu => g * sigmoid(settings.alpha as f32 * g),
         Activation::Gelu => 0.5 * g * (1.0 + libm::erff(g * FRAC_1_SQRT_2)),

@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod block_quantize;
 mod cache_write;
 mod cast;
 mod descales;
@@ -19,10 +20,12 @@ mod pool;
 mod rms_norm;
 mod rope;
 pub(crate) mod rope_frequencies;
+mod routing;
 mod softmax;
 mod sparse_attention;
 mod topk;
 mod turboquant;
+mod weights;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
@@ -56,13 +59,16 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     turboquant::TURBOQUANT_ATTENTION,
     linear::FP8_QUANTIZE,
     linear::FP8_BLOCK_GEMM,
-    moe::MOE_ROUTE,
-    moe::MOE_ALIGN,
+    routing::MOE_ROUTE,
+    routing::MOE_ALIGN,
     moe::FUSED_MOE,
     rope::ROPE,
     rope_frequencies::ROPE_FREQUENCIES,
     rms_norm::RMS_NORM,
     activation::GATED_ACTIVATION,
+    weights::LINEAR,
+    weights::WEIGHT_DEQUANTIZE,
+    block_quantize::BLOCK_QUANTIZE,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

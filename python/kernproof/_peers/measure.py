@@ -74,5 +74,5 @@ def measure(request: Request, gpu: int, reply: dict[str, Any]) -> None:
     reply["limits"] = asdict(limits())
     if peer in BASELINES:
         reply["ms"] = 1e3 * BASELINES[peer](request)
-    else:
+    elif peer is not None:
         reply["ms"], reply["settings"] = fastest(name, KERNELS[peer](request))

@@ -11,6 +11,7 @@ from kernproof.adapters._libraries import open_ggml, require
 require("ggml")
 
 TYPES = {torch.float: 0, torch.half: 1, torch.int: 26, torch.long: 27, torch.bfloat16: 30}
+QUANTIZED = {"q4_0": 2, "q8_0": 8, "q4_k": 12, "q6_k": 14}
 BUFFER_ALIGNMENT = 64
 CONTEXT_BYTES = 1 << 20
 CPU_DEVICE = 0
@@ -28,6 +29,13 @@ def call(name: str, *arguments: Any, result: Any = c_void_p) -> Any:
     function.restype = result
     returned = function(*(c_float(x) if isinstance(x, float) else x for x in arguments))
     return c_void_p(returned) if result is c_void_p else returned
+
+
+def depth_of(w: torch.Tensor, weight_format: str) -> int:
+    """The values in a row of blocks."""
+    kind = QUANTIZED[weight_format]
+    blocks = w.shape[-1] // call("type_size", kind, result=c_size_t)
+    return int(blocks * call("blck_size", kind, result=c_int64))
 
 
 def _open_cpu(threads: int) -> c_void_p:
@@ -71,20 +79,32 @@ class Graph:
         """A view of up to three axes, with the strides of `x`. ggml lists axes in reverse."""
         x = x if x.stride(-1) == 1 else x.contiguous()
         x = x[(None,) * (3 - x.dim())]
-        self._borrowed.append(x)
         size = x.element_size()
         span = 1 + sum(
             (length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True)
         )
-        flat = self.op("new_tensor_1d", TYPES[x.dtype], c_int64(span))
-        lead = x.data_ptr() % BUFFER_ALIGNMENT
-        start = c_void_p(x.data_ptr() - lead)
-        buffer = call("backend_cpu_buffer_from_ptr", start, c_size_t(lead + span * size))
-        self._buffers.append(buffer)
-        call("backend_tensor_alloc", buffer, flat, c_void_p(x.data_ptr()), result=c_int)
+        flat = self._over(x, span * size, self.op("new_tensor_1d", TYPES[x.dtype], c_int64(span)))
         shape = map(c_int64, reversed(x.shape))
         strides = (c_size_t(x.stride(axis) * size) for axis in (1, 0))
         return self.op("view_3d", flat, *shape, *strides, c_size_t(0))
+
+    def weights(self, w: torch.Tensor, weight_format: str) -> Any:
+        """A matrix, or one for each expert, in a GGUF format or as floats."""
+        if weight_format not in QUANTIZED:
+            return self.tensor(w)
+        w, kind = w[(None,) * (3 - w.dim())].contiguous(), QUANTIZED[weight_format]
+        shape = map(c_int64, (depth_of(w, weight_format), w.shape[1], len(w)))
+        return self._over(w, w.nbytes, self.op("new_tensor_3d", kind, *shape))
+
+    def _over(self, x: torch.Tensor, size: int, node: Any) -> Any:
+        """Gives a new tensor this number of bytes of the memory of `x`."""
+        self._borrowed.append(x)
+        lead = x.data_ptr() % BUFFER_ALIGNMENT
+        start = c_void_p(x.data_ptr() - lead)
+        buffer = call("backend_cpu_buffer_from_ptr", start, c_size_t(lead + size))
+        self._buffers.append(buffer)
+        call("backend_tensor_alloc", buffer, node, c_void_p(x.data_ptr()), result=c_int)
+        return node
 
     def compute(self, node: Any) -> None:
         graph = self.op("new_graph")

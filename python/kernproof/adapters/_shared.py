@@ -16,6 +16,8 @@ E4M3 = torch.float8_e4m3fn
 TYPES = {"bf16": torch.bfloat16, "f16": torch.half, "f32": torch.float}
 UNSCALED = {"q_scale": 1, "k_scale": 1, "v_scale": 1}
 """For `supports`, of an attention kernel without FP8."""
+PLAIN_SWIGLU = {"activation": "silu", "layout": "halves", "limit": None, "alpha": 1, "up_offset": 0}
+"""For `supports`, of experts that have no other activation."""
 
 
 def need(condition: Any, reason: str) -> None:

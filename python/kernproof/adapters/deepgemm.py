@@ -18,7 +18,7 @@ from kernproof.adapters._gpu import (
     with_bias,
 )
 from kernproof.adapters._libraries import require
-from kernproof.adapters._shared import E4M3, Params, Run, Tensors, need, ranges
+from kernproof.adapters._shared import E4M3, PLAIN_SWIGLU, Params, Run, Tensors, need, ranges
 
 require("vllm")
 require_gpu(9)
@@ -58,6 +58,7 @@ def gemm(params: Params, tensors: Tensors) -> Run:
     device="cuda",
     fixed={"apply": "divide"},
     supports={
+        **PLAIN_SWIGLU,
         "quant": "fp8_w8a8",
         "dtype": "bf16",
         "block_shape": [[BLOCK, BLOCK]],

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 import kernproof
-from kernproof.adapters._ggml_graph import TYPES, Graph, call
+from kernproof.adapters._ggml_graph import QUANTIZED, TYPES, Graph, call, depth_of
 from kernproof.adapters._shared import (
+    PLAIN_SWIGLU,
     UNSCALED,
     Params,
     Tensors,
@@ -86,7 +87,39 @@ def top_k(params: Params, tensors: Tensors) -> Tensors:
     return masked_topk(params, tensors, select)
 
 
-@kernproof.kernel("fused_moe", device="cpu", supports={"quant": "none"})
+@kernproof.kernel(
+    "linear",
+    device="cpu",
+    supports={"format": ["float", "sparse24", *QUANTIZED]},
+    precision=lambda params, _: {"int8_activations": params["format"] in QUANTIZED},
+)
+def mul_mat(params: Params, tensors: Tensors) -> Tensors:
+    a, w = tensors["a"].float().contiguous(), tensors["w"]
+    need(len(a), "it builds no graph without tokens")
+    with Graph() as graph:
+        node = graph.op("mul_mat", graph.weights(w, params["format"]), graph.tensor(a))
+        if "bias" in tensors:
+            node = graph.op("add", node, graph.tensor(tensors["bias"].float()))
+        return {"y": graph.result(node, len(a), len(w))}
+
+
+@kernproof.kernel(
+    "weight_dequantize", device="cpu", supports={"format": list(QUANTIZED), "out_dtype": "f32"}
+)
+def get_rows(params: Params, tensors: Tensors) -> Tensors:
+    w = tensors["w"]
+    with Graph() as graph:
+        rows = graph.tensor(torch.arange(len(w), dtype=torch.int))
+        node = graph.op("get_rows", graph.weights(w, params["format"]), rows)
+        return {"y": graph.result(node, len(w), depth_of(w, params["format"]))}
+
+
+@kernproof.kernel(
+    "fused_moe",
+    device="cpu",
+    supports={"quant": ["none", *QUANTIZED], **PLAIN_SWIGLU},
+    precision=lambda params, _: {"int8_activations": params["quant"] in QUANTIZED},
+)
 def mul_mat_id(params: Params, tensors: Tensors) -> Tensors:
     x, ids = tensors["x"], tensors["topk_ids"].int().contiguous()
     need((ids >= 0).all(), "it has no expert id that stands for none")
@@ -94,7 +127,8 @@ def mul_mat_id(params: Params, tensors: Tensors) -> Tensors:
         chosen = graph.tensor(ids)
 
         def product(weights: str, activations: Any) -> Any:
-            node = graph.op("mul_mat_id", graph.tensor(tensors[weights]), activations, chosen)
+            matrices = graph.weights(tensors[weights], params["quant"])
+            node = graph.op("mul_mat_id", matrices, activations, chosen)
             if (bias := tensors.get(f"{weights}_bias")) is None:
                 return node
             return graph.op("add_id", node, graph.tensor(bias.float()), chosen)

@@ -9,7 +9,16 @@ import kernproof
 Tensors = dict[str, torch.Tensor]
 
 
-@kernproof.kernel("fused_moe")
+@kernproof.kernel(
+    "fused_moe",
+    supports={
+        "quant": ["none", "fp8_w8a8", "fp8_w8a16"],
+        "activation": "silu",
+        "layout": "halves",
+        "alpha": 1,
+        "up_offset": 0,
+    },
+)
 def moe(params: dict[str, Any], tensors: Tensors) -> Tensors:
     x, ids, (height, width) = tensors["x"], tensors["topk_ids"], params["block_shape"]
 
@@ -34,6 +43,8 @@ def moe(params: dict[str, Any], tensors: Tensors) -> Tensors:
     for expert in set(ids[ids >= 0].tolist()):
         tokens, choices = torch.where(ids == expert)
         gate, up = layer(x[tokens], "w1", expert).to(x.dtype).float().chunk(2, 1)
+        if limit := params["limit"]:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         gated = torch.nn.functional.silu(gate) * up
         gated = gated.to(x.dtype) if params["round_activation"] else gated
         weights = tensors["topk_weights"][tokens, choices, None]

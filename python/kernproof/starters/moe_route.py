@@ -9,11 +9,15 @@ import kernproof
 Tensors = dict[str, torch.Tensor]
 
 
-@kernproof.kernel("moe_route")
+@kernproof.kernel("moe_route", supports={"num_shared": 0, "hashed": False})
 def route(params: dict[str, Any], tensors: Tensors) -> Tensors:
     logits = tensors["logits"].float()
-    scores = logits.softmax(1) if params["scoring"] == "softmax" else logits.sigmoid()
-    scores = scores.nan_to_num(0.0)
+    scorings = {
+        "softmax": logits.softmax(1),
+        "sigmoid": logits.sigmoid(),
+        "sqrtsoftplus": torch.nn.functional.softplus(logits).sqrt(),
+    }
+    scores = scorings[params["scoring"]].nan_to_num(0.0)
     keys = (scores + tensors.get("bias", 0)).unflatten(1, (params["num_groups"], -1))
     merits = keys.topk(min(1 + ("bias" in tensors), keys.shape[2])).values.sum(2)
     kept = merits.topk(params["topk_groups"] or params["num_groups"]).indices
@@ -23,4 +27,6 @@ def route(params: dict[str, Any], tensors: Tensors) -> Tensors:
     if params["renormalize"]:
         total = weights.sum(1, keepdim=True)
         weights = weights / total.masked_fill(total == 0, 1)
+    if "expert_scale" in tensors:
+        weights = weights * tensors["expert_scale"][ids]
     return {"topk_ids": ids, "topk_weights": weights * params["routed_scale"]}

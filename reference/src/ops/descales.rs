@@ -11,9 +11,8 @@ use crate::nvfp4::BLOCK;
 use crate::{Addition, Confusion, DType, Result, Tensor};
 
 pub(super) const DESCALES: Addition =
-    Addition { name: "descales", inputs: &["q_descale", "k_descale", "v_descale"], params: &[] };
-pub(super) const KV_FORMAT: Addition =
-    Addition { name: "kv_format", inputs: &[], params: &["kv_format"] };
+    Addition::of_inputs("descales", &["q_descale", "k_descale", "v_descale"]);
+pub(super) const KV_FORMAT: Addition = Addition::of_params(&["kv_format"]);
 
 pub(super) const OTHER_DESCALE_LAYOUT: Confusion = Confusion::new(
     "other-descale-layout",

@@ -49,14 +49,7 @@ impl Op for GatedActivation {
     }
 
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
-        settings.limit.map(|limit| require_positive("limit", limit)).transpose()?;
-        require_finite("alpha", settings.alpha)?;
-        require_finite("up_offset", settings.up_offset)?;
-        require!(
-            settings.alpha == 1.0 || settings.activation == Activation::Silu,
-            "`alpha` is {}; only the `activation` silu has one",
-            settings.alpha
-        );
+        settings.validate()?;
         let x = binder.required("x", FLOAT, &["T", "2N"])?;
         let columns = binder.size("2N");
         require!(columns.is_multiple_of(2), "`x` has {columns} columns; their number must be even");
@@ -122,6 +115,18 @@ impl Default for Params {
 }
 
 impl Params {
+    pub(super) fn validate(&self) -> Result<()> {
+        self.limit.map(|limit| require_positive("limit", limit)).transpose()?;
+        require_finite("alpha", self.alpha)?;
+        require_finite("up_offset", self.up_offset)?;
+        require!(
+            self.alpha == 1.0 || self.activation == Activation::Silu,
+            "`alpha` is {}; only the `activation` silu has one",
+            self.alpha
+        );
+        Ok(())
+    }
+
     /// `limit`, or infinity if there is none.
     pub fn ceiling(&self) -> f64 {
         self.limit.unwrap_or(f64::INFINITY)

@@ -28,8 +28,7 @@ impl Op for MergeAttentionStates {
     const NAME: &str = "merge_attention_states";
     const INPUTS: &[&str] = &["outs", "lses", "last_out", "last_lse"];
     const OUTPUTS: &[&str] = &["out", "lse"];
-    const ADDITIONS: &[Addition] =
-        &[Addition { name: "last_apart", inputs: &["last_out", "last_lse"], params: &[] }];
+    const ADDITIONS: &[Addition] = &[Addition::of_inputs("last_apart", &["last_out", "last_lse"])];
     const CONFUSIONS: &[Confusion] = &[LSE_BASE_2, LSE_BASE_E];
     const APPROXIMATIONS: &[Approximation] = &[];
     const PROBE: Option<Probe> = None;

@@ -5,23 +5,27 @@
 
 mod activation;
 pub mod attention;
+pub mod block_quantize;
 pub mod cache_write;
 pub mod cast;
 pub mod descales;
 pub mod fp8;
 pub mod gated_activation;
 pub mod inkling_prep;
+pub mod linear;
 pub mod merge;
 pub mod moe;
 pub mod nm_sparsify;
 mod norm;
 pub mod nvfp4_qdq;
 pub mod pages;
+pub(crate) mod product;
 pub mod rms_norm;
 pub mod rope;
 pub mod rope_frequencies;
 pub mod sparse;
 pub mod turboquant;
+pub mod weight_dequantize;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -72,6 +76,9 @@ pub(crate) static ALL: &[Operation] = &[
     Operation::of::<rope_frequencies::RopeFrequencies>(),
     Operation::of::<rms_norm::RmsNorm>(),
     Operation::of::<gated_activation::GatedActivation>(),
+    Operation::of::<linear::Linear>(),
+    Operation::of::<weight_dequantize::WeightDequantize>(),
+    Operation::of::<block_quantize::BlockQuantize>(),
 ];
 
 /// The base of the logarithm in an LSE.

@@ -10,6 +10,7 @@
 mod measured;
 mod rig;
 pub(crate) mod sums;
+pub(crate) mod weights;
 
 pub use measured::{Finding, Measured, coarseness};
 pub(crate) use rig::Rig;

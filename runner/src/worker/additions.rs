@@ -3,6 +3,9 @@
 //! Such a kernel overlooks a new input, such as `mask`, and gives the result without it. So a call that
 //! uses an addition is judged only once the kernel has shown that it knows of it. It has if its
 //! `supports` names the addition, if it has looked the addition up, or if it answers otherwise without it.
+//!
+//! A new value of an older parameter, such as a new `quant`, is known if the kernel answers, and does so
+//! otherwise than for each older value.
 
 use std::collections::HashMap;
 
@@ -36,7 +39,8 @@ impl Worker {
         let mut doubtful = Vec::new();
         for addition in op.additions() {
             if let Known::NotAfter { misses } = self.knows(op.name(), addition)
-                && let Some(without) = call.without(addition)
+                && let without = call.without(addition)
+                && !without.is_empty()
             {
                 if misses >= MAX_MISSES {
                     self.blame = Blame::ThisCall;
@@ -69,14 +73,11 @@ impl Worker {
             if self.knows(op.name(), addition) == Known::Yes {
                 continue;
             }
-            let known = match (&outcome, self.call_as_given(&without, &optional, memory, false)?) {
-                (Outcome::Done(a), Outcome::Done(b)) if a.after.has_same_bits(&b.after) => {
-                    Known::NotAfter { misses: misses + 1 }
-                }
-                (Outcome::Stopped(a, _), Outcome::Stopped(b, _)) if *a == b => {
-                    Known::NotAfter { misses: misses + MISSES_OF_A_CRASH }
-                }
-                _ => Known::Yes,
+            let is_new_value = !addition.older_values.is_empty();
+            let known = if is_new_value && matches!(outcome, Outcome::Stopped(..)) {
+                Known::NotAfter { misses: misses + MISSES_OF_A_CRASH }
+            } else {
+                self.compare_with(&outcome, &without, &optional, memory, misses)?
             };
             self.knowledge.0.insert((op.name(), addition.name), known);
             self.blame = Blame::ThisCall;
@@ -85,6 +86,29 @@ impl Worker {
             }
         }
         Ok(outcome)
+    }
+
+    /// Whether the outcome differs from that of each of the other calls.
+    fn compare_with(
+        &mut self,
+        outcome: &Outcome,
+        others: &[Call],
+        optional: &[String],
+        memory: &Memory,
+        misses: usize,
+    ) -> Result<Known> {
+        for other in others {
+            match (outcome, self.call_as_given(other, optional, memory, false)?) {
+                (Outcome::Done(a), Outcome::Done(b)) if a.after.has_same_bits(&b.after) => {
+                    return Ok(Known::NotAfter { misses: misses + 1 });
+                }
+                (Outcome::Stopped(a, _), Outcome::Stopped(b, _)) if *a == b => {
+                    return Ok(Known::NotAfter { misses: misses + MISSES_OF_A_CRASH });
+                }
+                _ => {}
+            }
+        }
+        Ok(Known::Yes)
     }
 
     fn knows(&self, op: &'static str, addition: &Addition) -> Known {
@@ -97,8 +121,15 @@ impl Worker {
     }
 }
 
-fn refusal(Addition { name, .. }: &Addition) -> Outcome {
-    let reason =
-        format!("`{name}` makes no difference to it; if it should, name `{name}` in `supports`");
+fn refusal(Addition { name, older_values, .. }: &Addition) -> Outcome {
+    let reason = match older_values {
+        [] => {
+            format!("`{name}` makes no difference to it; if it should, name `{name}` in `supports`")
+        }
+        older => format!(
+            "it shows no sign of serving a `{name}` other than {}; if it does, list the values in `supports`",
+            older.join(", ")
+        ),
+    };
     Outcome::Stopped(Status::Unsupported, reason)
 }

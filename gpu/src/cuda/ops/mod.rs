@@ -2,6 +2,7 @@
 
 mod amax;
 mod attention;
+mod block_quantize;
 mod cache_qdq;
 mod cache_write;
 mod cast;
@@ -15,6 +16,7 @@ mod lists;
 mod merge;
 mod mla_cache;
 mod moe;
+mod moe_tiles;
 mod nm_sparsify;
 mod nvfp4_qdq;
 mod pool;
@@ -25,6 +27,7 @@ mod rows;
 mod sparse_attention;
 mod topk;
 mod turboquant;
+mod weights;
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -35,7 +38,7 @@ use kernproof_reference::ops::descales::{self, DescaleLayout};
 use kernproof_reference::ops::pages::KvLayout;
 use kernproof_reference::{DType, Inputs, Memory, Op, Precision, Selection, View};
 
-pub use moe::check_own_configs;
+pub use moe_tiles::check_own_configs;
 
 use super::args::{self, Descale, Tensor};
 use super::tensor_map::TensorMap;
@@ -74,6 +77,9 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     rope::ROPE_FREQUENCIES,
     rms_norm::RMS_NORM,
     gated_activation::GATED_ACTIVATION,
+    weights::LINEAR,
+    weights::WEIGHT_DEQUANTIZE,
+    block_quantize::BLOCK_QUANTIZE,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

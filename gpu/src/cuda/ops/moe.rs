@@ -1,23 +1,23 @@
 //! The fused layer: sort the slots, multiply, activate, multiply, and sum.
 
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result};
-use include_dir::{Dir, include_dir};
+use anyhow::Result;
 use kernproof_reference::call::Call;
+use kernproof_reference::ops::fp8::product::Weights;
+use kernproof_reference::ops::gated_activation::Layout;
 use kernproof_reference::ops::moe::align::room_for;
-use kernproof_reference::ops::moe::fused::{FusedMoe, Problem, Quant};
-use kernproof_reference::planners::moe::tiles::{FileType, Operands, Tiles};
-use kernproof_reference::planners::moe::tuned::{FileName, TunedFile};
-use kernproof_reference::{DType, Op, Precision, Selection, tuned_files};
+use kernproof_reference::ops::moe::fused::{ExpertWeights, FusedMoe, Problem};
+use kernproof_reference::weights::Matrix;
+use kernproof_reference::{DType, Op, Precision, Selection};
 
 use super::linear::{self, Tiled};
-use super::{Implementation, Launch, Planner, fp8_quantize, int, require_aligned, routing};
+use super::moe_tiles::tiles;
+use super::{
+    Implementation, Launch, Planner, block_quantize, fp8_quantize, int, require_aligned, routing,
+    weights,
+};
+use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
-use crate::cuda::{Kernel, Target};
-use crate::strict_precision;
-
-static SHIPPED: Dir = include_dir!("$CARGO_MANIFEST_DIR/configs");
+use crate::experts_precision;
 
 c_struct!(Args {
     from: Tensor,
@@ -28,6 +28,12 @@ c_struct!(Args {
     width: i32,
     top_k: i32,
     rounds: i32,
+    activation: i32,
+    interleaved: i32,
+    limit: f32,
+    alpha: f32,
+    up_offset: f32,
+    padding: i32,
 });
 
 pub fn kernels() -> Vec<Kernel> {
@@ -42,89 +48,27 @@ fn per_element(name: &'static str, args: &Args) -> Launch {
     )
 }
 
-fn own_folder() -> Option<PathBuf> {
-    std::env::var_os("KERNPROOF_MOE_CONFIGS").filter(|folder| !folder.is_empty()).map(PathBuf::from)
-}
-
-/// A bad folder or file is the user's to mend, and must not show as a kernel's crash.
-pub fn check_own_configs() -> Result<()> {
-    own_folder().map_or(Ok(()), |folder| check_configs(&folder)).context("KERNPROOF_MOE_CONFIGS")
-}
-
-fn check_configs(folder: &Path) -> Result<()> {
-    for entry in folder.read_dir().with_context(|| folder.display().to_string())? {
-        let entry = entry?;
-        if FileName::parse(&entry.file_name().to_string_lossy()).is_ok() {
-            for (batch, tiles) in tuned_files::read(&entry.path())?.0 {
-                Tiles::of(&tiles)
-                    .with_context(|| format!("{}: batch size {batch}", entry.path().display()))?;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// The call's own tiles; else those of a file in `KERNPROOF_MOE_CONFIGS`, a shipped one, or the defaults.
-fn tiles(problem: &Problem, target: &Target) -> Result<Tiles> {
-    if let Some(tiles) = problem.settings.tiles {
-        return Ok(tiles);
-    }
-    let dtype = match problem.settings.quant {
-        Quant::None => None,
-        Quant::Fp8W8a8 => Some(FileType::Fp8W8a8),
-        Quant::Fp8W8a16 => Some(FileType::Fp8W8a16),
-    };
-    let operands = Operands::new(dtype, dtype.map(|_| problem.settings.block_shape));
-    let name = FileName {
-        experts: problem.experts,
-        width: problem.w2.depth(),
-        device: target.device.to_owned(),
-        operands,
-    };
-    let own = own_folder().map(|folder| tuned_files::find(&folder, &name)).transpose()?;
-    let shipped = SHIPPED
-        .get_file(name.to_string())
-        .and_then(|file| file.contents_utf8())
-        .map(TunedFile::parse)
-        .transpose()?;
-    match own.flatten().or(shipped).unwrap_or_default().nearest(problem.tokens) {
-        Some((batch, entry)) => {
-            Tiles::of(entry).with_context(|| format!("{name}: batch size {batch}"))
-        }
-        None => Ok(Tiles::untuned(problem.tokens, problem.experts, operands)),
-    }
-}
-
 pub const FUSED_MOE: Implementation =
-    Implementation { op: FusedMoe::NAME, plan, precision: fused_precision, kernels: |_| kernels() };
+    Implementation { op: FusedMoe::NAME, plan, precision, kernels: |_| kernels() };
 
-/// A 16-bit second product rounds an activation that the definition leaves in f32.
-fn fused_precision(call: &Call) -> Precision {
-    let mut precision = strict_precision(call);
-    let stays_in_f32 = call.params.get("round_activation").is_some_and(|rounds| rounds == false);
-    if stays_in_f32 && call.params.get("quant").is_none_or(|quant| quant != "fp8_w8a8") {
-        precision.intermediates = None;
-    }
+/// The tensor cores take the formats of `linear` in the type of `x`.
+fn precision(call: &Call) -> Precision {
+    let mut precision = experts_precision(call);
+    precision.dequantized = None;
     precision
 }
 
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = &planner.problem::<FusedMoe>()?;
     let Problem { tokens, top_k, experts, w1, w2, x, .. } = *problem;
-    let asked = tiles(problem, planner.target)?;
-    for (name, weights) in [("w1", &w1), ("w2", &w2)] {
-        planner.select(linear::consider_tiled(Selection::default(), weights, planner.target))?;
-        require_aligned(name, weights.w.view, 1)?;
-    }
-    require_aligned("x", x.view, 1)?;
-    let first = Tiled::new(&w1, asked, planner.target)?;
-    let second = Tiled::new(&w2, asked, planner.target)?;
+    let first = Product::new(planner, problem, "w1", w1)?;
+    let second = Product::new(planner, problem, "w2", w2)?;
 
     let slots = tokens * top_k;
     let dtype = x.dtype();
     let width = w2.depth();
     let hidden = w2.rows();
-    let block_size = first.tiles.m;
+    let block_size = first.tile_tokens();
     let topk_ids = planner.input("topk_ids");
     let room = room_for(slots, experts, block_size, true);
     let sorted_ids = planner.temporary(DType::I32, &[room])?;
@@ -151,27 +95,22 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     };
 
     let (a, a_scale) =
-        operand(planner, problem, planner.input("x"), [tokens, hidden], &mut launches)?;
-    let projected = planner.temporary(dtype, &[slots, 2 * width])?;
-    let w = planner.input("w1");
-    let w_scale = planner.input("w1_scale");
-    launches.push(first.launch(
-        &w1,
-        room,
-        linear::Args {
-            a,
-            a_scale,
-            w,
-            w_scale,
-            expert_bias: planner.input("w1_bias"),
-            out: projected,
-            slots_per_row: top_k,
-            ..sorted
-        },
-    )?);
+        operand(planner, problem, 0, planner.input("x"), [tokens, hidden], &mut launches)?;
+    let projected = planner.temporary(dtype, &[slots, w1.rows()])?;
+    let args = linear::Args {
+        a,
+        a_scale,
+        w: planner.input("w1"),
+        w_scale: planner.input("w1_scale"),
+        expert_bias: planner.input("w1_bias"),
+        out: projected,
+        slots_per_row: top_k,
+        ..sorted
+    };
+    launches.push(first.launch(planner, dtype, room, args)?);
 
-    let rounds = problem.settings.round_activation;
-    let stays_wide = !rounds && problem.settings.quant == Quant::Fp8W8a8;
+    let settings = &problem.settings;
+    let stays_wide = !settings.round_activation && settings.quantizes_activations();
     let gated = planner.temporary(if stays_wide { DType::F32 } else { dtype }, &[slots, width])?;
     let step = Args {
         from: projected,
@@ -180,30 +119,30 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         rows: slot_count,
         width: int(width)?,
         top_k,
-        rounds: rounds.into(),
+        rounds: settings.round_activation.into(),
+        activation: settings.activation as i32,
+        interleaved: (settings.layout == Layout::Interleaved).into(),
+        limit: settings.limit.unwrap_or(f64::INFINITY) as f32,
+        alpha: settings.alpha as f32,
+        up_offset: settings.up_offset as f32,
+        padding: 0,
     };
     launches.push(per_element("moe_activate", &step));
 
-    let (a, a_scale) = operand(planner, problem, gated, [slots, width], &mut launches)?;
+    let (a, a_scale) = operand(planner, problem, 1, gated, [slots, width], &mut launches)?;
     let out = planner.temporary(dtype, &[slots, hidden])?;
-    let w = planner.input("w2");
-    let w_scale = planner.input("w2_scale");
-    let topk_weights = planner.input("topk_weights");
-    launches.push(second.launch(
-        &w2,
-        room,
-        linear::Args {
-            a,
-            a_scale,
-            w,
-            w_scale,
-            expert_bias: planner.input("w2_bias"),
-            out,
-            topk_weights,
-            slots_per_row: 1,
-            ..sorted
-        },
-    )?);
+    let args = linear::Args {
+        a,
+        a_scale,
+        w: planner.input("w2"),
+        w_scale: planner.input("w2_scale"),
+        expert_bias: planner.input("w2_bias"),
+        out,
+        topk_weights: planner.input("topk_weights"),
+        slots_per_row: 1,
+        ..sorted
+    };
+    launches.push(second.launch(planner, dtype, room, args)?);
     launches.push(per_element(
         "moe_sum",
         &Args {
@@ -217,14 +156,93 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     Ok(launches)
 }
 
-/// What a product reads in place of `x`, and its scales.
+/// The kernel of one of the two products, with its weights.
+enum Product<'a> {
+    Tiled(Tiled, Weights<'a>),
+    Formatted(Box<Matrix<'a>>),
+}
+
+impl<'a> Product<'a> {
+    fn new(
+        planner: &Planner,
+        problem: &Problem,
+        name: &str,
+        matrices: ExpertWeights<'a>,
+    ) -> Result<Self> {
+        let weights = match matrices {
+            ExpertWeights::Floats(weights) => weights,
+            ExpertWeights::Formatted(matrix) => return Ok(Self::Formatted(matrix.into())),
+        };
+        planner.select(linear::consider_tiled(Selection::default(), &weights, planner.target))?;
+        require_aligned(name, weights.w.view, 1)?;
+        require_aligned("x", problem.x.view, 1)?;
+        Ok(Self::Tiled(
+            Tiled::new(&weights, tiles(problem, planner.target)?, planner.target)?,
+            weights,
+        ))
+    }
+
+    fn tile_tokens(&self) -> usize {
+        match self {
+            Self::Tiled(tiled, _) => tiled.tiles.m,
+            Self::Formatted(_) => weights::TILE_TOKENS,
+        }
+    }
+
+    /// `dtype` is that of `x`.
+    fn launch(
+        &self,
+        planner: &Planner,
+        dtype: DType,
+        places: usize,
+        args: linear::Args,
+    ) -> Result<Launch> {
+        let matrix = match self {
+            Self::Tiled(tiled, weights) => return tiled.launch(weights, places, args),
+            Self::Formatted(matrix) => matrix,
+        };
+        let linear::Args {
+            a,
+            out,
+            sorted_ids,
+            expert_ids,
+            topk_weights,
+            top_k,
+            slots,
+            slots_per_row,
+            ..
+        } = args;
+        let bias = args.expert_bias;
+        let args = weights::Args {
+            a,
+            bias,
+            out,
+            sorted_ids,
+            expert_ids,
+            topk_weights,
+            top_k,
+            slots,
+            slots_per_row,
+            ..weights::Args::default()
+        };
+        weights::multiply(planner, matrix, dtype, places, args)
+    }
+}
+
+/// What the first or the second product reads in place of `x`, and its scales.
 fn operand(
     planner: &mut Planner,
     problem: &Problem,
+    step: usize,
     x: Tensor,
     shape: [usize; 2],
     launches: &mut Vec<Launch>,
 ) -> Result<(Tensor, Tensor)> {
+    if let Some(quantizer) = &problem.quantizers[step] {
+        let values = planner.temporary(problem.x.dtype(), &shape)?;
+        launches.push(block_quantize::requantize(quantizer, x, shape, values)?);
+        return Ok((values, Tensor::default()));
+    }
     let Some(quantizer) = problem.settings.quantizer() else { return Ok((x, Tensor::default())) };
     let q = planner.temporary(DType::E4M3, &shape)?;
     let scale = planner.temporary(DType::F32, &quantizer.cells(shape)?.1)?;
@@ -234,21 +252,4 @@ fn operand(
         fp8_quantize::Args { x, q, scale, ..Default::default() },
     )?);
     Ok((q, scale))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_bad_folder_of_configs_is_refused_by_name() {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("notes.txt"), "no config").unwrap();
-        check_configs(folder.path()).unwrap();
-        assert!(check_configs(&folder.path().join("missing")).is_err());
-
-        std::fs::write(folder.path().join("E=8,N=64,device_name=A.json"), r#"{"4": {}}"#).unwrap();
-        let refusal = format!("{:#}", check_configs(folder.path()).unwrap_err());
-        assert!(refusal.contains("device_name=A.json: batch size 4: missing field"), "{refusal}");
-    }
 }

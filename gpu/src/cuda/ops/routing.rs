@@ -4,7 +4,6 @@ use anyhow::Result;
 use kernproof_reference::Op;
 use kernproof_reference::ops::moe::align::MoeAlign;
 use kernproof_reference::ops::moe::groups::MAX_GROUPS;
-use kernproof_reference::ops::moe::route;
 use kernproof_reference::ops::moe::route::MoeRoute;
 
 use super::{Implementation, Launch, Planner, int};
@@ -18,6 +17,9 @@ const MAX_EXPERTS: usize = 16_384;
 c_struct!(Args {
     logits: Tensor,
     bias: Tensor,
+    expert_scale: Tensor,
+    hash_table: Tensor,
+    token_ids: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
     expert_map: Tensor,
@@ -26,7 +28,7 @@ c_struct!(Args {
     num_padded: Tensor,
     experts: i32,
     top_k: i32,
-    is_sigmoid: i32,
+    scoring: i32,
     renormalizes: i32,
     routed_scale: f32,
     slots: i32,
@@ -36,7 +38,7 @@ c_struct!(Args {
     kept_groups: i32,
     /// The keys that make up a group's merit.
     counted_keys: i32,
-    padding: i32,
+    shared_experts: i32,
 });
 
 pub fn kernels() -> Vec<Kernel> {
@@ -67,7 +69,11 @@ fn route(planner: &mut Planner) -> Result<Vec<Launch>> {
         topk_weights: planner.output("topk_weights")?,
         experts: int(problem.experts)?,
         top_k: int(problem.top_k)?,
-        is_sigmoid: (problem.settings.scoring == route::Scoring::Sigmoid).into(),
+        scoring: problem.settings.scoring as i32,
+        shared_experts: int(problem.settings.num_shared)?,
+        expert_scale: planner.input("expert_scale"),
+        hash_table: planner.input("hash_table"),
+        token_ids: planner.input("token_ids"),
         renormalizes: problem.settings.renormalize.into(),
         routed_scale: problem.settings.routed_scale as f32,
         group_size: int(problem.groups.size)?,

@@ -48,9 +48,24 @@ pub fn multiply_by_weights(planner: &mut Planner, weights: &Weights, places: usi
 
 /// `w` is by expert, column and term.
 pub fn multiply(planner: &mut Planner, w: Tensor, weight_type: DType, places: usize, args: Value) {
-    let columns = w.shape[1];
-    let depth = w.shape[2];
-    let args = args! { w, columns, depth, weight_format: weight_type }.and(args);
+    let size = [w.shape[1], w.shape[2]];
+    launch_product(
+        planner,
+        "linear",
+        size,
+        places,
+        args! { w, weight_format: weight_type }.and(args),
+    );
+}
+
+/// Starts a kernel that is built on `pieces/slots.wgsl`.
+pub fn launch_product(
+    planner: &mut Planner,
+    kernel: &'static str,
+    [columns, depth]: [usize; 2],
+    places: usize,
+    args: Value,
+) {
     let groups = places.div_ceil(LANES) * columns.div_ceil(LANES);
-    planner.groups("linear", groups, LANES * LANES * depth, args);
+    planner.groups(kernel, groups, LANES * LANES * depth, args! { columns, depth }.and(args));
 }

@@ -14,6 +14,7 @@ mod quantize;
 mod rope;
 mod rows;
 mod turboquant;
+mod weights;
 
 use anyhow::Result;
 use kernproof_reference::call::Call;
@@ -55,6 +56,9 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     rope::ROPE_FREQUENCIES,
     rows::RMS_NORM,
     rows::GATED_ACTIVATION,
+    weights::LINEAR,
+    weights::WEIGHT_DEQUANTIZE,
+    weights::BLOCK_QUANTIZE,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

@@ -2,12 +2,14 @@
 
 use anyhow::Result;
 use kernproof_reference::ops::moe::align::MoeAlign;
-use kernproof_reference::ops::moe::fused::FusedMoe;
-use kernproof_reference::ops::moe::route::{MoeRoute, Scoring};
+use kernproof_reference::ops::moe::fused::{ExpertWeights, FusedMoe};
+use kernproof_reference::ops::moe::route::MoeRoute;
 use kernproof_reference::ops::moe::{align, fused, route};
 use kernproof_reference::{DType, Op};
 
-use super::{ITEM_WORK, Implementation, Planner, indexer, linear, quantize, shader_precision};
+use super::{
+    ITEM_WORK, Implementation, Planner, indexer, linear, quantize, rows, shader_precision, weights,
+};
 use crate::wgpu::args::{Tensor, Value, args};
 use crate::wgpu::shader::LANES;
 
@@ -15,7 +17,7 @@ pub const MOE_ROUTE: Implementation =
     Implementation { op: MoeRoute::NAME, plan: route, precision: shader_precision };
 
 fn route(planner: &mut Planner) -> Result<()> {
-    let route::Problem { settings, tokens, experts, top_k, groups, .. } =
+    let route::Problem { settings, tokens, experts, top_k, groups, hashing, .. } =
         planner.problem::<MoeRoute>()?;
     let [scores, keys] = [(); 2].map(|()| planner.temporary(DType::F32, &[tokens, experts]));
     let merits = planner.temporary(DType::I32, &[tokens, experts / groups.size]);
@@ -23,7 +25,7 @@ fn route(planner: &mut Planner) -> Result<()> {
         scores, keys, merits, experts,
         logits: planner.input("logits"),
         bias: planner.input("bias"),
-        is_sigmoid: settings.scoring == Scoring::Sigmoid,
+        scoring: settings.scoring as u32,
         group_size: groups.size,
         kept_groups: groups.kept,
         counts_two: groups.counted == 2,
@@ -31,9 +33,23 @@ fn route(planner: &mut Planner) -> Result<()> {
     planner.groups("moe_score", tokens, experts * ITEM_WORK, args);
 
     let ids = planner.output("topk_ids")?;
-    indexer::select(planner, &keys, args! { columns: experts, column_tokens: 1_u32 }, &ids, None);
+    if hashing.is_none() {
+        let routed = Tensor { shape: vec![tokens, top_k], ..ids.clone() };
+        indexer::select(
+            planner,
+            &keys,
+            args! { columns: experts, column_tokens: 1_u32 },
+            &routed,
+            None,
+        );
+    }
     let args = args! {
-        scores, ids, top_k,
+        scores, ids, experts, top_k,
+        logits: planner.input("logits"),
+        expert_scale: planner.input("expert_scale"),
+        hash_table: planner.input("hash_table"),
+        token_ids: planner.input("token_ids"),
+        shared_experts: settings.num_shared,
         weights: planner.output("topk_weights")?,
         renormalizes: settings.renormalize,
         routed_scale: settings.routed_scale,
@@ -91,35 +107,48 @@ fn fused(planner: &mut Planner) -> Result<()> {
     let order =
         args! { sorted_slots, block_experts, slots, choices: top_k, sum_format: DType::F32 };
 
-    let projected = planner.temporary(x.dtype, &[slots, 2 * width]);
-    let args = operand(planner, problem, &x, |rows| rows.repeated(1))?
+    let projected = planner.temporary(x.dtype, &[slots, w1.rows()]);
+    let args = operand(planner, problem, (0, &x), |rows| rows.repeated(1))?
         .and(args! { y: projected.clone().grouped(top_k), bias: planner.input("w1_bias") });
-    linear::multiply_by_weights(planner, &w1, room, args.and(order.clone()));
+    multiply(planner, &w1, room, args.and(order.clone()));
 
     let gated_type = if problem.settings.round_activation { x.dtype } else { DType::F32 };
     let gated = planner.temporary(gated_type, &[slots, width]);
-    planner.items("moe_activate", slots * width, args! { projected, out: gated.clone(), width });
+    let gating = problem.settings.gating().as_ref().map(rows::gating);
+    let args =
+        args! { projected, width, out: gated.clone(), squares_relu: gating.is_none(), gating };
+    planner.items("moe_activate", slots * width, args);
 
     // The terms of a slot without an expert stay zero.
     let terms = planner.temporary(x.dtype, &[tokens, top_k, hidden]);
-    let args = operand(planner, problem, &gated, |rows| rows.grouped(top_k))?.and(args! {
+    let args = operand(planner, problem, (1, &gated), |rows| rows.grouped(top_k))?.and(args! {
         y: terms.clone(),
         bias: planner.input("w2_bias"),
         factors: planner.input("topk_weights"),
     });
-    linear::multiply_by_weights(planner, &w2, room, args.and(order));
+    multiply(planner, &w2, room, args.and(order));
     let args = args! { terms, y: planner.output("y")?, top_k, width: hidden };
     planner.items("moe_sum", tokens * hidden, args);
     Ok(())
 }
 
-/// What a product reads in place of `x`, by token and choice.
+fn multiply(planner: &mut Planner, matrices: &ExpertWeights, places: usize, args: Value) {
+    match matrices {
+        ExpertWeights::Floats(own) => linear::multiply_by_weights(planner, own, places, args),
+        ExpertWeights::Formatted(own) => weights::multiply_by_matrix(planner, own, places, args),
+    }
+}
+
+/// What the first or the second product reads in place of `x`, by token and choice.
 fn operand(
     planner: &mut Planner,
     problem: &fused::Problem,
-    x: &Tensor,
+    (step, x): (usize, &Tensor),
     by_choice: impl Fn(Tensor) -> Tensor,
 ) -> Result<Value> {
+    if let Some(quantizer) = &problem.quantizers[step] {
+        return Ok(args! { a: by_choice(weights::requantized(planner, quantizer, x)) });
+    }
     let Some(quantizer) = problem.settings.quantizer() else {
         return Ok(args! { a: by_choice(x.clone()) });
     };

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use kernproof_reference::ops::fp8::fused::Ending;
-use kernproof_reference::ops::gated_activation::{GatedActivation, Layout};
+use kernproof_reference::ops::gated_activation::{self, GatedActivation, Layout};
 use kernproof_reference::ops::rms_norm::{GateActivation, GateOrder, RmsNorm};
 use kernproof_reference::{DType, Op};
 
 use super::{Implementation, Planner, quantize, shader_precision};
-use crate::wgpu::args::{Tensor, args};
+use crate::wgpu::args::{Tensor, Value, args};
 
 pub const RMS_NORM: Implementation =
     Implementation { op: RmsNorm::NAME, plan: norm, precision: shader_precision };
@@ -44,15 +44,22 @@ fn activation(planner: &mut Planner) -> Result<()> {
     let args = args! {
         width,
         x: planner.tensor(problem.x),
+        gating: gating(settings),
+    };
+    with_ending(planner, &problem.ending, width, |planner, y| {
+        planner.items("gated_activation", y.count(), args.and(args! { y }));
+    })
+}
+
+/// The `Gating` of `pieces/gating.wgsl`.
+pub fn gating(settings: &gated_activation::Params) -> Value {
+    args! {
         activation: settings.activation as u32,
         interleaved: settings.layout == Layout::Interleaved,
         limit: settings.limit.unwrap_or(f32::MAX.into()),
         alpha: settings.alpha,
         up_offset: settings.up_offset,
-    };
-    with_ending(planner, &problem.ending, width, |planner, y| {
-        planner.items("gated_activation", y.count(), args.and(args! { y }));
-    })
+    }
 }
 
 fn by_head(tensor: Tensor) -> Tensor {

@@ -12,6 +12,7 @@ from kernproof.adapters.vllm import (
     sparse,
     topk,
     turboquant,
+    weights,
 )
 
 keep_only(
@@ -36,4 +37,6 @@ keep_only(
     turboquant.decode_attention,
     turboquant.dequantize,
     turboquant.store,
+    weights.awq,
+    weights.marlin,
 )

@@ -1,4 +1,4 @@
-"""The kernels that multiply FP8 weights by 16-bit activations."""
+"""The kernels that multiply FP8 weights, or experts in FP8 or MXFP4, by 16-bit activations."""
 
 from kernproof._registry import keep_only
 from kernproof.adapters.vllm import experts, linear

@@ -76,9 +76,9 @@ impl Op for Attention {
     const CONFUSIONS: &[Confusion] = confusions::ALL;
     const APPROXIMATIONS: &[Approximation] = lossy::APPROXIMATIONS;
     const ADDITIONS: &[Addition] = &[
-        Addition { name: "mask", inputs: &["mask"], params: &[] },
-        Addition { name: "spans", inputs: &["spans"], params: &[] },
-        Addition { name: "chunk_size", inputs: &[], params: &["chunk_size"] },
+        Addition::of_inputs("mask", &["mask"]),
+        Addition::of_inputs("spans", &["spans"]),
+        Addition::of_params(&["chunk_size"]),
         DESCALES,
         KV_FORMAT,
     ];

@@ -4,18 +4,19 @@
 //! y[m, n] = Σ_k a[m, k] · a_scale[m, k / bk] · w[n, k] · w_scale[n / bn, k / bk]
 //! ```
 //!
-//! With a bias, that sum is rounded to the output's type, and the bias is then added. `product` has
-//! the budget of the sum.
+//! With a bias, that sum is rounded to the output's type, and the bias is then added. `ops::product`
+//! has the budget of the sum.
 
 use ndarray::{Array2, Axis};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::product::{Activations, Arithmetic, Weights};
+use super::product::{Arithmetic, OfExpert, Weights};
 use crate::approx::{Approx, StepRounding};
 use crate::bind::{Binder, FLOAT, finite_values, gather};
 use crate::error::require;
 use crate::expected::require_room;
+use crate::ops::product::{Activations, multiply};
 use crate::probe::Probe;
 use crate::scope::require_affordable;
 use crate::{
@@ -43,7 +44,7 @@ impl Op for Fp8BlockGemm {
         let rounding = StepRounding::new(dtype, &scope.precision);
 
         let a = Activations::exact(problem.real_activations(&tokens)?);
-        let product = problem.weights.multiply(&a, 0, &scope.precision)?;
+        let product = multiply(&a, &OfExpert(&problem.weights, 0), &scope.precision)?;
         let bias = problem.bias.map(|bias| finite_values("bias", bias)).transpose()?;
         let biased = |sum: Approx, column: usize| match &bias {
             Some(bias) => (rounding.defined(sum) + Approx::exact(bias[column])).kept_in(DType::F32),

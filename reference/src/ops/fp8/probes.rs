@@ -1,7 +1,5 @@
 //! Probes of a product with weights. The activations are all 1, so each row of the weights is a sum.
 
-use std::ops::Range;
-
 use super::gemm::{Fp8BlockGemm, Mode};
 use crate::Result;
 use crate::probe::Rig;
@@ -11,7 +9,7 @@ use crate::probe::sums::{Column, Sum, measure_product, measure_rounding};
 pub(crate) struct RowSums {
     /// The input that holds the matrix, and the rows of it that can be used.
     pub weights: &'static str,
-    pub rows: Range<usize>,
+    pub rows: Vec<usize>,
     pub length: usize,
     /// The row of `y` that starts with the sums.
     pub token: usize,
@@ -25,7 +23,7 @@ impl Sum for RowSums {
     fn totals(&mut self, rig: &mut Rig, columns: &[Column]) -> Option<Vec<f64>> {
         let mut totals = Vec::new();
         for some in columns.chunks(self.rows.len()) {
-            for (row, column) in self.rows.clone().zip(some) {
+            for (row, column) in self.rows.iter().copied().zip(some) {
                 let mut terms = vec![0.0; self.length];
                 column.iter().for_each(|(at, term)| terms[*at] = *term);
                 rig.write(self.weights, row, &terms)?;
@@ -47,7 +45,8 @@ pub(super) fn probe(rig: &mut Rig) -> Result<()> {
     rig.fill("a_scale", 1.0);
     rig.fill("w_scale", 1.0);
     rig.fill("bias", 0.0);
-    let mut sum = RowSums { weights: "w", rows: 0..problem.weights.rows(), length, token };
+    let mut sum =
+        RowSums { weights: "w", rows: Vec::from_iter(0..problem.weights.rows()), length, token };
     measure_product(&mut sum, rig, problem.settings.mode == Mode::W8a8);
     measure_rounding(&mut sum, rig, problem.settings.out_dtype);
     Ok(())

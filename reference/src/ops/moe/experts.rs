@@ -2,17 +2,40 @@
 
 use ndarray::Array2;
 
-use super::fused::{Problem, Quant};
-use super::requantize::requantize;
+use super::fused::{ExpertWeights, Problem};
+use super::gating::Gating;
+use super::requantize::Requantizer;
 use crate::approx::{Approx, Budget, StepRounding};
 use crate::bind::{gather, read_finite};
 use crate::expected::require_room;
-use crate::ops::fp8::product::{Activations, Weights};
-use crate::precision::U32;
+use crate::ops::fp8::product::OfExpert;
+use crate::ops::product::{Activations, multiply};
 use crate::scope::require_affordable;
-use crate::{DType, Expected, Precision, Result, Rule, Scope, Tensor};
+use crate::weights::Dequantized;
+use crate::{DType, Expected, Precision, Result, Rule, Scope};
 
-pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Expected> {
+/// The steps of an expert that a confusion may replace.
+pub(super) struct Steps {
+    /// Of x and of h.
+    pub requantizers: [Option<Requantizer>; 2],
+    /// Makes an element of h from a gate and its up projection.
+    pub gated: fn(&Gating, Approx, Approx) -> Approx,
+    /// Gives the factor of the second bias, for a routing weight.
+    pub bias_factor: fn(f64) -> f64,
+}
+
+impl Steps {
+    pub fn of(problem: &Problem) -> Self {
+        let fp8 = problem.settings.quantizer().map(Requantizer::Fp8);
+        Self {
+            requantizers: problem.quantizers.map(|own| own.map(Requantizer::Blocks).or(fp8)),
+            gated: |gating, gate, up| gating.apply(gate, up),
+            bias_factor: |weight| weight,
+        }
+    }
+}
+
+pub(super) fn expect(problem: &Problem, scope: &Scope, steps: &Steps) -> Result<Expected> {
     let tokens = scope.tokens(problem.tokens);
     let hidden = problem.w2.rows();
     require_room("y", tokens.len() * problem.top_k, hidden.max(problem.w1.rows()))?;
@@ -26,7 +49,7 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Expected> {
     let choices = problem.choices(&tokens);
     for (number, choices) in choices.iter().enumerate().filter(|(_, choices)| !choices.is_empty()) {
         let slots = Vec::from_iter(choices.iter().map(|choice| choice.1));
-        let expert = Expert { problem, number, precision, rounding };
+        let expert = Expert { problem, steps, number, precision, rounding };
         let (terms, errors_in_h) = expert.apply(&slots)?;
         for (row, &(place, _)) in choices.iter().enumerate() {
             for (sum, &term) in y.row_mut(place).iter_mut().zip(terms.row(row)) {
@@ -45,7 +68,7 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Expected> {
         }
         Ok(())
     })?;
-    if problem.settings.quant == Quant::Fp8W8a8 {
+    if problem.settings.quantizes_activations() {
         expected.widened = hidden * shared.iter().filter(|errors| errors.variances > 0.0).count();
     }
     Ok(expected)
@@ -53,6 +76,7 @@ pub(super) fn expect(problem: &Problem, scope: &Scope) -> Result<Expected> {
 
 struct Expert<'a> {
     problem: &'a Problem<'a>,
+    steps: &'a Steps,
     number: usize,
     precision: &'a Precision,
     rounding: StepRounding,
@@ -61,75 +85,71 @@ struct Expert<'a> {
 impl Expert<'_> {
     /// What the expert adds to the token of each of these slots of `topk_ids`, and the errors in h.
     fn apply(&self, slots: &[usize]) -> Result<(Array2<Approx>, Array2<Budget>)> {
-        let Self { problem, rounding, .. } = *self;
+        let Self { problem, steps, rounding, .. } = *self;
+        let quantized = |step: usize, x: &Array2<Approx>| {
+            steps.requantizers[step].map(|own| own.apply(x, rounding.is_lenient))
+        };
 
         let x = gather("x", problem.x, slots.iter().map(|slot| slot / problem.top_k))?;
-        let x = self.quantized(&x.mapv(Approx::exact)).unwrap_or(Activations::exact(x));
-        let projected = self.linear(&x, problem.w1, "w1_bias", problem.biases[0])?;
+        let x = quantized(0, &x.mapv(Approx::exact)).unwrap_or(Activations::exact(x));
+        let mut projected = self.product(&x, &problem.w1)?;
+        if let Some(bias) = self.bias("w1_bias", 0)? {
+            projected.zip_mut_with(&bias, |sum, bias| *sum = self.biased(*sum, *bias));
+        }
+        let gating = Gating::new(&problem.settings, problem.x.dtype(), self.precision);
         let h = Array2::from_shape_fn((slots.len(), problem.w2.depth()), |(row, at)| {
-            let gate = rounding.defined(projected[[row, problem.first_gate_row + at]]);
-            let up = rounding.defined(projected[[row, problem.first_up_row + at]]);
-            let activation = silu(gate, self.precision);
-            if problem.settings.round_activation {
-                rounding.defined((rounding.defined(activation) * up).kept_in(DType::F32))
-            } else {
-                rounding.optional((activation * up).kept_in(DType::F32))
-            }
+            let [gate, up] = problem.rows_of_channel(at).map(|own| projected[[row, own]]);
+            (steps.gated)(&gating, rounding.defined(gate), rounding.defined(up))
         });
 
-        let h = self.quantized(&h).unwrap_or_else(|| Activations {
+        let h = quantized(1, &h).unwrap_or_else(|| Activations {
             errors: Some(h.mapv(Approx::error)),
             ..Activations::exact(h.mapv(|h| h.value))
         });
-        let mut y = self.linear(&h, problem.w2, "w2_bias", problem.biases[1])?;
+        let mut y = self.product(&h, &problem.w2)?;
+        let bias = self.bias("w2_bias", 1)?;
         for (mut row, slot) in y.rows_mut().into_iter().zip(slots) {
             let mut weight = [0.0];
             read_finite("topk_weights", problem.topk_weights, *slot, &mut weight)?;
-            row.mapv_inplace(|y| {
-                rounding.defined((rounding.optional(y) * weight[0]).kept_in(DType::F32))
-            });
+            let [weight] = weight;
+            for (channel, y) in row.iter_mut().enumerate() {
+                let bias = bias.as_ref().map(|bias| bias[[0, channel]]);
+                let sum = bias.map_or(*y, |bias| self.biased(*y, bias));
+                let further = bias.unwrap_or(0.0) * ((steps.bias_factor)(weight) - weight);
+                let weighted = rounding.optional(sum) * weight + Approx::exact(further);
+                *y = rounding.defined(weighted.kept_in(DType::F32));
+            }
         }
         Ok((y, h.errors.unwrap_or_default()))
     }
 
-    /// `None` unless the activations are quantized.
-    fn quantized(&self, x: &Array2<Approx>) -> Option<Activations> {
-        Some(requantize(x, &self.problem.settings.quantizer()?, self.rounding.is_lenient))
-    }
-
-    fn linear(
-        &self,
-        x: &Activations,
-        weights: Weights,
-        bias_name: &str,
-        bias: Option<Tensor>,
-    ) -> Result<Array2<Approx>> {
-        let mut y = weights.multiply(x, self.number, self.precision)?;
-        if let Some(bias) = bias {
-            let bias = gather(bias_name, bias, std::iter::once(self.number))?;
-            // A kernel may round the product before it adds the bias.
-            y.zip_mut_with(&bias, |y, bias| {
-                *y = (self.rounding.optional(*y) + Approx::exact(*bias)).kept_in(DType::F32);
-            });
+    fn product(&self, x: &Activations, weights: &ExpertWeights) -> Result<Array2<Approx>> {
+        let matrix = match weights {
+            ExpertWeights::Floats(own) => {
+                return multiply(x, &OfExpert(own, self.number), self.precision);
+            }
+            ExpertWeights::Formatted(matrix) => matrix,
+        };
+        let operands = (self.problem.settings.a_format, self.problem.x.dtype());
+        let weights = Dequantized::new(matrix, self.number, operands, self.precision);
+        let mut sums = multiply(x, &weights, self.precision)?;
+        if matrix.scales_whole_sums() {
+            sums.mapv_inplace(|sum| self.rounding.optional_unscaled(sum));
         }
-        Ok(y)
+        Ok(sums)
     }
-}
 
-/// `x · sigmoid(x)`
-fn silu(x: Approx, precision: &Precision) -> Approx {
-    let gate = x.value;
-    let sigmoid = 1.0 / (1.0 + (-gate).exp());
-    let value = gate * sigmoid;
-    let slope = sigmoid * (1.0 + gate * (1.0 - sigmoid));
+    /// The expert's row of the first or the second bias.
+    fn bias(&self, name: &str, step: usize) -> Result<Option<Array2<f64>>> {
+        self.problem.biases[step]
+            .map(|bias| gather(name, bias, std::iter::once(self.number)))
+            .transpose()
+    }
 
-    // A kernel may form the sigmoid from exp or from tanh.
-    let by_exp =
-        value.abs() * (precision.exp_error() + U32 * (4.0 + 2.0 * gate.abs() * (1.0 - sigmoid)));
-    let by_tanh = (gate * (sigmoid - 0.5)).abs() * precision.tanh_error();
-    x.through(value, slope)
-        .with_error(x.curvature_error(0.5))
-        .with_error(Budget::systematic(by_exp.max(by_tanh)))
+    /// A kernel may round the product before it adds the bias.
+    fn biased(&self, sum: Approx, bias: f64) -> Approx {
+        (self.rounding.optional(sum) + Approx::exact(bias)).kept_in(DType::F32)
+    }
 }
 
 /// The errors in one token's h. Every channel of the token shares them, so a few flipped codes move

@@ -1,8 +1,12 @@
 //! Probes of `fused_moe`: its two products, its sum over the experts, and its SiLU.
 
-use super::fused::{FusedMoe, Problem, Quant};
+use serde_json::json;
+
+use super::fused::{ExpertActivation, ExpertWeights, FusedMoe, Problem, Quant};
 use crate::ops::fp8::probes::RowSums;
+use crate::params::to_params;
 use crate::probe::sums::{Column, Sum, measure_product, measure_rounding};
+use crate::probe::weights::{Layer, measure_int8_activations, reset_scales, write_weights};
 use crate::probe::{LARGE, NARROW_TYPES, Rig, declarable, is_near};
 use crate::{DType, Precision, Result};
 
@@ -26,13 +30,23 @@ struct UpProjection(RowSums);
 /// The sum over two of a token's experts. Each term is one weight of a second product.
 struct ExpertSum<'a>(&'a Token<'a>);
 
+/// The first up projection of a token's first expert, read in the same way.
+struct FirstChannel<'a>(&'a Token<'a>);
+
 pub(super) fn probe(rig: &mut Rig) -> Result<()> {
     let problem = &rig.problem::<FusedMoe>()?;
     let tokens = std::iter::once(rig.focus(0)).chain(0..problem.tokens);
     let tokens = tokens.take_while(|token| *token < problem.tokens);
     if let Some(token) = tokens.map(|at| Token::new(problem, at)).find(|t| !t.experts.is_empty()) {
-        ["w1_scale", "w2_scale"].iter().for_each(|name| rig.fill(name, 1.0));
         ["w1_bias", "w2_bias"].iter().for_each(|name| rig.fill(name, 0.0));
+        // A limit would close the open gates. The parameters keep their types, and so their path.
+        let wide_open = problem.settings.limit.map(|_| 4.0 * LARGE * LARGE);
+        rig.change_params(&to_params(&json!({"limit": wide_open, "alpha": 1.0, "up_offset": 0.0})));
+        if let ExpertWeights::Formatted(_) = problem.w1 {
+            token.measure_formats(rig);
+            return Ok(());
+        }
+        ["w1_scale", "w2_scale"].iter().for_each(|name| rig.fill(name, 1.0));
         token.measure_second_product(rig);
         if token.open_experts(rig, 2).is_some() {
             measure_rounding(&mut ExpertSum(&token), rig, problem.x.dtype());
@@ -58,6 +72,10 @@ impl<'a> Token<'a> {
 
     fn width(&self) -> usize {
         self.problem.w2.depth()
+    }
+
+    fn is_gated(&self) -> bool {
+        self.problem.settings.activation != ExpertActivation::Relu2
     }
 
     fn is_fp8(&self) -> bool {
@@ -91,9 +109,38 @@ impl<'a> Token<'a> {
         gate: f64,
         up: f64,
     ) -> Option<()> {
-        let first = 2 * expert * self.width();
-        rig.write("w1", first + row, &[gate])?;
-        rig.write("w1", first + self.width() + row, &[up])
+        let [gate_row, up_row] =
+            self.problem.rows_of_channel(row).map(|own| self.w1_row(expert, own));
+        if !self.is_gated() {
+            return self.write_row(rig, 0, gate_row, &[(gate * up).sqrt()]);
+        }
+        self.write_row(rig, 0, gate_row, &[gate])?;
+        self.write_row(rig, 0, up_row, &[up])
+    }
+
+    fn w1_row(&self, expert: usize, row: usize) -> usize {
+        expert * self.problem.w1.rows() + row
+    }
+
+    /// Writes the start of a row of the first or the second matrix.
+    fn write_row(&self, rig: &mut Rig, step: usize, row: usize, values: &[f64]) -> Option<()> {
+        match &[self.problem.w1, self.problem.w2][step] {
+            ExpertWeights::Floats(_) => rig.write(["w1", "w2"][step], row, values),
+            ExpertWeights::Formatted(matrix) => write_weights(rig, matrix, row, values),
+        }
+    }
+
+    /// Quantized weights cannot hold the terms of a long sum, so only the other steps are measured.
+    fn measure_formats(&self, rig: &mut Rig) -> Option<()> {
+        let [ExpertWeights::Formatted(w1), ExpertWeights::Formatted(w2)] =
+            [self.problem.w1, self.problem.w2]
+        else {
+            return None;
+        };
+        [w1, w2].iter().for_each(|matrix| reset_scales(rig, matrix));
+        (!self.problem.settings.quantizes_activations() && self.is_gated()).then_some(())?;
+        let is_quantized = measure_int8_activations(&mut FirstChannel(self), rig, &w1)?;
+        (!is_quantized).then(|| self.measure_sum_of_experts(rig))?
     }
 
     /// Makes the first rows of the second product pass on their own channel, times `factor`. Returns
@@ -102,7 +149,7 @@ impl<'a> Token<'a> {
         let count = self.hidden().min(self.width()).min(MOST_ROWS);
         for row in 0..count {
             let weights = [vec![0.0; row], vec![factor]].concat();
-            rig.write("w2", self.experts[0].0 * self.hidden() + row, &weights)?;
+            self.write_row(rig, 1, self.experts[0].0 * self.hidden() + row, &weights)?;
         }
         Some(count)
     }
@@ -110,21 +157,28 @@ impl<'a> Token<'a> {
     fn measure_second_product(&self, rig: &mut Rig) -> Option<()> {
         self.open_experts(rig, 1)?;
         let first = self.experts[0].0 * self.hidden();
-        let rows = first..first + self.hidden();
+        let rows = Vec::from_iter(first..first + self.hidden());
         let mut sum = RowSums { weights: "w2", rows, length: self.width(), token: self.number };
         measure_rounding(&mut sum, rig, self.problem.x.dtype());
         measure_product(&mut sum, rig, self.is_fp8())
     }
 
     fn measure_first_product(&self, rig: &mut Rig) -> Option<()> {
-        self.open_experts(rig, 1)?;
+        self.is_gated().then(|| self.open_experts(rig, 1))??;
         let count = self.pass_on(rig, 1.0 / OPEN_GATE)?;
-        let first = (2 * self.experts[0].0 + 1) * self.width();
         // The other channels would set the scale of the requantized results.
-        (first..first + self.width()).try_for_each(|row| rig.write("w1", row, &[]))?;
-        let rows = first..first + count;
+        let ups = self.clear_ups(rig)?;
+        let rows = ups[..count].to_vec();
         let sum = RowSums { weights: "w1", rows, length: self.hidden(), token: self.number };
         measure_product(&mut UpProjection(sum), rig, self.is_fp8())
+    }
+
+    /// Sets the up projections of the token's first expert to zero, and returns their rows.
+    fn clear_ups(&self, rig: &mut Rig) -> Option<Vec<usize>> {
+        let up_row =
+            |channel| self.w1_row(self.experts[0].0, self.problem.rows_of_channel(channel)[1]);
+        let rows = Vec::from_iter((0..self.width()).map(up_row));
+        rows.iter().try_for_each(|row| self.write_row(rig, 0, *row, &[])).map(|()| rows)
     }
 
     /// Three experts give a large term, a small one and the negative of the large one, in each order.
@@ -134,7 +188,7 @@ impl<'a> Token<'a> {
             let small = LARGE / 2_f64.powi(bits);
             for (turn, row) in (0..3).flat_map(|turn| (0..3).map(move |row| (turn, row))) {
                 let term = [LARGE, small, -LARGE][(turn + row) % 3];
-                rig.write("w2", self.experts[turn].0 * self.hidden() + row, &[term])?;
+                self.write_row(rig, 1, self.experts[turn].0 * self.hidden() + row, &[term])?;
             }
             Some(rig.run("y", self.number)?[..3].iter().any(|y| !is_near(*y, small, 0.5)))
         };
@@ -153,7 +207,8 @@ impl<'a> Token<'a> {
         // Requantized activations and narrow sums are further off than any sigmoid.
         let found = rig.measured.undeclared(&Precision::default());
         let is_narrow = found.iter().any(|one| ["accumulator", "partials"].contains(&one.key));
-        (!self.is_fp8() && !is_narrow).then(|| self.open_experts(rig, 1))??;
+        let is_silu = self.problem.settings.activation == ExpertActivation::Silu;
+        (is_silu && !self.is_fp8() && !is_narrow).then(|| self.open_experts(rig, 1))??;
         let count = self.pass_on(rig, 1.0)?;
         let (mut of_exp, mut of_tanh) = (0.0_f64, 0.0_f64);
         for gates in GATES.chunks(count) {
@@ -192,7 +247,7 @@ impl Sum for UpProjection {
 
     /// Rows that an earlier call used are cleared, since they would set the scale too.
     fn totals(&mut self, rig: &mut Rig, columns: &[Column]) -> Option<Vec<f64>> {
-        self.0.rows.clone().try_for_each(|row| rig.write(self.0.weights, row, &[]))?;
+        self.0.rows.iter().try_for_each(|row| rig.write(self.0.weights, *row, &[]))?;
         self.0.totals(rig, columns)
     }
 }
@@ -215,5 +270,19 @@ impl Sum for ExpertSum<'_> {
             totals.extend(&rig.run("y", token.number)?[..some.len()]);
         }
         Some(totals)
+    }
+}
+
+impl Layer for FirstChannel<'_> {
+    /// The first activation is large, so a weight of 1 opens the gate.
+    fn dot(&mut self, rig: &mut Rig, activations: &[f64], weights: &[f64]) -> Option<f64> {
+        let token = self.0;
+        token.open_experts(rig, 1)?;
+        token.pass_on(rig, 1.0)?;
+        let first_up = token.clear_ups(rig)?[0];
+        token.write_row(rig, 0, token.w1_row(token.experts[0].0, 0), &[1.0])?;
+        token.write_row(rig, 0, first_up, weights)?;
+        rig.write("x", token.number, activations)?;
+        Some(rig.run("y", token.number)?[0] / activations[0])
     }
 }

@@ -93,9 +93,11 @@ fn measure(args: &Args) -> Result<(Vec<Line>, Exit)> {
         let cpu = Worker::start(Some(&BackendName::Builtin(Builtin::Cpu)), args.backend.timeout)?;
         timings.add(cpu, &of_reference)?;
     }
-    let Timings { mut lines, requests, has_failure } = timings;
+    let Timings { mut lines, requests, timed, has_failure } = timings;
     if !args.no_peers {
-        for (line, reply) in lines.iter_mut().zip(peers::time(&requests, args.backend.device)?) {
+        let replies = peers::time(&requests, args.backend.device)?;
+        for ((line, mut reply), workload) in lines.iter_mut().zip(replies).zip(timed) {
+            reply.add_adapters(workload, &args.backend);
             line.compare(reply);
         }
     }
@@ -104,15 +106,17 @@ fn measure(args: &Args) -> Result<(Vec<Line>, Exit)> {
 }
 
 #[derive(Default)]
-struct Timings {
+struct Timings<'a> {
     lines: Vec<Line>,
+    /// The workload of each line.
+    timed: Vec<&'a Workload>,
     /// What the peer of each line is to do.
     requests: Vec<PeerRequest>,
     has_failure: bool,
 }
 
-impl Timings {
-    fn add(&mut self, worker: Worker, workloads: &[&Workload]) -> Result<()> {
+impl<'a> Timings<'a> {
+    fn add(&mut self, worker: Worker, workloads: &[&'a Workload]) -> Result<()> {
         let mut runner = CaseRunner::new(worker, 0);
         for workload in workloads {
             let start = Instant::now();
@@ -135,6 +139,7 @@ impl Timings {
             };
             let work = Work::of(call, memory)?;
             self.requests.push(PeerRequest::new(workload, call, memory, &work)?);
+            self.timed.push(workload);
             self.lines.push(Line::new(workload, device, ms, &work));
             let seconds = start.elapsed().as_secs_f64();
             say(&format!("{} passes, and takes {ms:.4} ms ({seconds:.1} s in all)", workload.id));

@@ -1,15 +1,18 @@
-//! Has PyTorch time the peers, and measure what the hardware can do.
+//! Times the peers, in PyTorch or through their ready adapters, and measures what the hardware can do.
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use kernproof_cases::{Work, Workload};
 use kernproof_reference::call::Call;
 use kernproof_reference::{DType, Memory, Params};
 use serde::{Deserialize, Serialize};
 
+use crate::case_runner::CaseRunner;
+use crate::commands::BackendArgs;
 use crate::python::{self, Package};
+use crate::report::Status;
 use crate::worker::interrupted;
 
 /// Longer vectors would not fit on a command line.
@@ -19,7 +22,8 @@ const MAX_LISTED_VALUES: usize = 256;
 #[derive(Serialize)]
 pub struct PeerRequest {
     id: String,
-    peer: String,
+    /// It is absent if adapters are timed instead, and only the hardware's limits are asked for.
+    peer: Option<String>,
     params: Params,
     inputs: BTreeMap<String, Input>,
     flop: f64,
@@ -69,7 +73,7 @@ impl PeerRequest {
         }
         Ok(Self {
             id: workload.id.clone(),
-            peer: workload.peer.clone(),
+            peer: workload.adapters.is_empty().then(|| workload.peer.clone()),
             params: call.params.clone(),
             inputs,
             flop: work.flop,
@@ -100,4 +104,37 @@ pub fn time(requests: &[PeerRequest], gpu: Option<usize>) -> Result<Vec<Reply>> 
         }
     }
     Ok(replies)
+}
+
+impl Reply {
+    /// Times a workload through each of its adapters, and keeps the fastest one whose result is right.
+    pub fn add_adapters(&mut self, workload: &Workload, options: &BackendArgs) {
+        let mut errors = Vec::new();
+        for adapter in workload.adapters.iter().take_while(|_| !interrupted()) {
+            match time_adapter(adapter, workload, options) {
+                Ok((ms, version)) if self.ms.is_none_or(|best| ms < best) => {
+                    (self.ms, self.version, self.settings) =
+                        (Some(ms), Some(version), Some(adapter.clone()));
+                }
+                Ok(_) => {}
+                Err(cause) => errors.push(format!("{adapter}: {cause:#}")),
+            }
+        }
+        if !workload.adapters.is_empty() {
+            self.error = self.ms.is_none().then(|| errors.join("; "));
+        }
+    }
+}
+
+/// The milliseconds, and what the adapter says of its device and libraries.
+fn time_adapter(
+    adapter: &str,
+    workload: &Workload,
+    options: &BackendArgs,
+) -> Result<(f64, String)> {
+    let backend = BackendArgs { backend: Some(adapter.parse()?), capability: None, ..*options };
+    let mut runner = CaseRunner::new(backend.start()?, 0);
+    let (record, _) = runner.attempt(&workload.case, true)?;
+    ensure!(record.status == Status::Pass, "{}", record.describe());
+    Ok((record.ms.context("it reported no time")?, runner.worker.device.clone()))
 }
