@@ -86,7 +86,7 @@ pub fn of_honest_variants(cases: &[Case]) -> Result<(usize, Vec<String>)> {
         |at, case, step, after| {
             let scope = step.scope_of(&variants[at]);
             let evidence = step.evidence(after)?;
-            let verdict = evidence.judge(step.expected()?);
+            let verdict = evidence.judge(&step.expected_of(&variants[at])?);
             let Probed { measured, precision, verdict: weaker } =
                 evidence.probe(&mut MutantKernel(&variants[at]), &verdict, &scope)?;
             calls += usize::from(!measured.findings.is_empty());

@@ -1,5 +1,6 @@
 //! One step of a case, on which many kernels are tried against one reference.
 
+use std::borrow::Cow;
 use std::cell::{Cell, OnceCell};
 
 use anyhow::{Context, Result, ensure};
@@ -156,6 +157,15 @@ impl Step<'_> {
         scope
     }
 
+    /// What is expected under the mutant's own declaration.
+    pub fn expected_of(&self, mutant: &Mutant) -> Result<Cow<'_, [Expected]>> {
+        let scope = self.scope_of(mutant);
+        Ok(match scope.precision == self.scope.precision {
+            true => self.expected()?.into(),
+            false => self.call.expect(self.before, &scope)?.into(),
+        })
+    }
+
     /// What the suite says is wrong. A failure of the baseline is an error, since it would pass for a catch.
     pub fn findings(&self, mutant: &Mutant, attempt: &Attempt) -> Result<Vec<String>> {
         match attempt {
@@ -164,12 +174,12 @@ impl Step<'_> {
             Attempt::Answered(answer) => {
                 Ok(self.call.operation()?.faults_of_answer(&self.call.params, answer))
             }
-            Attempt::Left(after) if self.scope_of(mutant).precision != self.scope.precision => {
-                self.judge(&self.call.expect(self.before, &self.scope_of(mutant))?, after, true)
-            }
-            Attempt::Left(after) => {
-                self.judge(self.expected()?, after, !self.baseline_passes.replace(true))
-            }
+            Attempt::Left(after) => match self.expected_of(mutant)? {
+                Cow::Borrowed(usual) => {
+                    self.judge(usual, after, !self.baseline_passes.replace(true))
+                }
+                Cow::Owned(declared) => self.judge(&declared, after, true),
+            },
         }
     }
 

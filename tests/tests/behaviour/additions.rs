@@ -27,3 +27,26 @@ fn a_kernel_that_overlooks_a_feature_is_neither_accused_nor_passed(
 fn a_kernel_that_reacts_to_a_feature_is_judged(#[case] quirks: &str, #[case] status: &str) {
     assert_eq!(run_model(MASKED, quirks, "{}").statuses(), [status]);
 }
+
+/// It takes every `scoring` but the first for a sigmoid, as an adapter with one `else` does.
+#[rstest]
+#[case(r#"scoring="sigmoid""#, "unsupported")]
+#[case("", "pass")]
+#[case("softplus-unrooted", "wrong")]
+fn a_new_value_is_judged_unless_the_kernel_takes_it_for_an_older_one(
+    #[case] quirks: &str,
+    #[case] status: &str,
+) {
+    let run = run_model("moe_route/e24-top4/tokens-9/f32/sqrtsoftplus/normal", quirks, "{}");
+    assert_eq!(run.statuses(), [status]);
+}
+
+#[test]
+fn a_kernel_that_fails_on_a_new_format_has_not_shown_that_it_serves_it() {
+    let run = run_model(
+        "fused_moe/e4-top2-h128-n64/tokens-5/bf16/w-int4/normal",
+        r#"quant="none""#,
+        "{}",
+    );
+    run.expect(2, &["no sign of serving a `quant` other than none, fp8_w8a8, fp8_w8a16"]);
+}

@@ -406,6 +406,153 @@ const CONFUSED: &[(&str, &str, &str)] = &[
         "proportional-as-partial",
         "rope_frequencies/gemma4-global-rope/head512/normal",
     ),
+    ("nibbles-swapped", "high-nibble-first", "linear/n128-k128/tokens-5/bf16/w-mxfp4/normal"),
+    ("codes-signed", "signed-nibbles", "linear/n128-k128/tokens-5/bf16/w-int4/normal"),
+    ("zeros-ignored", "-w_zero", "linear/n128-k128/tokens-5/bf16/w-int4/zero-points/normal"),
+    (
+        "zeros-one-too-high",
+        r#"packing="gptq""#,
+        "weight_dequantize/k128/rows-16/f16/w-int4/gptq-v2/zero-points/normal",
+    ),
+    (
+        "zeros-one-too-low",
+        r#"packing="gptq_v2""#,
+        "weight_dequantize/k128/rows-16/f16/w-int4/gptq/zero-points/normal",
+    ),
+    (
+        "act-order-ignored",
+        "-w_group",
+        "linear/n128-k128/tokens-5/bf16/w-int4/groups-of32/act-order/normal",
+    ),
+    ("q4-0-as-nibbles", "q4-0-neighbours", "linear/n128-k128/tokens-5/bf16/w-q4_0/normal"),
+    ("minimum-ignored", "no-minimum", "linear/n16-k256/tokens-5/f32/w-q4_k/normal"),
+    ("global-scale-ignored", "w-global-one", "linear/n128-k128/tokens-5/bf16/w-nvfp4/normal"),
+    ("global-scale-inverted", "w-global-inverted", "linear/n128-k128/tokens-5/bf16/w-nvfp4/normal"),
+    (
+        "global-scale-of-first-row",
+        "first-global",
+        "fused_moe/e4-top2-h128-n64/tokens-5/bf16/w-nvfp4/row-globals/normal",
+    ),
+    ("e8m0-one-too-high", "e8m0-up", "linear/n128-k128/tokens-5/bf16/w-mxfp8/normal"),
+    ("e8m0-one-too-low", "e8m0-down", "linear/n128-k128/tokens-5/bf16/w-mxfp4/normal"),
+    ("scales-read-as-tiled", "scales-as-tiled", "linear/n128-k128/tokens-5/bf16/w-mxfp4/normal"),
+    (
+        "activation-zeros-ignored",
+        "-a_zero",
+        "linear/n128-k128/tokens-5/bf16/w-int8/a-int8/a-zero-points/normal",
+    ),
+    (
+        "activation-global-scale-ignored",
+        "a-global-one",
+        "linear/n128-k128/tokens-5/bf16/w-nvfp4/a-nvfp4/normal",
+    ),
+    (
+        "awq-order-ignored",
+        "awq-in-order",
+        "weight_dequantize/k128/rows-16/f16/w-int4/awq/zero-points/normal",
+    ),
+    (
+        "scale-rounding-floor",
+        r#"scale_rounding="floor""#,
+        "block_quantize/k128/tokens-128/bf16/as-mxfp4/edges",
+    ),
+    (
+        "scale-rounding-even",
+        r#"scale_rounding="even""#,
+        "block_quantize/k128/tokens-128/bf16/as-mxfp4/edges",
+    ),
+    (
+        "scale-rounding-ceil",
+        r#"scale_rounding="ceil""#,
+        "block_quantize/k128/tokens-128/bf16/as-mxfp4/edges",
+    ),
+    (
+        "scale-rounding-rceil",
+        r#"scale_rounding="rceil""#,
+        "block_quantize/k128/tokens-128/bf16/as-mxfp8/scales-floor/edges",
+    ),
+    (
+        "scales-linear",
+        r#"scale_layout="linear""#,
+        "block_quantize/k128/tokens-128/bf16/as-mxfp8/tiled-scales/normal",
+    ),
+    (
+        "scales-tiled",
+        r#"scale_layout="128x4""#,
+        "block_quantize/k128/tokens-128/bf16/as-mxfp8/normal",
+    ),
+    (
+        "ties-away-from-zero",
+        "a-little-larger",
+        "block_quantize/k128/tokens-128/bf16/as-mxfp4/scales-floor/edges",
+    ),
+    (
+        "global-inv-inverted",
+        "global-inv-inverted",
+        "block_quantize/k128/tokens-128/bf16/as-nvfp4/edges",
+    ),
+    (
+        "layout-halves",
+        r#"only-with:layout,layout="halves""#,
+        "fused_moe/e4-top2-h128-n64/tokens-5/bf16/w-mxfp4/gates-interleaved/normal",
+    ),
+    (
+        "limit-ignored",
+        "only-with:limit,limit=null",
+        "fused_moe/e4-top2-h128-n64/tokens-5/bf16/w-mxfp4/clamp10/wide",
+    ),
+    (
+        "activation-gelu-tanh",
+        r#"activation="gelu_tanh",only-with:activation"#,
+        "fused_moe/e4-top2-h128-n64/tokens-5/f32/w-int8/gelu/normal",
+    ),
+    (
+        "relu-not-squared",
+        "only-with:activation,relu-once",
+        "fused_moe/e1-top1-h64-n32/tokens-5/f32/unquantized/relu2/normal",
+    ),
+    (
+        "bias-not-weighted",
+        "bias-after-weight",
+        "fused_moe/e4-top1-h128-n64/tokens-1/bf16/unquantized/bias/normal",
+    ),
+    (
+        "h-not-quantized",
+        r#"only-with:a_format,a_format="float""#,
+        "fused_moe/e4-top2-h128-n64/tokens-5/bf16/w-mxfp4/a-mxfp4/tight",
+    ),
+    (
+        "activations-not-quantized",
+        r#"only-with:a_format,a_format="float""#,
+        "fused_moe/e4-top2-h128-n64/tokens-5/f32/w-mxfp4/a-mxfp4/normal",
+    ),
+    ("scoring-softmax", r#"scoring="softmax""#, "moe_route/e24-top4/tokens-9/f32/sigmoid/normal"),
+    ("scoring-sigmoid", r#"scoring="sigmoid""#, "moe_route/e24-top4/tokens-9/f32/normal"),
+    (
+        "softplus-without-root",
+        "softplus-unrooted",
+        "moe_route/e24-top4/tokens-9/f32/sqrtsoftplus/normal",
+    ),
+    (
+        "expert-scale-ignored",
+        "only-with:expert_scale,-expert_scale",
+        "moe_route/e24-top4/tokens-9/f32/expert-scale/normal",
+    ),
+    (
+        "expert-scale-too-early",
+        "renormalize-last",
+        "moe_route/e24-top4/tokens-9/f32/renormalize/expert-scale/normal",
+    ),
+    (
+        "hash-table-ignored",
+        "only-with:hash_table,-hash_table,-token_ids",
+        "moe_route/e24-top4/tokens-9/f32/hashed/normal",
+    ),
+    (
+        "shared-experts-not-summed",
+        "renormalize-last",
+        "moe_route/e24-top4/tokens-9/f32/shared2/normal",
+    ),
 ];
 
 #[test]

@@ -6,6 +6,7 @@ mod attribution;
 mod bad_cases;
 mod bad_layer_calls;
 mod bad_tensors;
+mod bad_weights;
 mod commands;
 mod confusions;
 mod coverage;

@@ -9,9 +9,10 @@ use serde_json::json;
 use crate::Model;
 use crate::sparse::rewrite;
 
-struct Edit<'a> {
-    call: &'a mut Call,
-    memory: &'a mut Memory,
+/// Changes the inputs of a call.
+pub struct Edit<'a> {
+    pub call: &'a mut Call,
+    pub memory: &'a mut Memory,
 }
 
 pub fn change_inputs(model: &Model, call: &mut Call, memory: &mut Memory) -> Result<()> {
@@ -81,22 +82,22 @@ impl Edit<'_> {
         }
     }
 
-    fn values(&self, name: &str) -> Result<Vec<f64>> {
+    pub fn values(&self, name: &str) -> Result<Vec<f64>> {
         Ok(self.memory.tensor(&self.call.inputs[name])?.to_vec())
     }
 
-    fn put(&mut self, name: &str, dtype: DType, shape: &[usize], values: &[f64]) -> Result<()> {
+    pub fn put(&mut self, name: &str, dtype: DType, shape: &[usize], values: &[f64]) -> Result<()> {
         self.call.inputs.insert(name.to_owned(), self.memory.add_values(dtype, shape, values)?);
         Ok(())
     }
 
-    fn rows(&mut self, name: &str, change: impl Fn(&mut [f64])) -> Result<()> {
+    pub fn rows(&mut self, name: &str, change: impl Fn(&mut [f64])) -> Result<()> {
         let (view, mut values) = (self.call.inputs[name].clone(), self.values(name)?);
         values.chunks_mut(view.width()).for_each(change);
         self.put(name, view.dtype, &view.shape, &values)
     }
 
-    fn map(&mut self, name: &str, change: impl Fn(f64) -> f64) -> Result<()> {
+    pub fn map(&mut self, name: &str, change: impl Fn(f64) -> f64) -> Result<()> {
         self.rows(name, |row| row.iter_mut().for_each(|x| *x = change(*x)))
     }
 

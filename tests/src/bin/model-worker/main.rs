@@ -15,6 +15,7 @@ mod linear;
 mod lossy;
 mod sparse;
 mod turboquant;
+mod weights;
 
 use anyhow::{Result, anyhow, bail};
 
@@ -66,7 +67,8 @@ impl Model {
     /// kernel refuses calls without it, which shows that it knows of it.
     fn misread(&mut self, call: &Call) -> Result<Call> {
         for name in self.quirks.iter().filter_map(|quirk| quirk.strip_prefix("only-with:")) {
-            if !call.inputs.contains_key(name) && call.params.get(name).is_none_or(|set| set == 0) {
+            let is_default = call.params.get(name) == call.operation()?.defaults().get(name);
+            if !call.inputs.contains_key(name) && is_default {
                 return Err(Unsupported(format!("calls without `{name}`")).into());
             }
         }
@@ -163,6 +165,7 @@ impl Backend for Model {
         let mut call = self.misread(call)?;
         general::change_inputs(self, &mut call, memory)?;
         layer::change_inputs(self, &mut call, memory)?;
+        weights::change_inputs(self, &mut call, memory)?;
         let call = &call;
         self.misbehave_before(call)?;
         match call.op.as_str() {
@@ -174,6 +177,7 @@ impl Backend for Model {
         }
         general::change_output(self, call, memory)?;
         layer::change_outputs(self, call, memory)?;
+        weights::change_outputs(self, call, memory)?;
         self.misbehave_after(call, memory);
         Ok(())
     }
