@@ -36,8 +36,10 @@ const INPUTS: [(&str, &[&str]); 15] = [
 
 /// Parameters that ask for no other result: they free the kernel, bind its order, or say how it may round.
 const NO_FEATURES: [&str; 5] = ["tiles", "clean_logits", "live_first", "apply", "round_activation"];
-/// This variant says "no limit" in other words.
-const NO_LIMIT: &str = "widest-window";
+/// Variants that ask for no other result: one says "no limit" in other words, and one promises zeros.
+const SAME_RESULT: [&str; 2] = ["widest-window", "w-sparse24"];
+/// How the variants that quantize the activations begin. Those of a tight case lose nothing by it.
+const QUANTIZES_ACTIVATIONS: &str = "a-";
 
 /// A variant in a case's id.
 struct Feature {
@@ -68,8 +70,10 @@ pub fn shortcomings(catalog: &Catalog, case: &Case) -> Result<Vec<String>> {
         return Ok(Vec::from_iter(accepts_nothing.then(|| "an empty answer".to_owned())));
     }
     // A variant that adds steps is no parameter of one call.
-    let is_feature =
-        |(name, without): &(String, Case)| name != NO_LIMIT && without.steps() == case.steps();
+    let is_feature = |(name, without): &(String, Case)| {
+        let is_lossless = case.scope().is_tight && name.starts_with(QUANTIZES_ACTIVATIONS);
+        without.steps() == case.steps() && !SAME_RESULT.contains(&name.as_str()) && !is_lossless
+    };
     let features = catalog.without_each_variant(case).into_iter().filter(is_feature);
     let mut features =
         Vec::from_iter(features.map(|(name, without)| Feature { name, without, is_needed: None }));

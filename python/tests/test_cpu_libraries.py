@@ -74,3 +74,33 @@ def test_the_layers_of_transformers_pass(judge):
     run = judge("transformers", "rms_norm", "gated_activation", "rope", "rope_frequencies")
     passed = {record["op"] for record in run.expect(0).records if record["status"] == "pass"}
     assert passed == {"rms_norm", "gated_activation", "rope", "rope_frequencies"}
+
+
+def passed_ids(run):
+    return [record["id"] for record in run.expect(0).records if record["status"] == "pass"]
+
+
+def test_the_experts_and_routers_of_transformers_pass(judge):
+    need("transformers")
+    passed = "\n".join(passed_ids(judge("transformers", "moe_route", "fused_moe")))
+    for part in (
+        "fused_moe/",
+        "/hashed/",
+        "/gemma4-26b-moe/",
+        "/inkling-moe/",
+        "/deepseek-v4-flash-moe/",
+    ):
+        assert part in passed
+
+
+def test_ggml_passes_in_each_of_its_weight_formats(judge):
+    need("ggml")
+    passed = passed_ids(judge("ggml", "linear", "weight_dequantize"))
+    for op in "linear", "weight_dequantize":
+        for weights in "q8_0", "q4_0", "q4_k", "q6_k", "mxfp4":
+            assert any(id.startswith(f"{op}/") and f"/w-{weights}/" in id for id in passed)
+
+
+def test_the_linear_of_torch_passes(judge):
+    cases = ["linear/n200-k328/tokens-19/bf16/bias/normal", "linear/n64-k4096/tokens-5/bf16/flat"]
+    assert passed_ids(judge("torch-linear", *cases)) == cases

@@ -9,6 +9,7 @@ use kernproof_reference::{Expected, Precision, Rule, Scope, WrongRow};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::measure::Measure;
 use crate::{Evidence, Verdict};
 pub use causes::{GENERAL_CAUSES, General};
 pub use heat::HeatMap;
@@ -132,7 +133,12 @@ fn confusions(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Vec<Cause> {
     let Evidence { op, params, inputs, .. } = evidence;
     let matches = |confusion, scope| {
         let expected = op.expect_confused(confusion, params, inputs, scope);
-        expected.is_some_and(|expected| evidence.compare(&expected).is_ok())
+        let is_vacuous =
+            |measure: &Measure| measure.detectable_error.is_some_and(|error| error > 1.0);
+        // A confusion whose budgets are wider than its values would match any small output.
+        expected
+            .map(|expected| evidence.compare(&expected))
+            .is_some_and(|verdict| verdict.is_ok() && !verdict.outputs.iter().all(is_vacuous))
     };
     let found = op.confusions().iter().filter(|one| matches(one, trial) && matches(one, scope));
     let explain = |what: &str| format!("the output is that of a kernel that {what}");

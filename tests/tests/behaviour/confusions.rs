@@ -551,7 +551,7 @@ const CONFUSED: &[(&str, &str, &str)] = &[
     (
         "shared-experts-not-summed",
         "renormalize-last",
-        "moe_route/e24-top4/tokens-9/f32/shared2/normal",
+        "moe_route/e24-top4/tokens-9/f32/shared-experts2/normal",
     ),
 ];
 

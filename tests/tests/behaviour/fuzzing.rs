@@ -65,7 +65,7 @@ fn fuzzing_goes_on_past_failures_and_saves_one_of_each_kind() {
 #[test]
 fn a_known_failure_is_counted_and_fails_nothing() {
     let scratch = Scratch::new();
-    let entry = "version = 1\n[[failure]]\ncase = '*renormalize=true*'\nreason = 'bug 7'";
+    let entry = "version = 1\n[[failure]]\ncase = '*renormalize*'\nreason = 'bug 7'";
     let known = scratch.file("known.toml", entry);
     let arguments = format!("moe_route --draws 60 --known-failures {}", known.display());
     fuzz(&scratch, &model("renormalize=false", "{}"), &arguments)

@@ -34,7 +34,9 @@ fn apply(edit: &mut Edit, quirk: &str) -> Result<()> {
         "w-global-one" => edit.map("w_global", |_| 1.0),
         "a-global-one" => edit.map("a_global", |_| 1.0),
         "w-global-inverted" => edit.map("w_global", f64::recip),
-        "first-global" => edit.rows("w1_global", |row| row.fill(row[0])),
+        "first-global" => ["w1_global", "w2_global"]
+            .into_iter()
+            .try_for_each(|name| edit.rows(name, |row| row.fill(row[0]))),
         "e8m0-up" => edit.map("w_scale", |code| code + 1.0),
         "e8m0-down" => edit.map("w_scale", |code| code - 1.0),
         // It takes one tile of 128 x 4 scales.
