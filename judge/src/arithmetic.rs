@@ -1,7 +1,8 @@
 //! Tells coarse arithmetic from a fault, by probing the kernel on the paths where it failed.
 
+use kernproof_reference::call::Call;
 use kernproof_reference::probe::{Finding, Kernel, Measured};
-use kernproof_reference::{DType, Element, Precision, Result, Rule, Scope};
+use kernproof_reference::{DType, Element, Memory, Precision, Result, Rule, Scope};
 use serde_json::json;
 
 use crate::diagnosis::causes::{SUM_OVERFLOWS, SUM_STALLS};
@@ -48,12 +49,22 @@ impl Evidence<'_> {
         verdict: &Verdict,
         scope: &Scope,
     ) -> Result<Probed> {
-        let mut probed = Probed {
-            measured: Measured::default(),
-            precision: scope.precision.clone(),
-            verdict: None,
-        };
-        let Some((call, memory)) = self.call_in_memory() else { return Ok(probed) };
+        match self.call_in_memory() {
+            Some((call, memory)) => self.probe_on(call, memory, kernel, verdict, scope),
+            None => Ok(Probed::nothing(scope)),
+        }
+    }
+
+    /// The same, given a copy of the call and of its inputs.
+    pub(crate) fn probe_on(
+        &self,
+        call: &Call,
+        memory: &Memory,
+        kernel: &mut dyn Kernel,
+        verdict: &Verdict,
+        scope: &Scope,
+    ) -> Result<Probed> {
+        let mut probed = Probed::nothing(scope);
         let mut weaker = scope.clone();
         for _ in 0..MOST_PATHS {
             let focus = worst_index(probed.verdict.as_ref().unwrap_or(verdict));
@@ -101,6 +112,10 @@ impl Evidence<'_> {
 }
 
 impl Probed {
+    fn nothing(scope: &Scope) -> Self {
+        Self { measured: Measured::default(), precision: scope.precision.clone(), verdict: None }
+    }
+
     /// Gives a failure under `declared` the cause that the probes show, if they show one.
     pub fn explain(&self, verdict: &mut Verdict, declared: &Precision) {
         let causes = match &self.verdict {

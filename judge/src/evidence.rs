@@ -6,6 +6,7 @@ use kernproof_reference::{
 };
 
 use crate::memory::{self, KernelResult, Surroundings};
+use crate::padding::Padding;
 use crate::{Verdict, diagnosis, measure, rule, sensitivity};
 
 /// What a kernel was given, and what it returned.
@@ -20,6 +21,7 @@ pub struct Evidence<'a> {
     pub returned: Returned<'a>,
     /// The memory around the tensors, if the caller can see it.
     surroundings: Option<Surroundings<'a>>,
+    pub(crate) padding: Padding,
 }
 
 impl<'a> Evidence<'a> {
@@ -39,7 +41,15 @@ impl<'a> Evidence<'a> {
         if let Some(name) = returned.keys().find(|name| names().all(|known| known != **name)) {
             return Err(typed::unknown("output tensor", name, names()));
         }
-        Ok(Self { op, params, inputs, outputs, returned, surroundings: None })
+        Ok(Self {
+            op,
+            params,
+            inputs,
+            outputs,
+            returned,
+            surroundings: None,
+            padding: Padding::new(),
+        })
     }
 
     /// A call on whole buffers, so that a write outside the outputs is seen too.
@@ -56,7 +66,7 @@ impl<'a> Evidence<'a> {
 
     /// What the reference expects of this call.
     pub fn expect(&self, scope: &Scope) -> Result<Vec<Expected>> {
-        self.op.expect(&self.params, &self.inputs, scope)
+        Ok(self.without_padding(self.op.expect(&self.params, &self.inputs, scope)?))
     }
 
     /// The verdict, with a diagnosis if the call is wrong. `expected` is what `scope` gave.
@@ -76,7 +86,8 @@ impl<'a> Evidence<'a> {
             let measure = verdict.outputs.iter().find(|measure| measure.name == output.name);
             if measure.is_some_and(|measure| !measure.fails()) {
                 let got = self.returned[output.name];
-                verdict.findings.extend(measure::nan_outside_scope(output, expected, got));
+                let padding = self.padding_of(output);
+                verdict.findings.extend(measure::nan_outside_scope(output, expected, got, padding));
             }
         }
         verdict.findings.extend(self.stray_writes(expected));

@@ -1,24 +1,43 @@
 //! Judges one call of a kernel against kernproof's reference, and says what is wrong with it.
-//! The tensors are borrowed, and may have any strides.
+//! It needs no GPU, and no tolerance: each element has a budget that follows from the inputs.
 //!
 //! ```
-//! use kernproof_judge::{Array, Check, DType};
-//!
-//! fn array<'a>(shape: &[usize], values: &'a [f32]) -> Array<'a> {
-//!     Array::new(DType::F32, shape, bytemuck::cast_slice(values)).unwrap()
-//! }
+//! use kernproof_judge::{Array, Check};
 //!
 //! // A query of zeros weighs both keys alike, so the output is the mean of V.
 //! let call = Check::new("attention")?
-//!     .input("q", array(&[1, 1, 1], &[0.0]))
-//!     .input("k", array(&[2, 1, 1], &[1.0, 2.0]))
-//!     .input("v", array(&[2, 1, 1], &[1.0, 3.0]));
-//! assert!(call.clone().output("out", array(&[1, 1, 1], &[2.0])).judge()?.is_ok());
+//!     .input("q", Array::from_slice(&[1, 1, 1], &[0.0_f32])?)
+//!     .input("k", Array::from_slice(&[2, 1, 1], &[1.0_f32, 2.0])?)
+//!     .input("v", Array::from_slice(&[2, 1, 1], &[1.0_f32, 3.0])?);
+//! call.clone().output("out", Array::from_slice(&[1, 1, 1], &[2.0_f32])?).assert_conforms();
 //!
-//! let verdict = call.output("out", array(&[1, 1, 1], &[2.02])).judge()?;
-//! assert!(verdict.to_string().contains("expected 2.000000e0"));
+//! let verdict = call.output("out", Array::from_slice(&[1, 1, 1], &[2.02_f32])?).judge()?;
+//! assert_eq!(verdict.causes(), ["constant-factor"]);
 //! # Ok::<(), kernproof_judge::Error>(())
 //! ```
+//!
+//! An `ndarray` view may have any strides, and a [`Layout`] gives the tensors a batch axis.
+//!
+//! ```
+//! use kernproof_judge::{Check, Layout};
+//! use ndarray::Array4;
+//!
+//! let q = Array4::<f32>::zeros((2, 4, 3, 8));
+//! let v = Array4::from_shape_fn((2, 4, 3, 8), |(_, _, token, _)| token as f32);
+//! // Under a causal mask, each token has the mean of the values up to its own.
+//! let out = &v / 2.0;
+//! Check::new("attention")?
+//!     .layout(Layout::Bhsd)
+//!     .param("causal", true)
+//!     .input("q", q.view().into())
+//!     .input("k", q.view().into())
+//!     .input("v", v.view().into())
+//!     .output("out", out.view().into())
+//!     .assert_conforms();
+//! # Ok::<(), kernproof_judge::Error>(())
+//! ```
+//!
+//! The crate `kernproof-suite` runs a closure over kernproof's own cases.
 //!
 //! Items hidden from this documentation serve kernproof's other crates and may change.
 
@@ -26,21 +45,26 @@
 
 #[allow(missing_docs, reason = "its items are hidden")]
 mod arithmetic;
+mod array;
 mod check;
 #[allow(missing_docs, reason = "its items are hidden")]
 mod diagnosis;
 #[allow(missing_docs, reason = "its items are hidden")]
 mod evidence;
 mod invariant;
+mod layout;
 #[allow(missing_docs, reason = "its items are hidden")]
 mod measure;
 mod memory;
+mod padding;
 mod rule;
 mod sensitivity;
 mod verdict;
 
-pub use check::{Array, Check};
+pub use array::{Array, Scalar};
+pub use check::Check;
 pub use kernproof_reference::{DType, Error, Params, Precision, Result};
+pub use layout::Layout;
 pub use verdict::Verdict;
 
 #[doc(hidden)]
@@ -53,3 +77,14 @@ pub use {
     rule::{accepted_types, forbids_nan, rms_threshold},
     sensitivity::{LOOSE_ABOVE, describe_sensitivity, percent},
 };
+
+fn refusal(message: String) -> Error {
+    #[derive(Debug)]
+    struct T;
+    impl<'de> serde::Deserialize<'de> for T {
+        fn deserialize<D: serde::Deserializer<'de>>(d: D) -> std::result::Result<Self, D::Error> {
+            Err(serde::de::Error::custom(<String as serde::Deserialize>::deserialize(d)?))
+        }
+    }
+    kernproof_reference::typed::decode::<T>(serde_json::Value::String(message)).unwrap_err()
+}

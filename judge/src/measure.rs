@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::padding::{Padding, token_size};
 use crate::{invariant, rule, sensitivity};
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -131,7 +132,12 @@ fn or_infinite<'de, D: Deserializer<'de>, T: Deserialize<'de> + From<f32>>(
 }
 
 /// The first NaN in an output that the reference computed only in part.
-pub fn nan_outside_scope(output: &Output, expected: &Expected, got: Tensor) -> Option<String> {
+pub fn nan_outside_scope(
+    output: &Output,
+    expected: &Expected,
+    got: Tensor,
+    padding: Option<&Padding>,
+) -> Option<String> {
     if !rule::forbids_nan(output, expected) {
         return None;
     }
@@ -143,7 +149,9 @@ pub fn nan_outside_scope(output: &Output, expected: &Expected, got: Tensor) -> O
             values.iter().position(|x| x.is_nan()).map(|at| row * width + at)
         },
     );
-    let first = rows.flatten().min()?;
+    let size = token_size(&output.shape);
+    let is_padding = |at: &usize| padding.is_some_and(|tokens| tokens.contains(&(at / size)));
+    let first = rows.flatten().filter(|at| !is_padding(at)).min()?;
     Some(format!("`{}`{:?} is NaN or was never written", output.name, got.view.index_of(first)))
 }
 

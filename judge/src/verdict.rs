@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Diagnosis, Measure, describe_sensitivity};
+use crate::{Diagnosis, Measure, Precision, describe_sensitivity};
 
 /// Whether a call was right. Its text says what is wrong, where, and why if that can be shown.
 /// The last line says how small an error the budgets would have caught.
@@ -17,6 +17,15 @@ pub struct Verdict {
     pub findings: Vec<String>,
     #[doc(hidden)]
     pub diagnosis: Diagnosis,
+    /// The precision that a [`Check`](crate::Check) was judged under.
+    #[doc(hidden)]
+    pub precision: Precision,
+    /// Present if a [`Check`](crate::Check) judged only so many chosen tokens.
+    #[doc(hidden)]
+    pub judged_tokens: Option<usize>,
+    /// What else the reader of a [`Check`](crate::Check) should know, a line each.
+    #[doc(hidden)]
+    pub notes: Vec<String>,
 }
 
 impl Verdict {
@@ -37,6 +46,8 @@ impl fmt::Display for Verdict {
             true => vec!["pass".to_owned()],
             false => [self.findings.clone(), self.diagnosis.lines()].concat(),
         };
+        lines.extend(self.judged_tokens.map(|tokens| format!("judged on {tokens} chosen tokens")));
+        lines.extend(self.notes.iter().cloned());
         lines.extend(describe_sensitivity(&self.outputs));
         f.write_str(&lines.join("\n"))
     }

@@ -1,13 +1,10 @@
 """How an adapter is called. The worker and the scripts that `shrink` writes share this."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 
-from ._registry import Kernel
+from ._registry import Kernel, Misfit, results
 
 Tensors = dict[str, torch.Tensor]
 
@@ -27,10 +24,6 @@ DTYPES = {
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-class Misfit(Exception):
-    """The adapter returned something that cannot be an output."""
-
-
 def device_of(kernel: Kernel) -> torch.device:
     return torch.device(kernel.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
@@ -41,32 +34,10 @@ def view_of(buffer: torch.Tensor, view: dict[str, Any]) -> torch.Tensor:
     return elements.as_strided(view["shape"], view["strides"], view["offset"] // dtype.itemsize)
 
 
-def bind(
-    kernel: Kernel, params: dict[str, Any], inputs: Tensors, outputs: Tensors
-) -> Callable[[], Any]:
-    arguments = [params, inputs, outputs]
-    return partial(kernel.function, *arguments[: 3 if takes_outputs(kernel) else 2])
-
-
-def takes_outputs(kernel: Kernel) -> bool:
-    parameters = list(inspect.signature(kernel.function).parameters.values())[2:3]
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return any(
-        p.kind in positional and (p.default is p.empty or p.name == "outputs") for p in parameters
-    )
-
-
 def store(returned: Any, offered: Tensors) -> Tensors:
     """Copies results into their buffers. Returns those whose type is not their buffer's."""
-    if returned is not None and not isinstance(returned, Mapping):
-        example = f'{{"{max(offered, key=lambda name: offered[name].dim())}": tensor}}'
-        raise Misfit(f"the adapter returned a {type(returned).__name__}, not a dict like {example}")
     retyped = {}
-    for name, value in (returned or {}).items():
-        if name not in offered:
-            raise Misfit(f"`{name}` is no output; the outputs are {', '.join(offered)}")
-        if value is None:
-            continue
+    for name, value in results(returned, offered).items():
         if not isinstance(value, torch.Tensor) and not hasattr(value, "__dlpack__"):
             raise Misfit(f"`{name}` is a {type(value).__name__}, not a tensor")
         tensor = value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)

@@ -18,6 +18,7 @@ WORKER_ONLY = {
     "_hardware",
     "_memory",
     "_origin",
+    "_replies",
     "_timing",
     "_worker",
 }

@@ -1,6 +1,7 @@
 """The `kernel` decorator, and what it records."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +18,10 @@ class Unavailable(ImportError):
     """A library that an adapter needs is missing. The message says what to install."""
 
 
+class Misfit(Exception):
+    """The adapter returned something that cannot be an output."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     op: str
@@ -31,6 +36,7 @@ class Kernel:
 
 
 KERNELS: list[Kernel] = []
+NUMPY = "numpy"
 
 
 def kernel(
@@ -45,7 +51,8 @@ def kernel(
 
     It returns its outputs, or only plans the call and returns a function that runs the kernel.
 
-    device: where the tensors are put; by default "cuda" if torch has it, else "cpu".
+    device: where the tensors are put; by default "cuda" if torch has it, else "cpu". With
+        "numpy" they are NumPy arrays, and torch is not needed.
     precision: what the kernel rounds, or a function of `params` and `tensors` that says so.
     fixed: parameters that the kernel cannot vary. They replace the case's.
     supports: the values that it serves, such as {"head_size": [128]} or
@@ -71,6 +78,32 @@ def keep_only(*functions: Callable[..., Any]) -> None:
         return is_ready and kernel.plan not in functions
 
     KERNELS[:] = [kernel for kernel in KERNELS if not is_dropped(kernel)]
+
+
+def bind(
+    kernel: Kernel, params: dict[str, Any], inputs: dict[str, Any], outputs: dict[str, Any]
+) -> Callable[[], Any]:
+    arguments = [params, inputs, outputs]
+    return functools.partial(kernel.function, *arguments[: 3 if takes_outputs(kernel) else 2])
+
+
+def takes_outputs(kernel: Kernel) -> bool:
+    parameters = list(inspect.signature(kernel.function).parameters.values())[2:3]
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return any(
+        p.kind in positional and (p.default is p.empty or p.name == "outputs") for p in parameters
+    )
+
+
+def results(returned: Any, offered: dict[str, Any]) -> dict[str, Any]:
+    """The outputs that an adapter has returned."""
+    if returned is not None and not isinstance(returned, Mapping):
+        example = f'{{"{max(offered, key=lambda name: offered[name].ndim)}": tensor}}'
+        raise Misfit(f"the adapter returned a {type(returned).__name__}, not a dict like {example}")
+    for name in returned or {}:
+        if name not in offered:
+            raise Misfit(f"`{name}` is no output; the outputs are {', '.join(offered)}")
+    return {name: value for name, value in (returned or {}).items() if value is not None}
 
 
 def _with_run(plan: Callable[..., Any]) -> Callable[..., Any]:

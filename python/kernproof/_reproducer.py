@@ -59,7 +59,8 @@ class _Call:
 
     def faults(self) -> list[str]:
         kernel = self.kernel()
-        from kernproof._invoke import NAMES, Misfit, bind, device_of, store
+        from kernproof._invoke import NAMES, device_of, store
+        from kernproof._registry import Misfit, bind
 
         buffers, untouched = self.buffers(device_of(kernel)), self.buffers(device_of(kernel))
         outputs = self.views(buffers, "outputs")

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import inspect
 import json
 import os
@@ -11,7 +12,8 @@ from typing import Any, BinaryIO
 
 from . import _origin
 from ._load import load
-from ._registry import Kernel, Unavailable
+from ._registry import NUMPY, Kernel, Unavailable
+from ._replies import describe
 
 PROTOCOL = 1
 LARGE_REQUEST_BYTES = 1 << 30
@@ -32,39 +34,49 @@ def main(target: str) -> None:
     requests, replies = _take_pipes()
     faulthandler.enable()
     try:
-        from ._call import answer, describe
-        from ._memory import Buffer, raw
-    except ImportError as error:
-        reason = f"{sys.executable}: {error}; install PyTorch there, or set KERNPROOF_PYTHON"
-        return _send(replies, {"protocol": PROTOCOL, "unavailable": reason})
-    try:
         before = set(sys.modules)
         kernels = load(target)
         # Some libraries, such as Cython, put objects there that are not modules.
         added = (module for name, module in list(sys.modules.items()) if name not in before)
         loaded = [module for module in added if isinstance(module, ModuleType)]
+        servers = {op: _server(kernel) for op, kernel in kernels.items()}
         # The first release's runner does not set this, and refuses keys that it does not know.
         origin = _origin.describe(target, loaded) if "KERNPROOF_RUNNER" in os.environ else {}
         _send(replies, _greeting(kernels) | origin)
     except (Exception, SystemExit) as error:
         reason = describe(error)
-        if isinstance(error, ModuleNotFoundError) and target.startswith("kernproof.adapters."):
+        if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "torch":
+            reason = f"{sys.executable}: {error}; install PyTorch there, or set KERNPROOF_PYTHON"
+        elif isinstance(error, ModuleNotFoundError) and target.startswith("kernproof.adapters."):
             reason = f"{error}; install the library with its dependencies"
         return _send(replies, {"protocol": PROTOCOL, "unavailable": reason})
 
     while line := requests.readline():
         request = json.loads(line)
-        buffers = [Buffer(shape, requests) for shape in request["buffers"]]
         if request["op"] in kernels:
-            reply, payload = answer(kernels[request["op"]], request, buffers)
+            server = servers[request["op"]]
+            buffers = [server.Buffer(shape, requests) for shape in request["buffers"]]
+            reply, payload = server.answer(kernels[request["op"]], request, buffers)
+            _send(replies, reply, *map(server.raw, payload))
+            # Free the device's memory before the next request takes its own.
+            del buffers, payload
         else:
-            reply = {"status": "unsupported", "reason": f"there is no kernel for {request['op']}"}
-            payload = []
-        _send(replies, reply, *map(raw, payload))
-        # Free the device's memory before the next request takes its own.
-        del buffers, payload
-        if sum(shape["bytes"] for shape in request["buffers"]) > LARGE_REQUEST_BYTES:
+            for shape in request["buffers"]:
+                requests.read(sum(end - start for start, end in shape["extents"]))
+            reason = f"there is no kernel for {request['op']}"
+            _send(replies, {"status": "unsupported", "reason": reason})
+        if (
+            sum(shape["bytes"] for shape in request["buffers"]) > LARGE_REQUEST_BYTES
+            and "torch" in sys.modules
+        ):
             _release_gpu_memory()
+
+
+def _server(kernel: Kernel) -> Any:
+    """The module that makes the kernel's calls. Only the one for torch tensors imports torch."""
+    return importlib.import_module(
+        "._numpy_call" if kernel.device == NUMPY else "._call", __package__
+    )
 
 
 def _release_gpu_memory() -> None:
@@ -86,6 +98,22 @@ def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
 
 
 def _greeting(kernels: dict[str, Kernel]) -> dict[str, Any]:
+    def declare(kernel: Kernel) -> dict[str, Any]:
+        code = getattr(inspect.unwrap(kernel.function), "__code__", None)
+        return {
+            "precision": {} if callable(kernel.precision) else dict(kernel.precision),
+            "fixed": dict(kernel.fixed),
+            "supports": {key: list(map(_spell, served)) for key, served in kernel.supports.items()},
+            "source": code and (code.co_filename, kernel.function.__name__),
+        }
+
+    operations = {op: declare(kernel) for op, kernel in kernels.items()}
+    with_torch = [kernel for kernel in kernels.values() if kernel.device != NUMPY]
+    place = _torch_devices(with_torch) if with_torch else {"device": "cpu, NumPy"}
+    return {"protocol": PROTOCOL, **place, "operations": operations}
+
+
+def _torch_devices(kernels: list[Kernel]) -> dict[str, Any]:
     import torch
 
     from . import _hardware
@@ -98,22 +126,11 @@ def _greeting(kernels: dict[str, Kernel]) -> dict[str, Any]:
             raise Unavailable("the adapter asks for a CUDA device, and PyTorch has none")
         return str(torch.cuda.get_device_name(device))
 
-    def declare(kernel: Kernel) -> dict[str, Any]:
-        code = getattr(inspect.unwrap(kernel.function), "__code__", None)
-        return {
-            "precision": {} if callable(kernel.precision) else dict(kernel.precision),
-            "fixed": dict(kernel.fixed),
-            "supports": {key: list(map(_spell, served)) for key, served in kernel.supports.items()},
-            "source": code and (code.co_filename, kernel.function.__name__),
-        }
-
-    devices = sorted({name(device_of(kernel)) for kernel in kernels.values()})
-    gpus = [device for device in map(device_of, kernels.values()) if device.type == "cuda"]
+    devices = sorted({name(device_of(kernel)) for kernel in kernels})
+    gpus = [device for device in map(device_of, kernels) if device.type == "cuda"]
     return {
-        "protocol": PROTOCOL,
         "hardware": _hardware.describe(gpus[0]) if gpus else None,
         "device": f"{' and '.join(devices)}, PyTorch {torch.__version__}",
-        "operations": {op: declare(kernel) for op, kernel in kernels.items()},
     }
 
 

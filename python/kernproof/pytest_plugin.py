@@ -3,15 +3,15 @@
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
+
+from ._judge import program
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -55,11 +55,10 @@ class Suite(pytest.Collector):
         self._late_failures: list[str] = []
 
     def collect(self) -> Iterator["Case"]:
-        program = shutil.which("kernproof", path=sysconfig.get_path("scripts")) or "kernproof"
         arguments = shlex.split(self.config.getoption("kernproof_args"))
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [program, "feed", "--backend", self._backend, *arguments],
+            [program(), "feed", "--backend", self._backend, *arguments],
             env={"KERNPROOF_PYTHON": sys.executable, **os.environ},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

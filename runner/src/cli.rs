@@ -6,8 +6,8 @@ use clap::{Parser, Subcommand};
 use kernproof_gpu::cuda::Capability;
 
 use crate::commands::{
-    adapters, bench, devices, eval, explain, export, fuzz, init, list, pages, probe, pytest,
-    qualify, report, run, shrink, tune, verify,
+    adapters, bench, devices, eval, explain, export, fuzz, init, library, list, pages, probe,
+    pytest, qualify, report, run, shrink, tune, verify, watch,
 };
 use crate::report::{check_printed, note};
 use crate::worker::{self, Builtin, Watchdog};
@@ -40,6 +40,8 @@ enum Command {
     Eval(eval::Args),
     /// Judge the outputs that tensor files hold
     Verify(verify::Args),
+    /// Run a Python script unchanged, and judge the calls that its model makes
+    Watch(watch::Args),
     /// Write the inputs of cases as tensor files, for `verify`
     Export(export::Args),
     /// Describe a case, with what it catches and what its approximations cost, or a cause
@@ -64,6 +66,9 @@ enum Command {
     /// Run the cases that the pytest plug-in names
     #[command(hide = true, name = "feed")]
     Pytest(pytest::Args),
+    /// Judge the calls that the Python library sends
+    #[command(hide = true)]
+    Library(library::Args),
     /// Serve a built-in back end over the worker protocol
     #[command(hide = true)]
     Worker {
@@ -94,6 +99,8 @@ pub fn main() -> ExitCode {
         Command::List(args) => list::execute(&args),
         Command::Eval(args) => eval::execute(&args),
         Command::Verify(args) => verify::execute(&args),
+        Command::Watch(args) => watch::execute(&args),
+        Command::Library(args) => library::execute(&args),
         Command::Export(args) => export::execute(&args),
         Command::Explain(args) => explain::execute(&args),
         Command::Pages(args) => pages::execute(&args),

@@ -66,6 +66,10 @@ impl Package {
         Ok(Self(folder))
     }
 
+    pub fn folder(&self) -> &Path {
+        self.0.path()
+    }
+
     /// Runs a module of the package under `KERNPROOF_PYTHON`, or the `python3` on PATH.
     pub fn command(&self, module: &str) -> Result<Command> {
         let inherited = std::env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
@@ -77,6 +81,7 @@ impl Package {
         );
         // The first release did not set this, and refuses the keys that greetings have gained since.
         command.env("KERNPROOF_RUNNER", env!("CARGO_PKG_VERSION"));
+        command.env("KERNPROOF_BINARY", std::env::current_exe()?);
         command.args(["-m", &format!("kernproof.{module}")]);
         Ok(command)
     }

@@ -19,8 +19,17 @@ use crate::report::warn;
 const FORMAT_VERSION: &str = "1";
 const VERSION_KEY: &str = "kernproof_format";
 pub const MAX_FILE_MIB: u64 = 4096;
-const METADATA_KEYS: [&str; 8] =
-    ["case", "declare", "id", "seed", "judged_tokens", "tight", export_stamp::KEY, VERSION_KEY];
+const METADATA_KEYS: [&str; 9] = [
+    "case",
+    "declare",
+    "id",
+    "seed",
+    "judged_tokens",
+    "tight",
+    "watched",
+    export_stamp::KEY,
+    VERSION_KEY,
+];
 
 const TYPES: [(DType, Dtype); 11] = [
     (DType::F64, Dtype::F64),
@@ -51,6 +60,8 @@ pub struct TensorFile {
     pub stamp: Option<Stamp>,
     /// The file has a stamp, and its parameters or inputs are no longer those that were stamped.
     pub is_changed: bool,
+    /// `watch` saved it from a model, so it may have rows of padding.
+    pub is_watched: bool,
 }
 
 /// The JSON that names an operation and its parameters.
@@ -67,6 +78,13 @@ struct CaseJson {
 struct Declaration {
     precision: Precision,
     fixed: Params,
+}
+
+/// What `watch` notes of a call.
+#[derive(Deserialize)]
+struct Watched {
+    /// A token that is judged even if the call is so large that it is sampled.
+    focus: Option<usize>,
 }
 
 /// A tensor on its way into a file.
@@ -143,7 +161,11 @@ impl TensorFile {
             Some(stamp) => *stamp != stamp.sealed(&stated_params, &call, &memory)?,
             None => false,
         };
-        Ok(Self { memory, call, outputs, scope, fixed, origin, stamp, is_changed })
+        let watched = metadata.get("watched").map(|text| serde_json::from_str(text)).transpose();
+        let watched: Option<Watched> = watched.context("metadata `watched`")?;
+        scope.focus = watched.as_ref().and_then(|watched| watched.focus);
+        let is_watched = watched.is_some();
+        Ok(Self { memory, call, outputs, scope, fixed, origin, stamp, is_changed, is_watched })
     }
 }
 
@@ -177,6 +199,21 @@ fn declared(text: &str) -> Result<Declaration> {
     };
     declaration.precision.validate()?;
     Ok(declaration)
+}
+
+/// A declaration on the command line: JSON, or `KEY=VALUE` pairs between commas.
+pub fn precision_keys(text: &str) -> Result<Params> {
+    let pair = |pair: &str| {
+        let (key, value) = pair.split_once('=').context("expected JSON, or KEY=VALUE")?;
+        let value = serde_json::from_str(value).unwrap_or_else(|_| json!(value.trim()));
+        Ok((key.trim().to_owned(), value))
+    };
+    let keys: Params = match text.trim_start().starts_with('{') {
+        true => serde_json::from_str(text)?,
+        false => text.split(',').map(pair).collect::<Result<_>>()?,
+    };
+    typed::decode::<Precision>(Value::Object(keys.clone()))?.validate()?;
+    Ok(keys)
 }
 
 /// Copies tensors out of memory, under the names `prefix.*`.

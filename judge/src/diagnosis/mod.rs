@@ -137,7 +137,7 @@ fn confusions(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Vec<Cause> {
             |measure: &Measure| measure.detectable_error.is_some_and(|error| error > 1.0);
         // A confusion whose budgets are wider than its values would match any small output.
         expected
-            .map(|expected| evidence.compare(&expected))
+            .map(|expected| evidence.compare(&evidence.without_padding(expected)))
             .is_some_and(|verdict| verdict.is_ok() && !verdict.outputs.iter().all(is_vacuous))
     };
     let found = op.confusions().iter().filter(|one| matches(one, trial) && matches(one, scope));

@@ -11,6 +11,7 @@ pub mod export;
 pub mod fuzz;
 pub mod init;
 mod known;
+pub mod library;
 pub mod list;
 mod losses;
 mod moe_config;
@@ -26,6 +27,7 @@ pub mod shrink;
 mod sweep;
 pub mod tune;
 pub mod verify;
+pub mod watch;
 
 use std::path::PathBuf;
 use std::time::Duration;

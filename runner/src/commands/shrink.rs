@@ -73,8 +73,10 @@ pub(super) fn save(
     say("the smallest failing case found:");
     smallest.settings_table()?.iter().for_each(|(key, value)| say(&format!("    {key} = {value}")));
     let instance = instance.context("it was refused")?;
-    // A script makes one call, on ordinary memory.
+    // A script makes one call, with torch tensors in ordinary memory.
+    let mut files = runner.worker.adapter.iter().flat_map(|adapter| &adapter.package);
     let has_script = Operation::named(smallest.op)?.has_tensors()
+        && files.all(|file| file != "_numpy_call.py")
         && smallest.variants().len() == 1
         && !smallest.has_tag(Tag::Fenced)
         && !smallest.has_tag(Tag::NanRequest);

@@ -3,12 +3,14 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use kernproof_cases::Catalog;
-use kernproof_judge::Evidence;
+use kernproof_judge::{Array, Check, Evidence};
+use kernproof_reference::{Params, View, typed};
+use serde_json::json;
 
 use super::own_command;
 use crate::cli::{Exit, report_error};
-use crate::report::{self, JsonLines, Record, Status, Terminal};
-use crate::tensor_file::TensorFile;
+use crate::report::{self, Record, Reports, Status, Terminal};
+use crate::tensor_file::{self, TensorFile};
 use crate::{export_stamp, files};
 
 #[derive(clap::Args)]
@@ -16,9 +18,11 @@ pub struct Args {
     /// Tensor files, or folders that are searched for *.safetensors
     #[arg(required = true, value_name = "FILE_OR_FOLDER")]
     paths: Vec<PathBuf>,
-    /// Write one line of JSON per file
-    #[arg(long, value_name = "FILE")]
-    jsonl: Option<PathBuf>,
+    /// Declare the kernel's arithmetic, over what each file declares: p=e4m3,scores=bf16, or JSON
+    #[arg(long, value_name = "KEYS", value_parser = precision)]
+    precision: Option<Params>,
+    #[command(flatten)]
+    reports: Reports,
     /// Print every file, not only the failures
     #[arg(long, short)]
     verbose: bool,
@@ -34,10 +38,9 @@ pub fn execute(args: &Args) -> Result<Exit> {
         files.extend(found.into_iter().map(|file| (file, path.is_dir())));
     }
     for (file, _) in &files {
-        let jsonl = args.jsonl.as_deref().map(|path| ("--jsonl", path));
-        files::check_different(jsonl.into_iter().chain([("a file to verify", file.as_path())]))?;
+        files::check_different(args.reports.paths().chain([("a file to verify", file.as_path())]))?;
     }
-    let mut jsonl = JsonLines::create(args.jsonl.as_deref())?;
+    let mut jsonl = args.reports.begin()?;
     let mut terminal = Terminal::new(files.len(), args.verbose);
     let mut catalog = None;
     let mut stamps = Vec::new();
@@ -46,10 +49,10 @@ pub fn execute(args: &Args) -> Result<Exit> {
     for (path, is_in_folder) in &files {
         let name = path.display().to_string();
         terminal.begin(&name);
-        let record = TensorFile::read(path).and_then(|file| {
+        let record = TensorFile::read(path).and_then(|mut file| {
             stamps.extend(file.stamp.clone().filter(|_| *is_in_folder && !file.is_changed));
             check_unchanged(&file, path, &mut catalog)?;
-            judge(&file, &name)
+            judge(&mut file, &name, args.precision.as_ref())
         });
         match record.context(name) {
             Ok(record) => {
@@ -61,10 +64,20 @@ pub fn execute(args: &Args) -> Result<Exit> {
         }
     }
     terminal.finish(&records);
-    jsonl.finish()?;
+    args.reports.finish(jsonl, &records)?;
     let names = files.iter().filter_map(|(path, _)| Some(path.file_name()?.to_str()?.to_owned()));
     export_stamp::check_none_missing(&stamps, &Vec::from_iter(names))?;
     Ok(bad_input.unwrap_or(report::exit(&records, false)))
+}
+
+fn precision(text: &str) -> Result<Params> {
+    match text {
+        "declared" => Ok(Params::new()),
+        "measured" => bail!(
+            "probes call the kernel again, which a file cannot do; declare the precision, as in p=e4m3"
+        ),
+        _ => tensor_file::precision_keys(text),
+    }
 }
 
 /// Fails if an exported file no longer holds its case. The catalog is loaded when it is first needed.
@@ -104,9 +117,14 @@ fn find(path: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-fn judge(file: &TensorFile, id: &str) -> Result<Record> {
+fn judge(file: &mut TensorFile, id: &str, declared: Option<&Params>) -> Result<Record> {
     let start = Instant::now();
-    let TensorFile { memory, call, outputs, scope, fixed, .. } = file;
+    if let Some(declared) = declared {
+        let mut keys: Params = typed::decode(json!(file.scope.precision))?;
+        keys.extend(declared.clone());
+        file.scope.precision = typed::decode(json!(keys))?;
+    }
+    let TensorFile { memory, call, outputs, scope, fixed, .. } = &*file;
     let returned = outputs.iter().map(|(name, view)| Ok((name.as_str(), memory.tensor(view)?)));
     let returned = returned.collect::<Result<_>>()?;
     let evidence = Evidence::new(call.operation()?, &call.params, call.inputs(memory)?, returned)?;
@@ -115,7 +133,11 @@ fn judge(file: &TensorFile, id: &str) -> Result<Record> {
     record.judged_tokens = scope.max_tokens;
     record.fixed = fixed.clone();
     record.note_outputs_not_returned(&evidence);
-    let verdict = evidence.judge_and_diagnose(evidence.expect(scope)?, scope)?;
+    let verdict = match file.is_watched {
+        true => as_in_model(file)?.judge()?,
+        false => evidence.judge_and_diagnose(evidence.expect(scope)?, scope)?,
+    };
+    record.judged_tokens = record.judged_tokens.or(verdict.judged_tokens);
     record.add_step(verdict, &scope.precision);
     let is_empty = evidence.returned.values().all(|tensor| tensor.view.count() == 0);
     if record.status == Status::Pass && is_empty {
@@ -124,6 +146,28 @@ fn judge(file: &TensorFile, id: &str) -> Result<Record> {
             "the outputs have no elements, so nothing was judged".into(),
         );
     }
-    record.rerun = record.status.is_failure().then(|| own_command(["verify".into(), id.into()]));
+    let flag = declared.map(|keys| format!("--precision={}", json!(keys)));
+    let arguments = ["verify".into(), id.into()].into_iter().chain(flag);
+    record.rerun = record.status.is_failure().then(|| own_command(arguments));
     Ok(Record { seconds: start.elapsed().as_secs_f64(), ..record })
+}
+
+/// The call as `watch` judged it.
+fn as_in_model(file: &TensorFile) -> Result<Check<'_>> {
+    let TensorFile { memory, call, outputs, scope, .. } = file;
+    let array = |view: &View| {
+        let bytes = &memory.buffers()[view.buffer].bytes()[view.offset..];
+        Array::new(view.dtype, &view.shape, bytes)
+    };
+    let mut check = Check::new(&call.op)?.scope(scope.clone()).in_model().sampled();
+    for (name, value) in &call.params {
+        check = check.param(name, value.clone());
+    }
+    for (name, view) in &call.inputs {
+        check = check.input(name, array(view)?);
+    }
+    for (name, view) in outputs {
+        check = check.output(name, array(view)?);
+    }
+    Ok(check)
 }

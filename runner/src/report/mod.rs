@@ -18,7 +18,7 @@ use std::collections::HashSet;
 use anyhow::{Result, bail};
 
 use crate::cli::Exit;
-pub use formats::{Documents, Folder};
+pub use formats::{Documents, Folder, Reports};
 pub use groups::Groups;
 pub use journal::JsonLines;
 pub use known::KnownFailures;

@@ -24,4 +24,5 @@ pub use family::Watchdog;
 pub use fingerprint::Fingerprint;
 pub use process::{end_with_parent, interrupted};
 pub use protocol::Adapter;
-pub use server::serve;
+pub use protocol::receive;
+pub use server::{raw_stdout, serve};

@@ -63,12 +63,12 @@ pub fn serve(backend: Result<Box<dyn Backend>>) -> Result<()> {
 
 /// Without the line buffering that would search every tensor for newlines.
 #[cfg(unix)]
-fn raw_stdout() -> Result<impl Write> {
+pub fn raw_stdout() -> Result<impl Write> {
     use std::os::fd::AsFd;
     Ok(std::fs::File::from(std::io::stdout().as_fd().try_clone_to_owned()?))
 }
 
 #[cfg(not(unix))]
-fn raw_stdout() -> Result<impl Write> {
+pub fn raw_stdout() -> Result<impl Write> {
     Ok(std::io::stdout())
 }

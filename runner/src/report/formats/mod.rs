@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{Record, Status, Summary, stored};
+use super::{JsonLines, Record, Status, Summary, stored};
 use crate::files::{self, AtomicFile};
 
 type Render = fn(&Summary, &[Record]) -> Result<String>;
@@ -26,6 +26,16 @@ pub struct Documents {
     /// Write one self-contained HTML page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+}
+
+/// The reports of calls that were made elsewhere, and so have no plan and no back end.
+#[derive(clap::Args)]
+pub struct Reports {
+    /// Write one line of JSON per call
+    #[arg(long, value_name = "FILE")]
+    jsonl: Option<PathBuf>,
+    #[command(flatten)]
+    documents: Documents,
 }
 
 /// The folder of a qualification.
@@ -59,6 +69,24 @@ impl Documents {
             AtomicFile::write_whole(path, render(summary, records)?.as_bytes())
         };
         self.wanted().map(write).fold(Ok(()), Result::and)
+    }
+}
+
+impl Reports {
+    /// Each flag that was given, with its path.
+    pub fn paths(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        self.jsonl.iter().map(|path| ("--jsonl", path.as_path())).chain(self.documents.paths())
+    }
+
+    /// Fails if a report cannot be written.
+    pub fn begin(&self) -> Result<JsonLines> {
+        files::check_different(self.paths())?;
+        self.documents.check()?;
+        JsonLines::create(self.jsonl.as_deref())
+    }
+
+    pub fn finish(&self, jsonl: JsonLines, records: &[Record]) -> Result<()> {
+        jsonl.finish().and(self.documents.write(&Summary::of_run(None, records), records))
     }
 }
 

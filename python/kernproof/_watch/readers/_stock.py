@@ -1,0 +1,50 @@
+"""Tells a library's own code from a user's, and calls a module without touching it."""
+
+import copy
+import functools
+import inspect
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def library_class(kind: type) -> type:
+    """The class whose meaning a module is held to: its own, unless a user derived it from another."""
+    return next(base for base in kind.__mro__ if "forward" in vars(base) and _is_installed(base))
+
+
+def _is_installed(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_known = kind.__module__.startswith(("torch.", "transformers", "vllm."))
+    return is_known or "site-packages" in file or "dist-packages" in file
+
+
+def stock(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The function without its wrappers, if transformers itself has written it."""
+    inner: Callable[..., Any] = inspect.unwrap(function)
+    home = getattr(inner, "__globals__", {}).get("__name__", "")
+    return inner if home.startswith("transformers.") else None
+
+
+def on_cpu(value: Any) -> Any:
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+def twin(module: Any, move: Callable[[Any], Any] = lambda x: x, **replaced: Any) -> Any:
+    """A copy that shares the weights, but for `replaced`. It has no hooks and no replaced methods."""
+    other = copy.copy(module)
+    own = vars(other)
+    for name, value in list(own.items()):
+        if isinstance(value, OrderedDict) and "hook" in name:
+            own[name] = OrderedDict()
+        elif callable(value) and callable(getattr(type(module), name, None)):
+            del own[name]
+    for kind in "_parameters", "_buffers":
+        own[kind] = {name: move(x) for name, x in own[kind].items() if name not in replaced}
+    own["_modules"] = {name: x and twin(x, move) for name, x in own["_modules"].items()}
+    own.update(replaced)
+    return other

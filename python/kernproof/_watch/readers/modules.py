@@ -1,0 +1,118 @@
+"""Linear layers, norms and activations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..reading import Params, Reader, Reading, Tensors, as_multiplied, need, plain, rows, snapshot
+from . import experts
+from ._stock import library_class, on_cpu, stock, twin
+from .activations import GATED, activation_of
+
+Read = Callable[..., Reading]
+# These move values, and compute nothing.
+IDLE = ("Dropout", "Identity", "Embedding", "Flatten", "Unflatten")
+
+
+def reader(module: torch.nn.Module) -> Reader | None:
+    if hasattr(module, "is_concatenated") and hasattr(module, "down_proj"):
+        return _of("fused_moe", experts.read)
+    return _reader_of_class(type(module))
+
+
+@functools.cache
+def _reader_of_class(kind: type) -> Reader | None:
+    kind = library_class(kind)
+    home, name = kind.__module__.partition(".")[0], kind.__name__
+    if kind is torch.nn.Linear or (home, name) == ("transformers", "Conv1D"):
+        return _of("linear", _linear)
+    if home in ("torch", "transformers") and name.endswith(("RMSNorm", "T5LayerNorm")):
+        return _of("rms_norm", _rms_norm)
+    if activation_of(kind) or (home == "vllm" and name in GATED):
+        return _of("gated_activation", _activation)
+    return None
+
+
+def blind_spot(module: torch.nn.Module, has_attended: bool) -> str | None:
+    """Why an unknown module is listed as not judged. One that only calls others is not listed."""
+    name = type(module).__name__
+    if name.endswith("Attention"):
+        return None if has_attended else "its attention goes through no function that watch knows"
+    has_weights = any(weight is not None for weight in module._parameters.values())
+    is_listed = name not in IDLE and (has_weights or not module._modules)
+    return "watch knows no operation for this module" if is_listed else None
+
+
+@functools.cache
+def _of(op: str, read: Read) -> Reader:
+    def with_module(call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Reading:
+        return read(module, *args, *kwargs.values())
+
+    return Reader(op, with_module)
+
+
+def _holds_only(module: Any, *names: str) -> None:
+    """A user's class that adds state, as LoRA does, has another formula than its base."""
+    state = [*module._parameters, *module._buffers, *module._modules]
+    extra = next((name for name in state if name not in names), None)
+    need(extra is None, f"it also holds `{extra}`")
+
+
+def _linear(module: Any, x: Any, *others: Any) -> Reading:
+    _holds_only(module, "weight", "bias")
+    need(not others, "it takes more than one argument")
+    is_transposed = library_class(type(module)) is not torch.nn.Linear
+    weight = as_multiplied(plain(module.weight))
+    inputs = {"a": rows(as_multiplied(snapshot(x))), "w": weight.t() if is_transposed else weight}
+    need(weight.dtype == inputs["a"].dtype, "its weight has another type than its input")
+    if module.bias is not None:
+        inputs["bias"] = as_multiplied(plain(module.bias))
+
+    def rerun(inputs: Tensors, params: Params) -> Tensors:
+        w = inputs["w"].t().contiguous() if is_transposed else inputs["w"]
+        other = twin(module, weight=w, bias=inputs.get("bias"))
+        return {"y": rows(other.forward(inputs["a"].view(x.shape)))}
+
+    # A forward that was put on the instance would use the model's own weights.
+    can_rerun = "forward" not in vars(module)
+    return Reading("linear", inputs, {}, _y, type(module), rerun if can_rerun else None)
+
+
+def _rms_norm(module: Any, x: Any, *others: Any) -> Reading:
+    _holds_only(module, "weight")
+    need(all(other is None for other in others), "it takes more than one argument")
+    kind, before = library_class(type(module)), snapshot(x)
+    inputs = {"x": rows(before)}
+    if getattr(module, "weight", None) is not None:
+        inputs["weight"] = plain(module.weight)
+    if kind is torch.nn.RMSNorm:
+        need(len(module.normalized_shape) == 1, "it normalises over several axes")
+        eps, offset = module.eps or torch.finfo(torch.float32).eps, 0
+    elif hasattr(module, "variance_epsilon"):
+        eps, offset = module.variance_epsilon, 0
+    else:
+        # Gemma's norm and its heirs have `eps`, and add 1 to their weight.
+        eps, offset = module.eps, int("weight" in inputs)
+    reading = Reading("rms_norm", inputs, {"eps": eps, "weight_offset": offset}, _y, kind)
+    if forward := stock(vars(kind)["forward"]):
+        reading.stock = lambda: forward(twin(module, on_cpu), before.cpu())
+    return reading
+
+
+def _activation(module: Any, x: Any) -> Reading:
+    kind = library_class(type(module))
+    params = activation_of(kind, module)
+    if params is None:
+        return Reading(
+            "gated_activation", {"x": rows(snapshot(x))}, GATED[kind.__name__](module), _y, kind
+        )
+    gate = rows(plain(x))
+    # An activation alone is a gated one whose other half holds ones.
+    inputs = {"x": torch.cat([gate, torch.ones_like(gate)], dim=1)}
+    return Reading("gated_activation", inputs, params, _y, kind)
+
+
+def _y(result: Any) -> Tensors:
+    return {"y": rows(plain(result))}
