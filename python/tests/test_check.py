@@ -238,3 +238,46 @@ def test_a_failure_shows_only_the_tests_own_frame(command):
     run = command(sys.executable, "-m", "pytest", "test_mine.py")
     run.expect(1, "AssertionError: WRONG attention", "why: constant-factor", "test_mine.py:4")
     assert "_check.py" not in run.text and "_sdpa.py" not in run.text
+
+
+def test_an_adapter_that_asks_for_numpy_needs_no_torch(command, judge, monkeypatch):
+    Path("blocked").mkdir()
+    Path("blocked/torch.py").write_text("raise ImportError('it is absent', name='torch')")
+    monkeypatch.setenv("PYTHONPATH", "blocked")
+    source = """
+        import numpy, kernproof
+
+        @kernproof.kernel("merge_attention_states", device="numpy", fixed={"lse_base": "e"})
+        def merge(params, tensors):
+            lses = numpy.where(numpy.isinf(tensors["lses"]), -numpy.inf, tensors["lses"])[..., None]
+            outs = numpy.where(numpy.isinf(lses), 0, tensors["outs"].astype("f4"))
+            weights = numpy.nan_to_num(numpy.exp(lses - lses.max(0)))
+            return {"out": (outs * weights).sum(0) / weights.sum(0).clip(1e-30) * FACTOR}
+    """
+    for factor, code, phrase in (1, 0, "cpu, NumPy"), (1.05, 1, "constant-factor"):
+        Path("mine.py").write_text(textwrap.dedent(source).replace("FACTOR", str(factor)))
+        judge("python:mine.py", "merge_attention_states").expect(code, phrase)
+    Path("mine.py").write_text(textwrap.dedent(source).replace('device="numpy", ', ""))
+    judge("python:mine.py", "merge_attention_states").expect(2, "install PyTorch there")
+
+
+def test_verify_takes_a_precision_and_writes_the_reports(command):
+    from safetensors.torch import save_file
+
+    q, k, v = (x[0] for x in qkv(queries=40, size=64))
+    q *= 8
+    named = {"in.q": q, "in.k": k, "in.v": v, "out.out": (q @ k.mT / 8).softmax(-1) @ v}
+    tensors = {name: x.transpose(0, 1).contiguous() for name, x in named.items()}
+    save_file(tensors, "call.safetensors", {"case": '{"op": "attention"}'})
+
+    def verify(*flags):
+        return command("kernproof", "verify", "call.safetensors", *flags)
+
+    verify("--junit=r.xml", "--markdown=r.md", "--html=r.html").expect(1)
+    assert all("outside their" in Path(f"r.{end}").read_text() for end in ("xml", "md", "html"))
+    verify("--precision", "scores=bf16,prescaled_q=false").expect(0)
+    verify("--precision", '{"scores": "bf16"}').expect(0)
+    verify("--precision", "p=f16").expect(1, "--precision=")
+    verify("--precision", "score=bf16").expect(2, "scores")
+    verify("--precision", "measured").expect(2, "a file cannot")
+    verify("--html", "call.safetensors").expect(2, "give each its own file")

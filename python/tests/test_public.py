@@ -24,7 +24,10 @@ GPU_ADAPTERS = ["modelopt_triton", "triton_example", "vllm_triton"]
 
 
 def test_every_public_python_path_exists():
-    assert kernproof.__all__ == ["Sequence", "Unsupported", "kernel", "sequences"]
+    adapters = {"Sequence", "Unsupported", "kernel", "sequences"}
+    library = {"Verdict", "assert_conforms", "assert_sdpa", "check", "expected", "watch", "watched"}
+    assert set(kernproof.__all__) == adapters | library
+    assert all(callable(getattr(kernproof, name)) for name in kernproof.__all__)
     assert issubclass(kernproof.Unsupported, Exception)
     keywords = list(inspect.signature(kernproof.kernel).parameters)
     assert keywords == ["op", "device", "precision", "fixed", "supports"]

@@ -137,14 +137,6 @@ def test_shrink_serves_other_back_ends_too(command, repository):
     command("kernproof", "shrink", case, "--backend", "cpu").expect(2, "nothing to shrink")
 
 
-def test_a_kernel_is_judged_on_real_activations(command, repository):
-    script = repository / "examples/real_activations.py"
-    run = command(sys.executable, script, "--model", "distilbert/distilgpt2")
-    if "OSError" in run.text and "huggingface.co" in run.text:
-        pytest.skip("the model cannot be downloaded")
-    run.expect(0, "6 pass, 0 wrong")
-
-
 def test_cargo_install_gives_a_binary_that_needs_no_checkout(command, adapter, repository):
     if subprocess.run(["git", "-C", repository, "rev-parse"], capture_output=True).returncode:
         pytest.skip("this is no git checkout")

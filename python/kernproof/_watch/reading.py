@@ -1,7 +1,7 @@
 """A call in a model, said in the terms of an operation."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ class Reading:
     has another formula than the operation."""
     batch: int | None = None
     """The number of sequences of an attention call, if they all have one length."""
+    precision: Params = field(default_factory=dict)
+    """What the module's code is known to round, where no probe measures it."""
 
 
 @dataclass(frozen=True)

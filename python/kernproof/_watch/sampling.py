@@ -9,9 +9,10 @@ import torch
 from . import estimates
 from .reading import Reading, Tensors
 
-# Watching may take this many seconds, or these multiples of the model's own time if that is more.
-LEAST_SECONDS = 0.4
-SHARE_TO_JUDGE, SHARE_TO_LOOK = 1.2, 1.6
+# Each may go on for so many seconds, or for this multiple of the model's own time if that is more.
+# The hooks and the emptied caches slow the model too, so the multiples are well below two.
+SECONDS_TO_JUDGE, SHARE_TO_JUDGE = 0.4, 0.9
+SECONDS_TO_LOOK, SHARE_TO_LOOK = 0.7, 1.1
 
 ESTIMATED_TOKENS = 64
 ROUTINE_TOKENS = {"attention": 32, "fused_moe": 1}
@@ -40,17 +41,16 @@ class Clock:
         """The part of `spent` that went to the first call of each module."""
 
     def allows_judging(self) -> bool:
-        return self.spent < self._limit(SHARE_TO_JUDGE)
+        """Whether there is time for a call that looks as usual."""
+        return self.spent < max(SECONDS_TO_JUDGE, SHARE_TO_JUDGE * self._of_model())
 
     def allows_looking(self) -> bool:
-        return self.spent - self.on_first_calls < self._limit(SHARE_TO_LOOK) + LEAST_SECONDS
+        """Whether there is time to estimate calls, and to judge those that have no estimate."""
+        is_early = self.spent - self.on_first_calls < SECONDS_TO_LOOK
+        return is_early or self.spent < SHARE_TO_LOOK * self._of_model()
 
-    def allows_blind_judging(self) -> bool:
-        """For a call without an estimate, which has no other chance to be found wrong."""
-        return self.spent - self.on_first_calls < self._limit(SHARE_TO_LOOK)
-
-    def _limit(self, share: float) -> float:
-        return max(LEAST_SECONDS, share * (time.perf_counter() - self._start - self.spent))
+    def _of_model(self) -> float:
+        return time.perf_counter() - self._start - self.spent
 
 
 class Part(NamedTuple):

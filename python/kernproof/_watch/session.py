@@ -64,7 +64,8 @@ class Watch(Findings):
         super().__init__()
         files = {"save": save, "jsonl": jsonl, "junit": junit, "markdown": markdown, "html": html}
         self._flags = [f"--{flag}={os.fspath(path)}" for flag, path in files.items() if path]
-        self._everything, self._declared, self._quiet = everything, precision, quiet
+        self._everything, self._quiet = everything, quiet
+        self._declared = dict(precision or {})
         self._only = None if model is None else Tree(model)
         self._trees: weakref.WeakKeyDictionary[torch.nn.Module, Tree] = weakref.WeakKeyDictionary()
         self._judge: Judge | None = None
@@ -159,6 +160,7 @@ class Watch(Findings):
             if reading.kernel in self._misread:
                 raise NotJudged(self._misread[reading.kernel])
             return functools.partial(self._after, place, reading)
+        self._is_right.setdefault(site, True)
         return None
 
     @contextlib.contextmanager
@@ -185,7 +187,7 @@ class Watch(Findings):
             is_suspect = distance is not None and distance.size > SUSPICION * usual
             # A module that is known to be wrong must not use up the time of the others.
             is_urgent = site not in self._is_right or (is_suspect and self._is_right[site])
-            allows = self._clock.allows_judging if distance else self._clock.allows_blind_judging
+            allows = self._clock.allows_judging if distance else self._clock.allows_looking
             if not (self._everything or is_urgent or allows()):
                 self._counts[reading.op, "not sampled"] += 1
                 self._number += 1
@@ -259,7 +261,8 @@ class Watch(Findings):
         assert self._judge
         if not self._judge.is_open:
             raise NotJudged("the judging process has ended")
-        precision = precision or self._precisions.get(self._kind(reading), self._declared)
+        declared = reading.precision | self._declared
+        precision = precision or self._precisions.get(self._kind(reading), declared)
         watched = watched | {"can_rerun": can_rerun, "tokens": part.tokens, "columns": part.columns}
         call = reading.op, part.inputs, part.outputs, reading.params, precision
         request, tensors = question("judge", *call, watched=watched)
@@ -269,7 +272,8 @@ class Watch(Findings):
         """Probes take dozens of calls, so what they found serves the kernel's later calls."""
         if precision and precision != self._precisions.get(kind := self._kind(reading)):
             self._precisions[kind] = precision
-            if found := {k: v for k, v in precision.items() if k not in (self._declared or {})}:
+            declared = reading.precision | self._declared
+            if found := {key: value for key, value in precision.items() if key not in declared}:
                 name = getattr(reading.kernel, "__name__", reading.kernel)
                 dtype = str(kind[-1]).removeprefix("torch.")
                 self._measured[f"{reading.op} by {name} in {dtype}"] = found

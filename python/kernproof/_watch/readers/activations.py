@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..reading import Params
 
 SILU, GELU_TANH = {"activation": "silu"}, {"activation": "gelu_tanh"}
@@ -31,3 +33,9 @@ GATED: dict[str, Callable[[Any], Params]] = {"SiluAndMul": lambda _: SILU, "Gelu
 def activation_of(kind: type, module: Any = None) -> Params | None:
     is_known = kind.__module__.startswith(("torch.nn.", "transformers.activations"))
     return PLAIN[kind.__name__](module) if is_known and kind.__name__ in PLAIN else None
+
+
+def precision_of(kind: type | None, dtype: torch.dtype) -> Params:
+    """These classes write GELU out, so its tanh is rounded to the tensor's type before 1 is added."""
+    is_written_out = kind and kind.__name__.startswith(("NewGELU", "FastGELU", "AccurateGELU"))
+    return {"tanh_error": torch.finfo(dtype).eps} if is_written_out and dtype.itemsize == 2 else {}

@@ -9,7 +9,7 @@ import torch
 from ..reading import Params, Reader, Reading, Tensors, as_multiplied, need, plain, rows, snapshot
 from . import experts
 from ._stock import library_class, on_cpu, stock, twin
-from .activations import GATED, activation_of
+from .activations import GATED, activation_of, precision_of
 
 Read = Callable[..., Reading]
 # These move values, and compute nothing.
@@ -111,7 +111,9 @@ def _activation(module: Any, x: Any) -> Reading:
     gate = rows(plain(x))
     # An activation alone is a gated one whose other half holds ones.
     inputs = {"x": torch.cat([gate, torch.ones_like(gate)], dim=1)}
-    return Reading("gated_activation", inputs, params, _y, kind)
+    reading = Reading("gated_activation", inputs, params, _y, kind)
+    reading.precision = precision_of(kind, gate.dtype)
+    return reading
 
 
 def _y(result: Any) -> Tensors:
