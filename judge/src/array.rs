@@ -110,6 +110,11 @@ impl<'a> Array<'a> {
         self
     }
 
+    /// The first rows along the first axis.
+    pub(crate) fn truncate(&mut self, rows: usize) {
+        self.view.shape[0] = rows.min(self.view.shape[0]);
+    }
+
     /// Joins the first two axes. That takes a copy unless their strides allow it.
     pub(crate) fn flattened(mut self) -> Result<Self> {
         let View { shape, strides, dtype, .. } = &self.view;

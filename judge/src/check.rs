@@ -9,7 +9,7 @@ use crate::layout::{self, Exchanged, Packed};
 use crate::{Array, Evidence, Layout, Params, Precision, Result, Verdict, padding, refusal};
 
 /// A sampled call computes at most this much, which takes about a second on one core.
-const MOST_FLOP: f64 = 2e9;
+const MOST_FLOP: f64 = 4e9;
 const MOST_ELEMENTS: f64 = 2e6;
 const LEAST_TOKENS: usize = 4;
 /// Another layout is ruled out on this number of tokens.

@@ -6,6 +6,7 @@ use kernproof_reference::Operation;
 use serde::Deserialize;
 
 use crate::array::{Array, Arrays, borrowed};
+use crate::padding::nan_tokens;
 use crate::{Result, refusal};
 
 /// The inputs that have a row for each query, and those that have one for each key.
@@ -146,7 +147,29 @@ impl<'a> Packed<'a> {
             }
             packed.outputs.insert(name, array);
         }
+        let queries = packed.drop_tail("cu_seqlens_q", &BY_QUERY)?;
+        packed.drop_tail("cu_seqlens_k", &BY_KEY)?;
+        if let Some([before, after]) = queries {
+            let padded = packed.outputs.values_mut().filter(|x| x.shape().first() == Some(&before));
+            padded.for_each(|array| array.truncate(after));
+        }
         Ok(packed)
+    }
+
+    /// An engine pads its tokens to the size of a captured graph. If the rows after the last sequence
+    /// hold NaN, they are left out, and this returns the numbers of rows before and after.
+    fn drop_tail(&mut self, offsets: &str, names: &[&str]) -> Result<Option<[usize; 2]>> {
+        let main = self.inputs.get(names[0]).filter(|main| main.shape().len() == 3);
+        let Some((offsets, main)) = self.inputs.get(offsets).zip(main) else { return Ok(None) };
+        let rows = main.shape()[0];
+        let end = offsets.tensor()?.to_vec().last().map_or(rows, |end| *end as usize);
+        if end >= rows || nan_tokens(main.tensor()?).range(end..).count() < rows - end {
+            return Ok(None);
+        }
+        let by_row = self.inputs.iter_mut().filter(|(name, _)| names.contains(name));
+        let padded = by_row.filter(|(_, array)| array.shape().len() == 3);
+        padded.for_each(|(_, array)| array.truncate(end));
+        Ok(Some([rows, end]))
     }
 
     /// Tells the operation where each sequence starts. Returns the batch size and the queries' length.

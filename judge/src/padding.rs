@@ -9,8 +9,8 @@ use rayon::prelude::*;
 use crate::array::{Array, Arrays};
 use crate::{Evidence, Result, rule};
 
-/// Of the tokens with NaN that the scope leaves out, this number are computed after all.
-const SPOT_CHECKS: usize = 8;
+/// Of the tokens with NaN that the scope leaves out, at most this number are computed after all.
+const SPOT_CHECKS: usize = 256;
 
 /// The tokens that are not judged.
 pub(crate) type Padding = BTreeSet<usize>;
@@ -35,7 +35,11 @@ impl Evidence<'_> {
             with_nan.retain(|token, _| !self.padding.contains(token));
             let mut alone = scope.clone();
             alone.max_tokens = Some(0);
-            for &token in with_nan.keys().step_by(with_nan.len().div_ceil(SPOT_CHECKS).max(1)) {
+            // Padding comes in runs, so the ends of each run stand for it.
+            let has_nan = |token: usize| with_nan.contains_key(&token);
+            let is_end = |token: &usize| !has_nan(token.wrapping_sub(1)) || !has_nan(token + 1);
+            let ends = Vec::from_iter(with_nan.keys().copied().filter(is_end));
+            for &token in ends.iter().step_by(ends.len().div_ceil(SPOT_CHECKS).max(1)) {
                 alone.focus = Some(token);
                 if is_empty(&self.expect(&alone)?[0]).is_empty() {
                     scope.focus = Some(token);

@@ -16,7 +16,7 @@ WRONG, NOTHING_JUDGED, INTERRUPTED = 1, 2, 130
 def main(package: str, options: str, script: str, *arguments: str) -> Any:
     """`package` is the binary's copy of this package, which the binary cannot remove itself."""
     own = os.getpid()
-    atexit.register(lambda: os.getpid() == own and shutil.rmtree(package, ignore_errors=True))
+    atexit.register(_remove, package, own)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sys.argv[:] = [script, *arguments]
     try:
@@ -49,6 +49,11 @@ def _run(script: str) -> Any:
         traceback.print_exception(type(error), error, frames)
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _remove(package: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(package, ignore_errors=True)
 
 
 def _refuse(reason: str) -> int:

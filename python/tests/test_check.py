@@ -118,10 +118,10 @@ def test_layouts_and_their_mix_ups():
     assert "the worst element is out[1, 2, 3, 4]" in str(attention(q, k, v, out))
 
 
-@pytest.mark.parametrize("tokens", [9, 700])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_rows_of_padding_may_hold_nan(side, tokens):
-    q, k, v = qkv(heads=16, queries=tokens, size=32)
+def test_rows_of_padding_may_hold_nan(side):
+    tokens = 9
+    q, k, v = qkv(queries=tokens)
     is_real = torch.ones(2, tokens, dtype=torch.bool)
     is_real[1, slice(4) if side == "left" else slice(-4, None)] = False
     mask = is_real[:, None, None] & torch.ones(tokens, tokens, dtype=torch.bool).tril()
@@ -137,6 +137,25 @@ def test_rows_of_padding_may_hold_nan(side, tokens):
     v[0, 0, 0, 0] = NAN
     with pytest.raises(ValueError, match="is NaN, and the call uses it"):
         kernproof.assert_sdpa(*tensors, mask)
+
+
+def test_nan_outside_the_chosen_tokens_must_be_padding_too():
+    q, k, v = qkv(batch=1, queries=6000, keys=3, size=256)
+    mask = (torch.arange(6000) >= 2000)[:, None]
+    out = sdpa(q, k, v).masked_fill(~mask, NAN)
+    kernproof.assert_sdpa(out, q, k, v, mask)
+    out[0, 1, 4001, 7] = NAN
+    with pytest.raises(AssertionError, match="NaN"):
+        kernproof.assert_sdpa(out, q, k, v, mask)
+
+
+def test_packed_tensors_may_end_in_rows_of_nan():
+    tensors = qkv(batch=1)
+    packed = [x[0].transpose(0, 1) for x in (*tensors, sdpa(*tensors))]
+    offsets = {"cu_seqlens_q": [0, 9], "cu_seqlens_k": [0, 9]}
+    assert attention(*(torch.cat([x, x * NAN]) for x in packed), layout=None, **offsets).ok
+    with pytest.raises(ValueError, match="ends at 9"):
+        attention(*(torch.cat([x, x]) for x in packed), layout=None, **offsets)
 
 
 def test_a_large_call_says_that_it_was_judged_on_chosen_tokens():

@@ -224,8 +224,11 @@ def test_one_line_registers_a_function_whose_precision_is_then_measured():
         functional.scaled_dot_product_attention(q[0], k[0], v[0], is_causal=True)
     assert [call.verdict.causes for call in seen.calls] == [[], ["causal-one-ahead"], []]
     assert (seen.first_wrong.module, seen.first_wrong.step) == ("attend", 1)
-    with pytest.raises(ValueError, match="no input or parameter `casual`"):
-        kernproof.watched("attention", casual=True)
+
+    misspelt = kernproof.watched("rms_norm", esp=1)(lambda x: x)
+    with kernproof.watch() as seen:
+        misspelt(q)
+    assert not seen.calls and "unknown key `esp`" in str(seen)
 
 
 @pytest.mark.parametrize(

@@ -80,8 +80,8 @@ FILES = {
                 self.causal = causal
 
             def run(self, q, k, v, *args):
-                pairs = zip(*self.rows)
-                return torch.cat([attend(q[a], k[b], v[b], None, self.causal, -1) for a, b in pairs])
+                sequences = [(q[a], k[b], v[b]) for a, b in zip(*self.rows)]
+                return torch.cat([attend(*x, None, self.causal, -1) for x in sequences])
     """,
     "flashinfer/decode.py": """
         from stand_in import attend, torch

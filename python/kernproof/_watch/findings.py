@@ -66,7 +66,7 @@ class Findings:
             self._wrong_modules[f"{call.module} ({call.op})"] += 1
 
     def _add_unjudged(self, module: str, op: str, reason: str) -> bool:
-        """Says whether this is news of that module. Reasons that differ in their numbers are one."""
+        """Says whether the reason is new for that module. Numbers in a reason do not count."""
         key = op, re.sub(r"\d+", "", reason)
         if key not in self._unjudged:
             self._unjudged[key] = Unjudged(op, reason, Counter())

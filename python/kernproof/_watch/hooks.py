@@ -35,6 +35,8 @@ class Place:
     name: str
     step: int
     has_attended: bool = False
+    has_called: bool = False
+    """It has called another module, or a function that is watched."""
 
 
 class _Thread(threading.local):
@@ -100,6 +102,7 @@ def wrap(reader: Reader, function: Function) -> Function:
             name = getattr(function, "__name__", type(function).__name__)
             place = _THREAD.place or _ACTIVE[-1].outside_modules(name)
             place.has_attended |= reader.op == "attention"
+            place.has_called = True
             return _observe(place, reader, function, args, kwargs)
         return function(*args, **kwargs)
 
@@ -147,6 +150,7 @@ def _wrap_module_call(call: Function) -> Function:
 def _enter(call: Function, module: Any, args: Any, kwargs: Any) -> Any:
     outer, was_elsewhere = _THREAD.place, _THREAD.is_elsewhere
     if outer:
+        outer.has_called = True
         place: Place | None = outer.watch.inside(outer, module)
     else:
         place = next(filter(None, (watch.outermost(module) for watch in reversed(_ACTIVE))), None)
@@ -161,7 +165,7 @@ def _enter(call: Function, module: Any, args: Any, kwargs: Any) -> Any:
             observe = _observe_after_hooks if is_hooked else _observe
             return observe(place, reader, call, (module, *args), kwargs)
         result = call(module, *args, **kwargs)
-        if reason := modules.blind_spot(module, place.has_attended):
+        if reason := modules.blind_spot(module, place.has_attended, place.has_called):
             place.watch.note(place, type(module).__name__, reason)
         if outer:
             outer.has_attended |= place.has_attended

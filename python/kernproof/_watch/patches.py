@@ -74,7 +74,7 @@ class Patches:
 
 
 class OnImport:
-    """An entry of `sys.meta_path` that passes each of some modules to a function, once it has run."""
+    """An entry of `sys.meta_path` that hands certain modules to `loaded`, once they have run."""
 
     def __init__(self, names: set[str], loaded: Callable[[ModuleType], None]) -> None:
         self._names, self._loaded = names, loaded

@@ -1,6 +1,6 @@
 """A call in a model, said in the terms of an operation."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ class Reading:
     params: Params
     outputs: Callable[[Any], Tensors]
     """Takes what the call returned."""
-    kernel: Hashable
+    kernel: object
     """Calls with the same kernel and type share their measured precision."""
     rerun: Callable[[Tensors, Params], Tensors] | None = None
     """Calls the kernel on other values, for the probes. It changes nothing in the model."""

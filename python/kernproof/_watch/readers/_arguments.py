@@ -33,7 +33,7 @@ class Arguments:
         return next((value for value in values if value is not None), default)
 
     def refuse_others(self, harmless: Iterable[str]) -> None:
-        """An argument that no reader has asked for may change the result, unless it is the default."""
+        """An argument that was not read may change the result, unless it has its default."""
         for name in self.given.keys() - self._read - set(harmless):
             value, default = self.given[name], self._default(name)
             is_default = value is default or (not torch.is_tensor(value) and value == default)

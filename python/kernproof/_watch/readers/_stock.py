@@ -1,7 +1,6 @@
 """Tells a library's own code from a user's, and calls a module without touching it."""
 
 import copy
-import functools
 import inspect
 import sys
 from collections import OrderedDict
@@ -11,9 +10,8 @@ from typing import Any
 import torch
 
 
-@functools.cache
 def library_class(kind: type) -> type:
-    """The class whose meaning a module is held to: its own, unless a user derived it from another."""
+    """The class whose meaning a module is held to. A user's subclass has that of its base."""
     return next(base for base in kind.__mro__ if "forward" in vars(base) and _is_installed(base))
 
 
@@ -35,7 +33,7 @@ def on_cpu(value: Any) -> Any:
 
 
 def twin(module: Any, move: Callable[[Any], Any] = lambda x: x, **replaced: Any) -> Any:
-    """A copy that shares the weights, but for `replaced`. It has no hooks and no replaced methods."""
+    """A copy without hooks or replaced methods. It shares the weights, but for `replaced`."""
     other = copy.copy(module)
     own = vars(other)
     for name, value in list(own.items()):

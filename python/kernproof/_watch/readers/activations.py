@@ -36,6 +36,6 @@ def activation_of(kind: type, module: Any = None) -> Params | None:
 
 
 def precision_of(kind: type | None, dtype: torch.dtype) -> Params:
-    """These classes write GELU out, so its tanh is rounded to the tensor's type before 1 is added."""
+    """These write GELU out, so its tanh is rounded to the tensor's type before 1 is added."""
     is_written_out = kind and kind.__name__.startswith(("NewGELU", "FastGELU", "AccurateGELU"))
     return {"tanh_error": torch.finfo(dtype).eps} if is_written_out and dtype.itemsize == 2 else {}

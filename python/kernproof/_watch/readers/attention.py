@@ -97,7 +97,7 @@ def _of_transformers(
 ) -> Reading:
     options = dict(zip(("query", "key", "value", "attention_mask"), args, strict=False)) | kwargs
     need(len(args) <= 4, "it takes further arguments by position")
-    dense = Dense(*(options.pop(name) for name in ("query", "key", "value")), "bhsd")
+    dense = Dense(options.pop("query"), options.pop("key"), options.pop("value"), "bhsd")
     given_mask = options.pop("attention_mask", None)
     _check_options(module, options, implementation)
     inputs = dense.inputs()

@@ -96,7 +96,7 @@ def _options(given: Arguments, inputs: Tensors) -> Params:
     """Adds the optional inputs, and returns the parameters."""
     need(not given.get("dropout_p"), "dropout is on")
     optional = {"sinks": given.get(*SINKS), "alibi_slopes": given.get("alibi_slopes")}
-    keys = inputs.get("k", inputs.get("k_cache"))
+    keys = inputs["k" if "k" in inputs else "k_cache"]
     for name, operand in ("q", inputs["q"]), ("k", keys), ("v", keys):
         # Engines pass descales always, and the kernels read them only for FP8.
         descale = given.get(f"{name}_descale")

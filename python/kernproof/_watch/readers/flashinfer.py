@@ -161,12 +161,10 @@ READERS = {
 }
 HOMES = "flashinfer", *WRAPPERS, "flashinfer.norm", "flashinfer.activation"
 FUNCTIONS = dict.fromkeys(HOMES, READERS)
-PLANS = dict.fromkeys(
-    HOMES,
-    {
-        f"{name}.{method}": remember
-        for names in WRAPPERS.values()
-        for name in names
-        for method in ("plan", "begin_forward")
-    },
-)
+PLANNERS = {
+    f"{name}.{method}": remember
+    for names in WRAPPERS.values()
+    for name in names
+    for method in ("plan", "begin_forward")
+}
+PLANS = dict.fromkeys(HOMES, PLANNERS)

@@ -19,7 +19,7 @@ IDLE = ("Dropout", "Identity", "Embedding", "Flatten", "Unflatten")
 def reader(module: torch.nn.Module) -> Reader | None:
     if hasattr(module, "is_concatenated") and hasattr(module, "down_proj"):
         return _of("fused_moe", experts.read)
-    return _reader_of_class(type(module))
+    return _reader_of_class(module.__class__)
 
 
 @functools.cache
@@ -35,13 +35,13 @@ def _reader_of_class(kind: type) -> Reader | None:
     return None
 
 
-def blind_spot(module: torch.nn.Module, has_attended: bool) -> str | None:
+def blind_spot(module: torch.nn.Module, has_attended: bool, has_called: bool) -> str | None:
     """Why an unknown module is listed as not judged. One that only calls others is not listed."""
     name = type(module).__name__
     if name.endswith("Attention"):
         return None if has_attended else "its attention goes through no function that watch knows"
     has_weights = any(weight is not None for weight in module._parameters.values())
-    is_listed = name not in IDLE and (has_weights or not module._modules)
+    is_listed = name not in IDLE and (has_weights or not has_called)
     return "watch knows no operation for this module" if is_listed else None
 
 
