@@ -70,7 +70,6 @@ class Judge:
                 reply, received = self._receive()
         except BaseException:
             # The conversation was cut off, so the next reply would be that of this request.
-            self._process.kill()
             self.close()
             raise
         if "error" in reply:

@@ -31,7 +31,7 @@ def test_every_public_python_path_exists():
     assert issubclass(kernproof.Unsupported, Exception)
     keywords = list(inspect.signature(kernproof.kernel).parameters)
     assert keywords == ["op", "device", "precision", "fixed", "supports"]
-    assert list(inspect.signature(kernproof.sequences).parameters) == ["params", "tensors"]
+    assert list(inspect.signature(kernproof.sequences).parameters) == ["params", "tensors", "masks"]
     assert set(kernproof.Sequence._fields) >= {"rows", "q", "k", "v", "distance", "visible", "bias"}
     assert importlib.import_module("kernproof.pytest_plugin").pytest_addoption
 
