@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use kernproof_reference::{Tensor, View, element_count};
 use ndarray::{ArrayView, Dimension};
 
-use crate::{DType, Result, refusal};
+use crate::{DType, Error, Result};
 
 pub(crate) type Arrays<'a> = BTreeMap<&'a str, Array<'a>>;
 
@@ -74,7 +74,10 @@ impl<'a> Array<'a> {
     /// A row-major tensor. Fails unless the shape holds exactly these values.
     pub fn from_slice<T: Scalar>(shape: &[usize], values: &[T]) -> Result<Self> {
         if element_count(shape)? != values.len() {
-            return Err(refusal(format!("shape {shape:?} does not hold {} values", values.len())));
+            return Err(Error::new(format!(
+                "shape {shape:?} does not hold {} values",
+                values.len()
+            )));
         }
         Ok(Self::collect(shape, values))
     }

@@ -6,7 +6,7 @@ use kernproof_reference::{Expected, Inputs, Memory, Operation, Output, Scope};
 
 use crate::array::{Arrays, tensors};
 use crate::layout::{self, Exchanged, Packed};
-use crate::{Array, Evidence, Layout, Params, Precision, Result, Verdict, padding, refusal};
+use crate::{Array, Error, Evidence, Layout, Params, Precision, Result, Verdict, padding};
 
 /// A sampled call computes at most this much, which takes about a second on one core.
 const MOST_FLOP: f64 = 4e9;
@@ -136,8 +136,8 @@ impl Check<'_> {
         }
         let hint = layout::missing(&self.inputs, self.layout);
         match (self.mix_up(&own), own, hint) {
-            (Some(mix_up), ..) => Err(refusal(mix_up)),
-            (_, Err(cause), Some(hint)) => Err(refusal(format!("{cause}; {hint}"))),
+            (Some(mix_up), ..) => Err(Error::new(mix_up)),
+            (_, Err(cause), Some(hint)) => Err(Error::new(format!("{cause}; {hint}"))),
             (_, own, _) => own,
         }
     }

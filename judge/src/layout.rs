@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::array::{Array, Arrays, borrowed};
 use crate::padding::nan_tokens;
-use crate::{Result, refusal};
+use crate::{Error, Result};
 
 /// The inputs that have a row for each query, and those that have one for each key.
 const BY_QUERY: [&str; 6] = ["q", "x", "residual", "gate", "rel_logits", "q_descale"];
@@ -181,11 +181,13 @@ impl<'a> Packed<'a> {
         [queries, keys]: [Option<[usize; 2]>; 2],
     ) -> Result<[usize; 2]> {
         let Some([batch, length]) = queries else {
-            return Err(refusal(format!("the layout is {layout}, but no input has these axes")));
+            return Err(Error::new(format!("the layout is {layout}, but no input has these axes")));
         };
         self.length = Some(length);
         if let Some(name) = given.keys().find(|name| name.starts_with("cu_seqlens")) {
-            return Err(refusal(format!("`{name}` is for packed tensors, which take no layout")));
+            return Err(Error::new(format!(
+                "`{name}` is for packed tensors, which take no layout"
+            )));
         }
         if keys.is_some_and(|[own, _]| own != batch) {
             return Err(misfit(BY_KEY[0], given, layout));
@@ -209,10 +211,10 @@ impl<'a> Packed<'a> {
     }
 }
 
-fn misfit(name: &str, inputs: &Arrays, layout: Layout) -> crate::Error {
+fn misfit(name: &str, inputs: &Arrays, layout: Layout) -> Error {
     let shapes = inputs.iter().map(|(name, array)| format!("`{name}` is {:?}", array.shape()));
     let shapes = Vec::from_iter(shapes).join(", ");
-    refusal(format!("`{name}` does not fit the other inputs in the layout {layout}: {shapes}"))
+    Error::new(format!("`{name}` does not fit the other inputs in the layout {layout}: {shapes}"))
 }
 
 /// A reminder for a call that was refused, and has a batch axis but no layout.

@@ -77,14 +77,3 @@ pub use {
     rule::{accepted_types, forbids_nan, rms_threshold},
     sensitivity::{LOOSE_ABOVE, describe_sensitivity, percent},
 };
-
-fn refusal(message: String) -> Error {
-    #[derive(Debug)]
-    struct T;
-    impl<'de> serde::Deserialize<'de> for T {
-        fn deserialize<D: serde::Deserializer<'de>>(d: D) -> std::result::Result<Self, D::Error> {
-            Err(serde::de::Error::custom(<String as serde::Deserialize>::deserialize(d)?))
-        }
-    }
-    kernproof_reference::typed::decode::<T>(serde_json::Value::String(message)).unwrap_err()
-}
