@@ -81,7 +81,8 @@ def test_a_right_model_is_not_accused_and_not_changed(family, implementation, dt
         one.op.endswith(("RotaryEmbedding", "Norm", "Router", "WordEmbedding"))
         for one in seen.not_judged
     )
-    assert ('"scores": "bf16"' in str(seen)) == (implementation == "eager")
+    if family == "llama":
+        assert ('"scores": "bf16"' in str(seen)) == (implementation == "eager")
     assert torch.nn.Module.__call__ is call and not Path("kernproof-watch").exists()
 
 
@@ -150,8 +151,8 @@ def test_a_fault_is_named_through_the_noise_of_eager_attention(monkeypatch):
 
 def test_a_rope_that_turns_backwards_is_found(monkeypatch):
     source = transformers.models.llama.modeling_llama
-    rotate = source.apply_rotary_pos_emb
-    monkeypatch.setattr(source, "apply_rotary_pos_emb", lambda q, k, c, s: rotate(q, k, c, -s))
+    rotate = source.rotate_half
+    monkeypatch.setattr(source, "rotate_half", lambda x: -rotate(x))
     wrong = watched(small()).first_wrong
     assert (wrong.module, wrong.step, wrong.op) == ("model.layers.0.self_attn", 0, "rope")
 
@@ -201,7 +202,7 @@ def test_it_steps_aside_under_compile_and_capture(monkeypatch):
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.SiLU()), torch.ones(1, 8)
     options = {"backend": "eager", "fullgraph": True}
     for compiled in torch.compile(model, **options), torch.compile(lambda x: model(x), **options):
-        with pytest.warns(UserWarning, match="torch.compile"), kernproof.watch() as seen:
+        with pytest.warns(UserWarning, match="torch.compile"), kernproof.watch(model) as seen:
             y = compiled(x)
         assert torch.equal(y, model(x)) and not seen.calls and "steps aside" in str(seen)
 

@@ -48,10 +48,12 @@ class _Thread(threading.local):
 
 
 class _Compiler:
+    """Compiled code sets this each time that it runs, as it does any attribute."""
+
     has_traced = False
 
 
-_THREAD = _Thread()
+_THREAD, _COMPILER = _Thread(), _Compiler()
 _ACTIVE: list["Watch"] = []
 _PATCHES = Patches()
 _LOCK = threading.Lock()
@@ -63,7 +65,7 @@ def start(watch: "Watch") -> None:
         _ACTIVE.append(watch)
         if len(_ACTIVE) > 1:
             return
-        _Compiler.has_traced = False
+        _COMPILER.has_traced = False
         _PATCHES.wrap(torch.nn.Module, "__call__", _wrap_module_call)
         for name in _LIBRARIES & sys.modules.keys():
             _wrap_library(sys.modules[name])
@@ -73,7 +75,7 @@ def start(watch: "Watch") -> None:
 
 def stop(watch: "Watch") -> None:
     with _LOCK:
-        if _Compiler.has_traced:
+        if _COMPILER.has_traced:
             watch.step_aside("a compiled function", COMPILED)
         _ACTIVE.remove(watch)
         if not _ACTIVE:
@@ -97,7 +99,7 @@ def wrap(reader: Reader, function: Function) -> Function:
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            _Compiler.has_traced = True
+            _COMPILER.has_traced = True
         elif _ACTIVE and not _THREAD.is_busy and not _THREAD.is_elsewhere:
             name = getattr(function, "__name__", type(function).__name__)
             place = _THREAD.place or _ACTIVE[-1].outside_modules(name)
@@ -139,7 +141,7 @@ def _wrap_module_call(call: Function) -> Function:
     @functools.wraps(call)
     def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            _Compiler.has_traced = True
+            _COMPILER.has_traced = True
         elif _ACTIVE and not _THREAD.is_busy:
             return _enter(call, module, args, kwargs)
         return call(module, *args, **kwargs)
@@ -153,7 +155,9 @@ def _enter(call: Function, module: Any, args: Any, kwargs: Any) -> Any:
         outer.has_called = True
         place: Place | None = outer.watch.inside(outer, module)
     else:
-        place = next(filter(None, (watch.outermost(module) for watch in reversed(_ACTIVE))), None)
+        # A compiled model is a wrapper around the one that a watch may have been given.
+        own = module._modules["_orig_mod"] if "_orig_mod" in module._modules else module
+        place = next(filter(None, (watch.outermost(own) for watch in reversed(_ACTIVE))), None)
     _THREAD.place, _THREAD.is_elsewhere = place, place is None
     try:
         if _is_compiled(module):

@@ -21,11 +21,16 @@ def _is_installed(kind: type) -> bool:
     return is_known or "site-packages" in file or "dist-packages" in file
 
 
-def stock(function: Callable[..., Any]) -> Callable[..., Any] | None:
-    """The function without its wrappers, if transformers itself has written it."""
-    inner: Callable[..., Any] = inspect.unwrap(function)
-    home = getattr(inner, "__globals__", {}).get("__name__", "")
-    return inner if home.startswith("transformers.") else None
+def stock(function: Callable[..., Any], owner: type = object) -> Callable[..., Any] | None:
+    """The function without its wrappers, if transformers has written it and the helpers that it
+    names. Those are in its module, or are methods of `owner`."""
+    inner = inspect.unwrap(function)
+    if not inspect.isfunction(inner):
+        return None
+    names = inner.__code__.co_names
+    helpers = (getattr(owner, name, inner.__globals__.get(name)) for name in names)
+    homes = {one.__globals__["__name__"] for one in (inner, *filter(inspect.isfunction, helpers))}
+    return inner if all(home.startswith(("transformers.", "torch.")) for home in homes) else None
 
 
 def on_cpu(value: Any) -> Any:

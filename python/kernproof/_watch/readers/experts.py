@@ -39,7 +39,7 @@ def read(module: Any, *given: Any) -> Reading:
     reading = Reading(
         "fused_moe", inputs, _params(module), lambda y: {"y": plain(y)}, kernel, rerun
     )
-    if eager := stock(vars(kind)["forward"]):
+    if eager := stock(vars(kind)["forward"], kind):
         reading.stock = lambda: eager(twin(module, on_cpu), x.cpu(), ids.cpu(), weights.cpu())
     return reading
 

@@ -96,7 +96,7 @@ def _rms_norm(module: Any, x: Any, *others: Any) -> Reading:
         # Gemma's norm and its heirs have `eps`, and add 1 to their weight.
         eps, offset = module.eps, int("weight" in inputs)
     reading = Reading("rms_norm", inputs, {"eps": eps, "weight_offset": offset}, _y, kind)
-    if forward := stock(vars(kind)["forward"]):
+    if kind is not torch.nn.RMSNorm and (forward := stock(vars(kind)["forward"], kind)):
         reading.stock = lambda: forward(twin(module, on_cpu), before.cpu())
     return reading
 
