@@ -2,12 +2,11 @@
 //!
 //! ```
 //! use kernproof_suite::Suite;
-//! use ndarray::Axis;
 //!
 //! let report = Suite::new(["rms_norm"]).run(|call| {
 //!     call.support_only(&["x", "weight"], &["eps"])?;
 //!     let (mut y, eps) = (call.input("x")?, call.params()["eps"].as_f64().unwrap());
-//!     for mut row in y.lanes_mut(Axis(y.ndim() - 1)) {
+//!     for mut row in y.rows_mut() {
 //!         row /= (row.dot(&row) / row.len() as f64 + eps).sqrt();
 //!     }
 //!     if call.has_input("weight") {

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use kernproof_judge::{Array, Check};
 use kernproof_suite::{Call, Suite};
-use ndarray::{ArrayD, Axis, IxDyn};
+use ndarray::{ArrayD, IxDyn};
 
 fn rms_norm(mut x: ArrayD<f32>, eps: f32) -> ArrayD<f32> {
-    for mut row in x.lanes_mut(Axis(x.ndim() - 1)) {
+    for mut row in x.rows_mut() {
         row /= (row.dot(&row) / row.len() as f32 + eps).sqrt();
     }
     x

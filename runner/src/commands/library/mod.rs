@@ -28,6 +28,7 @@ pub struct Args {
 }
 
 type Reply = (Value, Vec<Sent>);
+type Part = fn(&Element) -> f64;
 
 pub fn execute(args: &Args) -> Result<Exit> {
     let mut pipes = Pipes { input: BufReader::new(std::io::stdin().lock()), output: raw_stdout()? };
@@ -106,7 +107,7 @@ fn judge(
 /// Three tensors for each output. What the reference does not list is NaN, or if the output is
 /// written in place, what it was before.
 fn expect(question: &Question) -> Result<Reply> {
-    let parts: [(&str, fn(&Element) -> f64); 3] = [
+    let parts: [(&str, Part); 3] = [
         ("value", |element| element.value),
         ("bound", |element| element.bound.into()),
         ("sigma", |element| element.sigma.into()),
