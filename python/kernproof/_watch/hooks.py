@@ -219,6 +219,8 @@ def _observe_after_hooks(
 
 
 def _before(place: Place, reader: Reader, function: Function, args: Any, kwargs: Any) -> Any:
+    if place.watch.skips(place, reader.op):
+        return lambda result: None
     if _is_captured():
         return place.watch.step_aside(place.name, CAPTURED)
     return _unwatched(place.watch.before, place, reader, function, args, kwargs)

@@ -1,6 +1,7 @@
 """Decides which calls are judged, and how much of each."""
 
 import functools
+import random
 import time
 from typing import NamedTuple
 
@@ -11,8 +12,10 @@ from .reading import Reading, Tensors
 
 # Each may go on for so many seconds, or for this multiple of the model's own time if that is more.
 # The hooks and the emptied caches slow the model too, so the multiples are well below two.
-SECONDS_TO_JUDGE, SHARE_TO_JUDGE = 0.4, 0.9
-SECONDS_TO_LOOK, SHARE_TO_LOOK = 0.7, 1.1
+SECONDS_TO_JUDGE, SHARE_TO_JUDGE = 0.4, 0.7
+SECONDS_TO_LOOK, SHARE_TO_LOOK = 0.7, 0.85
+# The share of calls that is judged even without time to spare, so that no step rests on estimates.
+LEAST_SHARES, USUAL_LEAST_SHARE = {"attention": 1 / 4}, 1 / 64
 
 ESTIMATED_TOKENS = 64
 ROUTINE_TOKENS = {"attention": 32, "fused_moe": 1}
@@ -36,9 +39,13 @@ class Clock:
 
     def __init__(self) -> None:
         self._start = time.perf_counter()
+        self._random = random.Random(0)
         self.spent = 0.0
         self.on_first_calls = 0.0
         """The part of `spent` that went to the first call of each module."""
+
+    def draws(self, op: str) -> bool:
+        return self._random.random() < LEAST_SHARES.get(op, USUAL_LEAST_SHARE)
 
     def allows_judging(self) -> bool:
         """Whether there is time for a call that looks as usual."""

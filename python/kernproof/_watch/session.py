@@ -146,21 +146,24 @@ class Watch(Findings):
                 with contextlib.suppress(ValueError, RuntimeError):
                     self._judge.ask(request | {"reason": reason})
 
+    def skips(self, place: Place, op: str) -> bool:
+        """Whether the call is in a step that there is no time for."""
+        if self._is_looking or self._everything or (place.name, op) not in self._is_right:
+            return False
+        self._counts[op, "not sampled"] += 1
+        self._number += 1
+        return True
+
     def before(
         self, place: Place, reader: Reader, function: Function, args: Any, kwargs: Any
     ) -> Callable[[Any], None] | None:
         """Returns what takes the call's result, or None if the call cannot be judged."""
-        site = place.name, reader.op
-        if site in self._is_right and not self._is_looking and not self._everything:
-            self._counts[reader.op, "not sampled"] += 1
-            self._number += 1
-            return lambda result: None
         with self._guarded(place, reader.op):
             reading = reader.read(function, *args, **kwargs)
             if reading.kernel in self._misread:
                 raise NotJudged(self._misread[reading.kernel])
             return functools.partial(self._after, place, reading)
-        self._is_right.setdefault(site, True)
+        self._is_right.setdefault((place.name, reader.op), True)
         return None
 
     @contextlib.contextmanager
@@ -188,7 +191,7 @@ class Watch(Findings):
             # A module that is known to be wrong must not use up the time of the others.
             is_urgent = site not in self._is_right or (is_suspect and self._is_right[site])
             allows = self._clock.allows_judging if distance else self._clock.allows_looking
-            if not (self._everything or is_urgent or allows()):
+            if not (self._everything or is_urgent or allows() or self._clock.draws(reading.op)):
                 self._counts[reading.op, "not sampled"] += 1
                 self._number += 1
                 return
