@@ -156,7 +156,7 @@ def _enter(call: Function, module: Any, args: Any, kwargs: Any) -> Any:
         place: Place | None = outer.watch.inside(outer, module)
     else:
         # A compiled model is a wrapper around the one that a watch may have been given.
-        own = module._modules["_orig_mod"] if "_orig_mod" in module._modules else module
+        own = getattr(module, "_orig_mod", module)
         place = next(filter(None, (watch.outermost(own) for watch in reversed(_ACTIVE))), None)
     _THREAD.place, _THREAD.is_elsewhere = place, place is None
     try:
