@@ -300,3 +300,34 @@ def test_verify_takes_a_precision_and_writes_the_reports(command):
     verify("--precision", "score=bf16").expect(2, "scores")
     verify("--precision", "measured").expect(2, "a file cannot")
     verify("--html", "call.safetensors").expect(2, "give each its own file")
+
+
+def layer_norm_in_one_pass(x, weight, bias, eps):
+    h = x.float()
+    mean = h.mean(-1, keepdim=True)
+    factor = (h.square().mean(-1, keepdim=True) - mean.square() + eps).rsqrt()
+    return ((h * factor - mean * factor) * weight + bias).to(x.dtype)
+
+
+def layer_norm_step_by_step(x, weight, bias, eps):
+    h = x - x.mean(-1, keepdim=True)
+    return h * (h.float().square().mean(-1, keepdim=True) + eps).rsqrt().to(x.dtype) * weight + bias
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("width", "mean"), [(7, 1), (768, 0), (768, 5), (4096, -1)])
+def test_a_layer_norm_passes_in_each_honest_form_and_fails_in_a_wrong_one(dtype, width, mean):
+    x, weight, bias = (torch.randn(33, width) + mean).to(dtype), *torch.randn(2, width).to(dtype)
+
+    def verdict(y):
+        inputs = {"x": x, "weight": weight, "bias": bias}
+        return kernproof.check("rms_norm", inputs, {"y": y}, {"center": True, "eps": 1e-5})
+
+    fused = torch.nn.functional.layer_norm(x, [width], weight, bias, 1e-5)
+    assert verdict(fused).ok, verdict(fused)
+    for form in layer_norm_in_one_pass, layer_norm_step_by_step:
+        assert verdict(form(x, weight, bias, 1e-5)).ok, verdict(form(x, weight, bias, 1e-5))
+    assert not verdict(fused - bias).ok
+    assert not verdict((fused - bias) * 1.04 + bias).ok
+    uncentered = torch.nn.functional.rms_norm(x, [width], weight, 1e-5) + bias
+    assert "mean-not-subtracted" in str(verdict(uncentered))

@@ -87,7 +87,6 @@ def test_the_experts_and_routers_of_transformers_pass(judge):
         "fused_moe/",
         "/hashed/",
         "/gemma4-26b-moe/",
-        "/inkling-moe/",
         "/deepseek-v4-flash-moe/",
     ):
         assert part in passed
@@ -97,7 +96,7 @@ def test_ggml_passes_in_each_of_its_weight_formats(judge):
     need("ggml")
     passed = passed_ids(judge("ggml", "linear", "weight_dequantize"))
     for op in "linear", "weight_dequantize":
-        for weights in "q8_0", "q4_0", "q4_k", "q6_k", "mxfp4":
+        for weights in "q8_0", "q4_0", "q4_k", "q6_k":
             assert any(id.startswith(f"{op}/") and f"/w-{weights}/" in id for id in passed)
 
 

@@ -32,7 +32,7 @@ FAMILIES = {
     "gemma2": ({"sliding_window": 4}, ROWWISE | {"gated_activation"}),
     "gpt_oss": ({"sliding_window": 4, "num_local_experts": 4}, ROWWISE | {"fused_moe"}),
     "mixtral": ({"sliding_window": 4}, ROWWISE | {"fused_moe"}),
-    "gpt2": ({}, {"attention", "linear", "gated_activation"}),
+    "gpt2": ({}, {"attention", "linear", "rms_norm", "gated_activation"}),
 }
 
 
@@ -104,6 +104,7 @@ def spoil_call(module, number):
         ("llama", "model.layers.0.mlp.act_fn", "gated_activation"),
         ("gpt_oss", "model.layers.1.mlp.experts", "fused_moe"),
         ("gpt2", "transformer.h.1.attn.c_attn", "linear"),
+        ("gpt2", "transformer.h.1.ln_2", "rms_norm"),
     ],
 )
 def test_a_fault_in_one_call_is_found_and_saved(command, family, name, op):
@@ -168,7 +169,7 @@ def test_what_only_looks_like_a_known_module_is_listed_and_not_accused():
     steered.register_forward_pre_hook(lambda module, args: args[0] + 1)
     # It has the attributes of Gemma's norm, but adds nothing to its weight.
     moshi = transformers.models.moshi.modeling_moshi.MoshiRMSNorm(8)
-    model = torch.nn.Sequential(adapted, steered, torch.nn.SiLU(True), moshi, torch.nn.LayerNorm(8))
+    model = torch.nn.Sequential(adapted, steered, torch.nn.SiLU(True), moshi, torch.nn.PReLU())
     with kernproof.watch(model) as seen:
         model(torch.randn(3, 8)).sum().backward()
     assert [(call.module, call.verdict.ok) for call in seen.calls] == [("1", True), ("2", True)]
@@ -247,7 +248,7 @@ def test_the_command_watches_a_script_and_writes_the_reports(command):
         import sys, torch, helper
         from torch.nn.functional import scaled_dot_product_attention
         assert __name__ == "__main__" and sys.argv[1:] == ["--html", "-x"]
-        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.PReLU())
         x = model(torch.randn(1, 2, 5, 64))
         scaled_dot_product_attention(x, x, x)
         model[0].register_forward_hook(lambda module, args, y: y * helper.FACTOR)
@@ -257,7 +258,7 @@ def test_the_command_watches_a_script_and_writes_the_reports(command):
     Path("serve.py").write_text(textwrap.dedent(script))
     flags = ["--jsonl=r.jsonl", "--junit=r.xml", "--html=r.html", "--markdown=r.md", "--save=bad"]
     run = command("kernproof", "watch", *flags, "serve.py", "--html", "-x")
-    run.expect(1, "first wrong call: 0, step 1", "constant-factor", "LayerNorm", "'its own'")
+    run.expect(1, "first wrong call: 0, step 1", "constant-factor", "PReLU", "'its own'")
     records = map(json.loads, Path("r.jsonl").read_text().splitlines())
     assert [record["status"] for record in records] == ["pass", "unsupported", "pass", "wrong"]
     assert len(ElementTree.parse("r.xml").findall(".//failure")) == 1
@@ -280,3 +281,56 @@ def test_a_model_from_the_hub_is_not_accused():
         pytest.skip("the model cannot be downloaded")
     seen = watched(model)
     assert seen.first_wrong is None and sum(call.op == "attention" for call in seen.calls) >= 6
+
+
+PUBLISHED = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": {
+        "attention": "model.layers.7.self_attn",
+        "rms_norm": "model.layers.7.input_layernorm",
+        "linear": "model.layers.7.mlp.down_proj",
+    },
+    "openai-community/gpt2": {
+        "attention": "transformer.h.7.attn",
+        "rms_norm": "transformer.h.7.ln_2",
+        "linear": "transformer.h.7.mlp.c_proj",
+    },
+}
+
+
+def published(name, implementation, dtype):
+    options = {"attn_implementation": implementation, "dtype": dtype}
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_model_is_not_accused(name, implementation, dtype):
+    seen = watched(published(name, implementation, dtype))
+    assert seen.first_wrong is None, seen
+    judged = {(call.op, call.module) for call in seen.calls}
+    assert judged >= set(PUBLISHED[name].items())
+
+
+@pytest.mark.parametrize("op", ["attention", "rms_norm", "linear"])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_fault_in_a_published_model_is_found_at_its_module_and_step(name, op):
+    def attend(module, q, k, v, mask, scaling, **options):
+        if op == "attention" and module is faulty and k.shape[2] == 11:
+            scaling *= 1.25
+        return transformers.AttentionInterface()["sdpa"](
+            module, q, k, v, mask, scaling=scaling, **options
+        )
+
+    transformers.AttentionInterface.register("planted", attend)
+    transformers.AttentionMaskInterface.register("planted", transformers.masking_utils.sdpa_mask)
+    model = published(name, "planted", torch.bfloat16)
+    faulty = model.get_submodule(PUBLISHED[name][op])
+    if op != "attention":
+        spoil_call(faulty, 2)
+    # A sample depends on the clock, and may skip a step on a busy machine.
+    wrong = watched(model, everything=True).first_wrong
+    assert (wrong.op, wrong.module, wrong.step) == (op, PUBLISHED[name][op], 2)

@@ -23,7 +23,7 @@ fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
         h.iter_mut().zip(values(residual)).for_each(|(h, residual)| *h += residual);
         outputs.push(Written::whole("residual", h.clone()));
     }
-    let weights = problem.weight.map(values);
+    let (weights, biases) = (problem.weight.map(values), problem.bias.map(values));
     h.par_chunks_mut(problem.width).enumerate().for_each(|(row, h)| {
         apply_gate(problem, GateOrder::Before, row, h);
         normalise(problem, h);
@@ -32,6 +32,10 @@ fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
             let offset = problem.settings.weight_offset as f32;
             h.iter_mut().zip(weights).for_each(|(h, weight)| *h *= offset + weight);
         }
+        if let Some(biases) = &biases {
+            let biases = &biases[row * problem.width % biases.len()..];
+            h.iter_mut().zip(biases).for_each(|(h, bias)| *h += bias);
+        }
         apply_gate(problem, GateOrder::After, row, h);
     });
     outputs.extend(linear::finish_rows(&problem.ending, h)?);
@@ -39,6 +43,11 @@ fn run(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
 }
 
 fn normalise(problem: &Problem, h: &mut [f32]) {
+    if problem.settings.center {
+        let sum: f32 = h.chunks(RUN).map(|run| run.iter().sum::<f32>()).sum();
+        let mean = sum / h.len() as f32;
+        h.iter_mut().for_each(|h| *h -= mean);
+    }
     let squares: f32 = h.chunks(RUN).map(|run| run.iter().map(|h| h * h).sum::<f32>()).sum();
     let eps = problem.settings.eps as f32;
     let factor = 1.0 / (squares / h.len() as f32 + eps).sqrt();

@@ -19,13 +19,15 @@ def linear(inputs: Tensors, params: Params) -> Tensors:
 
 
 def rms_norm(inputs: Tensors, params: Params) -> Tensors | None:
-    if not inputs.keys() <= {"x", "weight"}:
+    if not inputs.keys() <= {"x", "weight", "bias"}:
         return None
     x = inputs["x"].float()
+    if params.get("center"):
+        x = x - x.mean(-1, keepdim=True)
     y = x * x.square().mean(-1, keepdim=True).add(params.get("eps", 1e-6)).rsqrt()
     if "weight" in inputs:
         y *= inputs["weight"].float() + params.get("weight_offset", 0)
-    return {"y": y}
+    return {"y": y + inputs["bias"] if "bias" in inputs else y}
 
 
 def gated_activation(inputs: Tensors, params: Params) -> Tensors | None:

@@ -20,7 +20,11 @@ def rms_norm(params: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[s
         h = h + tensors["residual"]
         outputs["residual"] = h.to(tensors["residual"].dtype)
     h = h * gate("before")
+    if params["center"]:
+        h = h - h.mean(-1, keepdim=True)
     y = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + params["eps"])
     if "weight" in tensors:
         y = y * (params["weight_offset"] + tensors["weight"].float())
+    if "bias" in tensors:
+        y = y + tensors["bias"]
     return {"y": y * gate("after"), **outputs}

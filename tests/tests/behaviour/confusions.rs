@@ -380,6 +380,12 @@ const CONFUSED: &[(&str, &str, &str)] = &[
         r#"gate_activation="sigmoid""#,
         "rms_norm/3heads-width64/tokens-9/bf16/gated/normal",
     ),
+    (
+        "mean-not-subtracted",
+        "only-with:center,center=false",
+        "rms_norm/3heads-width64/tokens-9/bf16/center=true/normal",
+    ),
+    ("mean-subtracted", "center=true", "rms_norm/3heads-width64/tokens-9/bf16/normal"),
     ("eps-1e-5", "eps=1e-5", "rms_norm/3heads-width64/tokens-9/bf16/edges"),
     ("eps-1e-6", "eps=1e-6", "rms_norm/3heads-width64/tokens-9/bf16/eps=1e-05/edges"),
     (

@@ -40,6 +40,7 @@ fn files_with(folder: &str, texts: &[impl AsRef<str>]) -> Vec<String> {
 #[case("judge", &["reference"])]
 #[case("cases", &["reference"])]
 #[case("gpu", &["reference"])]
+#[case("suite", &["cases", "judge", "reference"])]
 #[case("golden", &["cases", "reference"])]
 fn a_crate_depends_only_on_the_layers_below_it(#[case] folder: &str, #[case] below: &[&str]) {
     let manifest = std::fs::read_to_string(root().join(folder).join("Cargo.toml")).unwrap();
@@ -69,7 +70,7 @@ fn only_three_commands_know_an_operation() {
 
 #[test]
 fn unsafe_code_stays_at_the_gpu_boundary() {
-    for folder in ["reference", "judge", "cases", "golden", "runner", "mutants", "xtask"] {
+    for folder in ["reference", "judge", "cases", "suite", "golden", "runner", "mutants", "xtask"] {
         assert_eq!(files_with(&format!("{folder}/src"), &["unsafe_code"]), [""; 0], "{folder}");
     }
     let files = files_with("gpu/src", &["unsafe_code"]);

@@ -32,6 +32,9 @@ pub const RMS_NORM: Implementation = Implementation {
 
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = planner.problem::<RmsNorm>()?;
+    if problem.is_layer_norm() {
+        crate::unsupported!("the kernel has neither `center` nor `bias`");
+    }
     let (settings, width) = (&problem.settings, problem.width);
     let [weight, residual, gate] =
         [problem.weight, problem.residual, problem.gate].map(|tensor| Some(tensor?.view));

@@ -17,6 +17,9 @@ pub const GATED_ACTIVATION: Implementation =
 
 fn norm(planner: &mut Planner) -> Result<()> {
     let problem = planner.problem::<RmsNorm>()?;
+    if problem.is_layer_norm() {
+        crate::unsupported!("the kernel has neither `center` nor `bias`");
+    }
     let (settings, heads, width) = (&problem.settings, problem.heads, problem.width);
     let for_each_token = |weight: Tensor| {
         if weight.shape.len() == 1 { weight.repeated(0) } else { weight }.repeated(0)

@@ -30,6 +30,8 @@ def _reader_of_class(kind: type) -> Reader | None:
         return _of("linear", _linear)
     if home in ("torch", "transformers") and name.endswith(("RMSNorm", "T5LayerNorm")):
         return _of("rms_norm", _rms_norm)
+    if kind is torch.nn.LayerNorm:
+        return _of("rms_norm", _layer_norm)
     if activation_of(kind) or (home == "vllm" and name in GATED):
         return _of("gated_activation", _activation)
     return None
@@ -99,6 +101,16 @@ def _rms_norm(module: Any, x: Any, *others: Any) -> Reading:
     if kind is not torch.nn.RMSNorm and (forward := stock(vars(kind)["forward"], kind)):
         reading.stock = lambda: forward(twin(module, on_cpu), before.cpu())
     return reading
+
+
+def _layer_norm(module: Any, x: Any, *others: Any) -> Reading:
+    _holds_only(module, "weight", "bias")
+    need(not others, "it takes more than one argument")
+    need(len(module.normalized_shape) == 1, "it normalises over several axes")
+    held = {"weight": module.weight, "bias": module.bias}
+    inputs = {name: plain(tensor) for name, tensor in held.items() if tensor is not None}
+    inputs["x"] = rows(snapshot(x))
+    return Reading("rms_norm", inputs, {"eps": module.eps, "center": True}, _y, torch.nn.LayerNorm)
 
 
 def _activation(module: Any, x: Any) -> Reading:

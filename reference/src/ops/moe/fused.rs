@@ -194,6 +194,7 @@ fn bind_formats<'a>(
 
 /// One of the two matrices of every expert.
 #[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "a call has only two")]
 pub enum ExpertWeights<'a> {
     /// Floats, or FP8 with block scales.
     Floats(Weights<'a>),

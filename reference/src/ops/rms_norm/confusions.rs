@@ -28,6 +28,12 @@ pub(super) const ALL: &[Confusion] = &[
     Confusion::new("gate-sigmoid", "applies the sigmoid to the gate", |call| {
         set_with(call, "gate", "gate_activation", "sigmoid")
     }),
+    Confusion::new("mean-not-subtracted", "does not subtract the row's mean", |call| {
+        call.set("center", false)
+    }),
+    Confusion::new("mean-subtracted", "subtracts the row's mean, as a layer norm does", |call| {
+        call.set("center", true)
+    }),
     Confusion::new("eps-1e-5", "takes 1e-5 for `eps`", |call| call.set("eps", 1e-5)),
     Confusion::new("eps-1e-6", "takes 1e-6 for `eps`", |call| call.set("eps", 1e-6)),
     Confusion::computed(

@@ -31,9 +31,19 @@ pub(super) fn expect(
         // Unlike `h * factor`, this leaves out the product of the two errors.
         let normalised = |h: Approx| (h * factor.value).with_error(factor.error().times(h.value));
         let mut y = Vec::from_iter(norm.input(row)?.into_iter().map(normalised));
-        let weight = (!weights.is_empty()).then(|| weights[row % weights.len()].clone());
-        for factors in weight.into_iter().chain(norm.gate(row, GateOrder::After)?) {
-            y.iter_mut().zip(factors).for_each(|(y, factor)| *y = y.kept_alike(kept) * factor);
+        let multiply = |y: &mut [Approx], factors: &[Approx]| {
+            y.iter_mut().zip(factors).for_each(|(y, factor)| *y = y.kept_alike(kept) * *factor);
+        };
+        if !weights.is_empty() {
+            multiply(&mut y, &weights[row % weights.len()]);
+        }
+        if let Some(bias) = problem.bias {
+            for (y, bias) in y.iter_mut().zip(finite_row("bias", bias, row % bias.view.rows())?) {
+                *y = y.kept_alike(kept) + Approx::exact(bias).converted_to(kept);
+            }
+        }
+        if let Some(gate) = norm.gate(row, GateOrder::After)? {
+            multiply(&mut y, &gate);
         }
         Ok(y.into_iter().map(|y| y.kept_in(DType::F32)).collect())
     })?;
@@ -65,8 +75,20 @@ impl Norm<'_> {
         Ok(sum)
     }
 
-    /// The row that is normalised. Kernels differ on whether they take it from the stored residual.
+    /// The row that is normalised.
     fn input(&self, row: usize) -> Result<Vec<Approx>> {
+        let (mut row, kept) = (self.uncentered(row)?, self.functions.kept);
+        if self.problem.settings.center {
+            let mean = mean(&row).kept_alike(kept);
+            // A kernel may scale both terms before it subtracts them.
+            let center = |h: Approx| h.kept_in(DType::F32) - mean.kept_alike(DType::F32);
+            row.iter_mut().for_each(|h| *h = center(*h).kept_alike(kept));
+        }
+        Ok(row)
+    }
+
+    /// Kernels differ on whether they take this row from the stored residual.
+    fn uncentered(&self, row: usize) -> Result<Vec<Approx>> {
         let kept = self.functions.kept;
         let stored = self.problem.residual.map_or(kept, |residual| coarser(kept, residual.dtype()));
         let sum = self.sum(row)?.into_iter().map(|h| Approx::exact(h).converted_to(stored));
@@ -104,7 +126,14 @@ impl Norm<'_> {
         let squares = Approx::sum(self.input(row)?.into_iter().map(Approx::square));
         require!(squares.value < f64::from(f32::MAX), "the squares of a row of `x` overflow f32");
         let flushed = Budget::systematic(f32::MIN_POSITIVE.into());
-        Ok((squares * (self.problem.width as f64).recip()).with_error(flushed))
+        let mean_square = (squares * (self.problem.width as f64).recip()).with_error(flushed);
+        if !self.problem.settings.center {
+            return Ok(mean_square);
+        }
+        // A kernel of one pass takes mean(h²) - mean(h)², and both terms err at the size of the second.
+        let cancelled = mean(&self.uncentered(row)?).square();
+        let of_sum = sum_error::by_chance(self.problem.width) * cancelled.value;
+        Ok(mean_square.with_error(cancelled.error() + Budget::systematic(of_sum)))
     }
 
     /// 1 / sqrt(mean_square + eps)
@@ -112,6 +141,13 @@ impl Norm<'_> {
         let total = mean_square + Approx::exact(self.problem.settings.eps);
         total.rsqrt(sum_error::root_of_squares(self.problem.width))
     }
+}
+
+/// The mean of a row, summed in f32.
+fn mean(row: &[Approx]) -> Approx {
+    let magnitude: f64 = row.iter().map(|h| h.value.abs()).sum();
+    let of_sum = Budget::systematic(sum_error::by_chance(row.len()) * magnitude);
+    Approx::sum(row.iter().copied()).with_error(of_sum) * (row.len() as f64).recip()
 }
 
 fn coarser(a: DType, b: DType) -> DType {

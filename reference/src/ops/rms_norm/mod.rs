@@ -3,7 +3,8 @@
 //! ```text
 //! h = x + residual                                  also an output, rounded to its type
 //! h = h · act(gate)                                 if the gate comes before
-//! y = h / sqrt(mean(h²) + eps) · (weight_offset + weight)
+//! h = h - mean(h)                                   with `center`, as in a layer norm
+//! y = h / sqrt(mean(h²) + eps) · (weight_offset + weight) + bias
 //! y = y · act(gate)                                 if it comes after
 //! ```
 //!
@@ -20,15 +21,19 @@ use super::fp8::quantize;
 use crate::bind::{Binder, FLOAT};
 use crate::params::{require_finite, require_positive};
 use crate::probe::Probe;
-use crate::{Approximation, Confusion, Expected, Op, Output, Result, Scope, Tensor, Work};
+use crate::{
+    Addition, Approximation, Confusion, Expected, Op, Output, Result, Scope, Tensor, Work,
+};
 
 pub struct RmsNorm;
 
 impl Op for RmsNorm {
     const NAME: &str = "rms_norm";
-    const INPUTS: &[&str] = &["x", "weight", "residual", "gate", "scale"];
+    const INPUTS: &[&str] = &["x", "weight", "residual", "gate", "scale", "bias"];
     const OUTPUTS: &[&str] = &["y", "q", "scale", "residual"];
     const CONFUSIONS: &[Confusion] = confusions::ALL;
+    const ADDITIONS: &[Addition] =
+        &[Addition::of_params(&["center"]), Addition::of_inputs("bias", &["bias"])];
     const APPROXIMATIONS: &[Approximation] = &[];
     const PROBE: Option<Probe> = None;
     const IS_EXACT_WHEN_TIGHT: bool = false;
@@ -56,8 +61,9 @@ impl Op for RmsNorm {
         let rank = |name: &str| binder.get(name).map(|tensor| tensor.shape().len());
         let has_heads = rank("x") == Some(3);
         let axes: &[&str] = if has_heads { &["T", "H", "D"] } else { &["T", "D"] };
-        let weight_axes: &[&str] =
-            if has_heads && rank("weight") == Some(2) { &["H", "D"] } else { &["D"] };
+        let [weight_axes, bias_axes] = ["weight", "bias"].map(|name| -> &[&str] {
+            if has_heads && rank(name) == Some(2) { &["H", "D"] } else { &["D"] }
+        });
 
         let x = binder.required("x", FLOAT, axes)?;
         let y = Output::float("y", x.dtype(), x.shape());
@@ -68,6 +74,7 @@ impl Op for RmsNorm {
             heads: if has_heads { binder.width("H")? } else { 1 },
             width: binder.width("D")?,
             weight: binder.optional("weight", FLOAT, weight_axes)?,
+            bias: binder.optional("bias", FLOAT, bias_axes)?,
             residual: binder.optional("residual", FLOAT, axes)?,
             gate: binder.optional("gate", FLOAT, axes)?,
             ending: Ending::bind(y, settings.quantize, binder)?,
@@ -86,6 +93,8 @@ pub struct Params {
     pub eps: f64,
     /// Is added to `weight`. Gemma 3 and Qwen3.5 have 1.
     pub weight_offset: f64,
+    /// Whether the row's mean is subtracted first, which makes this a layer norm.
+    pub center: bool,
     /// Whether `gate` multiplies the result, or the row before it is normalised.
     pub gate_order: GateOrder,
     /// The function of `gate`.
@@ -114,6 +123,7 @@ impl Default for Params {
         Self {
             eps: 1e-6,
             weight_offset: 0.0,
+            center: false,
             gate_order: GateOrder::After,
             gate_activation: GateActivation::Silu,
             quantize: None,
@@ -126,6 +136,8 @@ pub struct Problem<'a> {
     pub x: Tensor<'a>,
     /// One row for all heads, or one for each.
     pub weight: Option<Tensor<'a>>,
+    /// Likewise.
+    pub bias: Option<Tensor<'a>>,
     pub residual: Option<Tensor<'a>>,
     pub gate: Option<Tensor<'a>>,
     /// 1 if `x` is a matrix.
@@ -135,6 +147,11 @@ pub struct Problem<'a> {
 }
 
 impl Problem<'_> {
+    /// Whether it has the mean or the bias of a layer norm.
+    pub fn is_layer_norm(&self) -> bool {
+        self.settings.center || self.bias.is_some()
+    }
+
     fn residual_output(&self) -> Option<Output> {
         self.residual.map(|given| Output::exact("residual", given.dtype(), given.shape()))
     }
