@@ -16,6 +16,8 @@ use toml::Spanned;
 use crate::schema::SegmentSchema;
 use crate::text::read_text;
 
+const MAX_FILE_MIB: u64 = 1;
+
 const FORMAT_VERSION: i64 = 1;
 
 /// Each tier includes the ones before it.
@@ -92,7 +94,7 @@ pub struct Source {
 impl Source {
     pub fn read(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
-        Ok(Self { text: read_text(path).with_context(|| name.clone())?, name })
+        Ok(Self { text: read_text(path, MAX_FILE_MIB).with_context(|| name.clone())?, name })
     }
 
     pub fn line(&self, offset: usize) -> usize {

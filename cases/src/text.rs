@@ -6,16 +6,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use encoding_rs::UTF_8;
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
-
-pub fn read_text(path: &Path) -> Result<String> {
+pub fn read_text(path: &Path, most_mib: u64) -> Result<String> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= MAX_FILE_BYTES,
-        "the file is past the limit of {} MiB",
-        MAX_FILE_BYTES >> 20
-    );
+    std::fs::File::open(path)?.take((most_mib << 20) + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= most_mib << 20, "the file is past the limit of {most_mib} MiB");
     decode_text(bytes)
 }
 

@@ -19,6 +19,57 @@ const GLM53: &[&str] = &[
 ];
 
 /// Each model config, and a phrase for each kind of layer that it has.
+/// Configs that name their layers in unusual ways, each with a phrase of every line of its summary.
+const MODELS: [(&str, &[&str]); 8] = [
+    (
+        "deepseek-v4-flash-saved-again",
+        &["64Q/1KV, head size 512, window 128, sinks", "deepseek_v4-csa", "deepseek_v4-hca"],
+    ),
+    (
+        "gemma-4-26b-saved-again",
+        &["16Q/8KV, head size 256, scale 1, window 1024\n", "16Q/2KV, head size 512, scale 1\n"],
+    ),
+    (
+        "kimi-k3",
+        &[
+            "69 layers (0, 1, 2, ...): no operation for linear attention",
+            "24 layers (3, 7, 11, ...): model-kimi_linear-mla: 96 heads",
+            "93 layers (0, 1, 2, ...): no operation for attention over the outputs of earlier layers",
+        ],
+    ),
+    (
+        "llama-4-scout",
+        &[
+            "36 layers (0, 1, 2, ...): model-llama4-chunked: 40Q/8KV, head size 128, chunks of 8192",
+            "12 layers (3, 7, 11, ...): model-llama4-global",
+        ],
+    ),
+    (
+        "mimo-v2-flash",
+        &[
+            "9 layers (0, 5, 11, ...): model-mimo_v2_flash-global: 64Q/4KV, head size 192\n",
+            "39 layers (1, 2, 3, ...): model-mimo_v2_flash-local: 64Q/8KV, head size 192, window 129, sinks",
+        ],
+    ),
+    (
+        "minimax-m3",
+        &[
+            "3 layers (0, 1, 2): model-minimax_m3-global: 64Q/4KV",
+            "57 layers (3, 4, 5, ...): no operation for block-sparse attention",
+            "is not known",
+        ],
+    ),
+    ("nemotron-3-ultra", &["for mamba", "for moe", "nemotron_h-global: 64Q/2KV, head size 128\n"]),
+    (
+        "nemotron-super-49b",
+        &[
+            "49 layers (0, 1, 2, ...): model-nemotron-nas-global: 64Q/8KV",
+            "31 layers",
+            "is not known",
+        ],
+    ),
+];
+
 const CONFIGS: [(&str, &[&str]); 17] = [
     (
         "deepseek-v3.2",
@@ -122,10 +173,12 @@ fn main() {
             trials.push(trial);
         }
     }
-    for (name, kinds) in CONFIGS {
-        let path = root.join(format!("configs/{name}.json"));
+    let configs = CONFIGS.map(|config| ("configs", config));
+    for (folder, (name, kinds)) in configs.into_iter().chain(MODELS.map(|model| ("models", model)))
+    {
+        let path = root.join(format!("{folder}/{name}.json"));
         let missing = !path.exists();
-        let trial = Trial::test(format!("configs/{name}"), move || {
+        let trial = Trial::test(format!("{folder}/{name}"), move || {
             let summary = kernproof!("list", "--model", path).finish().expect(0, kinds).stderr;
             assert_eq!(summary.lines().count(), kinds.len(), "{summary}");
             Ok(())

@@ -8,8 +8,8 @@ use kernproof_reference::planners::kv_cache::layer::{
 };
 
 use super::config::Config;
-use super::layers::{Layer, layers};
-use super::{config_path, shard};
+use super::layers::{Layer, OVER_LAYERS, layers};
+use super::{config_path, shard, types};
 
 pub struct Caches {
     pub model_type: String,
@@ -19,6 +19,8 @@ pub struct Caches {
     pub longest: Option<usize>,
     /// The model has an indexer, whose keys are not among the layers.
     pub has_indexer: bool,
+    /// It is present if the model's type is not known.
+    pub warning: Option<String>,
 }
 
 impl Caches {
@@ -33,12 +35,15 @@ impl Caches {
             ensure!(ranks > 0, "--tp is 0; there is at least one rank");
             let config = Config::read(&path)?;
             let attention = Cache { cache_dtype, block_size, ..Cache::new(Kind::Full) };
+            let layers = layers(&config)?;
+            let selects = layers.iter().any(|(_, layer)| matches!(layer, Layer::Selective(..)));
             let layers =
-                layers(&config)?.into_iter().map(|layer| cache(&config, layer, ranks, &attention));
+                layers.into_iter().map(|(_, layer)| cache(&config, layer, ranks, &attention));
             Ok(Self {
                 layers: layers.filter_map(Result::transpose).collect::<Result<_>>()?,
                 longest: config.size(&["max_position_embeddings"])?,
-                has_indexer: config.has("index_topk"),
+                has_indexer: selects || config.has("index_topk"),
+                warning: types::warning(&config),
                 model_type: config.model_type,
             })
         };
@@ -48,9 +53,11 @@ impl Caches {
 
 fn cache(config: &Config, layer: Layer, ranks: usize, attention: &Cache) -> Result<Option<Cache>> {
     Ok(Some(match layer {
-        Layer::Attention(geometry) => {
+        Layer::Attention(geometry) | Layer::Selective(_, geometry) => {
             let geometry = shard(geometry, ranks)?;
-            let sliding_window = geometry.params.window_left.map(|left| left as u64 + 1);
+            // A chunked layer keeps no more than a window of one chunk would.
+            let window = geometry.params.window_left.map(|left| left + 1);
+            let sliding_window = window.or(geometry.params.chunk_size).map(|tokens| tokens as u64);
             Cache {
                 kind: if sliding_window.is_some() { Kind::SlidingWindow } else { Kind::Full },
                 num_kv_heads: geometry.kv_heads as u64,
@@ -72,7 +79,9 @@ fn cache(config: &Config, layer: Layer, ranks: usize, attention: &Cache) -> Resu
                 ..attention.clone()
             }
         }
-        Layer::Other(kind) if ["mlp", "moe"].contains(&kind.as_str()) => return Ok(None),
+        Layer::Other(kind) if ["mlp", "moe", OVER_LAYERS].contains(&kind.as_str()) => {
+            return Ok(None);
+        }
         Layer::Other(kind) if kind.contains("linear") || kind.contains("mamba") => {
             Cache { states: Some(states(config, ranks)?), ..Cache::new(Kind::Mamba) }
         }

@@ -1,6 +1,9 @@
 //! Reads a Hugging Face `config.json`, as people save them.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::path::Path;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use kernproof_reference::{Params, typed};
@@ -8,14 +11,25 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::json;
+use super::types::{KnownType, family, is_among};
 use crate::text::read_text;
 
 const MAX_COUNT: f64 = (1 << 24) as f64;
+/// The lists of quantized layers bring real configs to 3 MB.
+const MAX_FILE_MIB: u64 = 32;
+/// transformers leaves these out only in a nested config. Elsewhere a missing one is a mistake.
+const MAIN_SIZES: &str = "num_hidden_layers num_layers n_layer n_layers hidden_size d_model n_embd \
+    num_attention_heads attention_heads num_heads n_head n_heads";
 
-/// The keys of the text model. A null counts as absent.
+/// The keys of the text model. A null counts as absent, and a missing key has its type's default.
+#[derive(Clone)]
 pub struct Config {
-    pub root: Params,
-    keys: Value,
+    pub root: Rc<Params>,
+    keys: Rc<Value>,
+    /// What one layer has in place of `keys`.
+    of_layer: Value,
+    /// The keys that were asked for.
+    asked: Rc<RefCell<BTreeSet<String>>>,
     /// Where the keys are in the file, for errors.
     prefix: &'static str,
     pub model_type: String,
@@ -23,24 +37,62 @@ pub struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let root = json::parse(&read_text(path)?)?;
-        let object = root.as_object().context("expected a JSON object")?;
+        Self::new(json::parse(&read_text(path, MAX_FILE_MIB)?)?)
+    }
+
+    pub fn new(root: Value) -> Result<Self> {
+        let Value::Object(root) = root else { bail!("expected a JSON object") };
         let nested = ["text_config.", "llm_config.", "language_config."].into_iter();
-        let mut nested = nested.map(|prefix| (&root[prefix.trim_end_matches('.')], prefix));
-        let (keys, prefix) = nested.find(|(keys, _)| keys.is_object()).unwrap_or((&root, ""));
+        let mut nested = nested.filter_map(|prefix| {
+            Some((root.get(prefix.trim_end_matches('.'))?.as_object()?, prefix))
+        });
+        let (keys, prefix) = nested.next().unwrap_or((&root, ""));
         let model_type =
-            keys["model_type"].as_str().or(root["model_type"].as_str()).unwrap_or("unknown");
+            [keys, &root].into_iter().find_map(|keys| keys.get("model_type")?.as_str());
+        let model_type = family(model_type.unwrap_or("unknown")).to_owned();
+        let mut keys = keys.clone();
+        for (key, value) in KnownType::named(&model_type).iter().flat_map(|known| &known.defaults) {
+            if !prefix.is_empty() || !is_among(key, MAIN_SIZES) {
+                keys.entry(key).or_insert_with(|| value.clone());
+            }
+        }
         Ok(Self {
-            root: object.clone(),
-            keys: keys.clone(),
+            root: root.into(),
+            keys: Value::Object(keys).into(),
+            of_layer: Value::Null,
+            asked: Rc::default(),
             prefix,
-            model_type: model_type.trim_end_matches("_text").to_owned(),
+            model_type,
         })
     }
 
-    /// A dot reaches into an object.
+    /// The config as one layer sees it.
+    pub fn of_layer(&self, layer: usize) -> Self {
+        let own = self.value("per_layer_config").as_object().into_iter().flatten();
+        let mut own = own.filter(|(number, _)| number.parse() == Ok(layer));
+        Self {
+            of_layer: own.next().map(|(_, keys)| keys.clone()).unwrap_or_default(),
+            ..self.clone()
+        }
+    }
+
+    /// The keys with a value that nothing has asked for.
+    pub fn unread(&self) -> Vec<String> {
+        let asked = self.asked.borrow();
+        let keys = self.keys.as_object().into_iter().flatten();
+        let unread = keys.filter(|(key, value)| !value.is_null() && !asked.contains(*key));
+        unread.map(|(key, _)| key.clone()).collect()
+    }
+
+    /// A dot reaches into an object or a list.
     fn value(&self, key: &str) -> &Value {
-        key.split('.').fold(&self.keys, |object, part| &object[part])
+        let (first, rest) = key.split_once('.').unwrap_or((key, ""));
+        self.asked.borrow_mut().insert(first.to_owned());
+        let value = self.of_layer.get(first).unwrap_or(&self.keys[first]);
+        rest.split_terminator('.').fold(value, |value, part| match part.parse::<usize>() {
+            Ok(at) => &value[at],
+            Err(_) => &value[part],
+        })
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -81,11 +133,8 @@ impl Config {
 
     /// What YaRN multiplies Q and K by, in DeepSeek's models.
     pub fn yarn_gain(&self) -> f64 {
-        let rope = if self.has("rope_scaling") {
-            &self.keys["rope_scaling"]
-        } else {
-            &self.keys["rope_parameters"]
-        };
+        let rope =
+            self.value(if self.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" });
         let [factor, weight] =
             ["factor", "mscale_all_dim"].map(|key| rope[key].as_f64().unwrap_or(0.0));
         1.0 + 0.1 * weight * libm::log(factor.max(1.0))
@@ -93,6 +142,11 @@ impl Config {
 
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.get(&[key], "true or false", Value::as_bool)
+    }
+
+    /// Whether a key has just this value.
+    pub fn is(&self, key: &str, value: impl Into<Value>) -> bool {
+        *self.value(key) == value.into()
     }
 
     pub fn typed<T: DeserializeOwned>(&self, keys: &[&str]) -> Result<Option<T>> {

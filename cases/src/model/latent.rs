@@ -25,6 +25,7 @@ pub struct Latent {
 pub fn lower(config: &Config) -> Result<Option<SparseConfig>> {
     let guess = if config.has("index_kpool") { Algorithm::GlmKpool } else { Algorithm::Dsa };
     let guess = (config.has("index_topk") && config.has("kv_lora_rank")).then_some(guess);
+    let guess = guess.filter(|_| !config.is("use_dsa", false));
     let algorithm = Algorithm::of_model_type(&config.model_type).or(guess);
     Ok(algorithm.map(|algorithm| algorithm.lower(&config.root)).transpose()?)
 }
@@ -79,6 +80,10 @@ pub fn layer(config: &Config, sparse: Option<&SparseConfig>, at: usize) -> Resul
             )?
         }
     };
+    if config.model_type == "hy_v4" {
+        latent.description += ", sinks";
+        merge(&mut latent.keys, json!({"sinks": "per_head"}));
+    }
     if let Some(k) = latent.count("k") {
         let indexer = indexer()?;
         latent.description += &format!(

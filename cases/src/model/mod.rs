@@ -5,6 +5,10 @@ mod config;
 mod json;
 mod latent;
 mod layers;
+mod placement;
+#[cfg(test)]
+mod tests;
+mod types;
 
 use std::path::{Path, PathBuf};
 
@@ -18,9 +22,17 @@ use layers::{Geometry, Layer};
 
 pub struct Model {
     file: String,
+    kinds: Vec<Kind>,
+    warning: Option<String>,
+}
+
+/// A kind of layer, on one rank.
+struct Kind {
+    /// That of its geometry. It is empty if the kind has no cases.
     name: String,
-    /// Each kind of layer on one rank, and the layers of that kind.
-    kinds: Vec<(Layer, Vec<usize>)>,
+    layer: Layer,
+    /// The layers of this kind.
+    numbers: Vec<usize>,
 }
 
 impl Model {
@@ -28,76 +40,67 @@ impl Model {
     pub fn read(path: &Path, ranks: usize) -> Result<Self> {
         let path = &config_path(path);
         let file = path.display().to_string();
-        let read = || -> Result<_> {
-            let config = Config::read(path)?;
-            let mut kinds: Vec<(Layer, Vec<usize>)> = Vec::new();
-            for (at, layer) in layers::layers(&config)?.into_iter().enumerate() {
-                let layer = match layer {
-                    Layer::Attention(geometry) => Layer::Attention(shard(geometry, ranks)?),
-                    Layer::Latent(latent) => Layer::Latent(latent.shard(ranks)?),
-                    other => other,
-                };
-                match kinds.iter_mut().find(|kind| kind.0 == layer) {
-                    Some(kind) => kind.1.push(at),
-                    None => kinds.push((layer, vec![at])),
-                }
-            }
-            Ok((
-                config
-                    .model_type
-                    .chars()
-                    .filter(|c| is_name_character(*c))
-                    .take(40)
-                    .collect::<String>(),
-                kinds,
-            ))
-        };
-        let (model_type, kinds) = read().with_context(|| file.clone())?;
-        let suffix = if ranks > 1 { format!("-tp{ranks}") } else { String::new() };
-        Ok(Self { file, name: format!("model-{model_type}{suffix}"), kinds })
+        let read = || Self::new(file.clone(), &Config::read(path)?, ranks);
+        read().with_context(|| file.clone())
     }
 
-    /// A line for each kind of layer, covered or not.
+    fn new(file: String, config: &Config, ranks: usize) -> Result<Self> {
+        let letters = config.model_type.chars().filter(|c| is_name_character(*c));
+        let suffix = if ranks > 1 { format!("-tp{ranks}") } else { String::new() };
+        let model = format!("model-{}{suffix}", String::from_iter(letters.take(40)));
+        let mut kinds: Vec<Kind> = Vec::new();
+        for (at, layer) in layers::layers(config)? {
+            let layer = match layer {
+                Layer::Attention(geometry) => Layer::Attention(shard(geometry, ranks)?),
+                Layer::Latent(latent) => Layer::Latent(latent.shard(ranks)?),
+                other => other,
+            };
+            if let Some(kind) = kinds.iter_mut().find(|kind| kind.layer == layer) {
+                kind.numbers.push(at);
+                continue;
+            }
+            // Layers may differ in their sizes alone, and then need names that differ.
+            let alike = kinds.iter().filter(|kind| label(&kind.layer) == label(&layer)).count();
+            let name = match (label(&layer), alike) {
+                (None, _) => String::new(),
+                (Some(label), 0) => format!("{model}-{label}"),
+                (Some(label), _) => format!("{model}-{label}-{}", alike + 1),
+            };
+            kinds.push(Kind { name, layer, numbers: vec![at] });
+        }
+        Ok(Self { file, kinds, warning: types::warning(config) })
+    }
+
+    /// A line for each kind of layer, covered or not, and a warning if the model's type is not known.
     pub fn summary(&self) -> Vec<String> {
-        let line = |(layer, numbers): &(Layer, Vec<usize>)| {
+        let line = |Kind { name, layer, numbers }: &Kind| {
             let first: Vec<String> = numbers.iter().take(3).map(usize::to_string).collect();
             let more = if numbers.len() > 3 { ", ..." } else { "" };
             let what = match layer {
-                Layer::Attention(geometry) => {
-                    format!("{}: {}", self.name_of(geometry), describe(geometry))
+                Layer::Attention(geometry) => format!("{name}: {}", describe(geometry)),
+                Layer::Latent(latent) => {
+                    format!("{name}: {} heads on {}", latent.q_heads, latent.description)
                 }
-                Layer::Latent(latent) => format!(
-                    "{}-{}: {} heads on {}",
-                    self.name, latent.kind, latent.q_heads, latent.description
-                ),
-                Layer::Other(kind) => format!("no operation for {kind}"),
+                Layer::Selective(kind, _) | Layer::Other(kind) => {
+                    format!("no operation for {kind}")
+                }
             };
             format!("{} layers ({}{more}): {what}", numbers.len(), first.join(", "))
         };
-        self.kinds.iter().map(line).collect()
-    }
-
-    fn name_of(&self, geometry: &Geometry) -> String {
-        format!(
-            "{}-{}",
-            self.name,
-            if geometry.params.window_left.is_some() { "local" } else { "global" }
-        )
+        self.kinds.iter().map(line).chain(self.warning.clone()).collect()
     }
 
     pub(crate) fn suite(&self) -> Result<Source> {
         let mut text = "version = 1\n".to_owned();
-        for (layer, _) in &self.kinds {
-            let (name, keys, ids) = match layer {
-                Layer::Attention(geometry) => {
-                    (self.name_of(geometry), toml::Table::try_from(geometry)?, ids(geometry))
-                }
+        for Kind { name, layer, .. } in &self.kinds {
+            let (keys, ids) = match layer {
+                Layer::Attention(geometry) => (toml::Table::try_from(geometry)?, ids(geometry)),
                 Layer::Latent(latent) => {
                     let mut keys = toml::Table::try_from(&latent.keys)?;
                     keys.insert("q_heads".into(), (latent.q_heads as i64).into());
-                    (format!("{}-{}", self.name, latent.kind), keys, latent.ids())
+                    (keys, latent.ids())
                 }
-                Layer::Other(_) => continue,
+                Layer::Selective(..) | Layer::Other(_) => continue,
             };
             text += &format!("[geometry.\"{name}\"]\n");
             keys.iter().for_each(|(key, value)| text += &format!("{key} = {value}\n"));
@@ -107,6 +110,17 @@ impl Model {
             }
         }
         Ok(Source { name: format!("the cases derived from {}", self.file), text })
+    }
+}
+
+/// The last part of a geometry's name.
+fn label(layer: &Layer) -> Option<&str> {
+    match layer {
+        Layer::Attention(geometry) if geometry.params.window_left.is_some() => Some("local"),
+        Layer::Attention(geometry) if geometry.params.chunk_size.is_some() => Some("chunked"),
+        Layer::Attention(_) => Some("global"),
+        Layer::Latent(latent) => Some(&latent.kind),
+        Layer::Selective(..) | Layer::Other(_) => None,
     }
 }
 
@@ -132,6 +146,7 @@ fn describe(geometry: &Geometry) -> String {
         Some(format!("{q_heads}Q/{kv_heads}KV, head size {head_size}")),
         params.scale.map(|scale| format!("scale {scale}")),
         params.window_left.map(|left| format!("window {}", left + 1)),
+        params.chunk_size.map(|size| format!("chunks of {size}")),
         params.softcap.map(|cap| format!("soft cap {cap}")),
         (*rel_extent > 0).then(|| format!("relative logits of extent {rel_extent}")),
         geometry.sinks.map(|_| "sinks".to_owned()),
@@ -154,7 +169,8 @@ fn ids(geometry: &Geometry) -> Vec<(&'static str, String)> {
     .map(|(tier, id)| (tier, id.to_owned()))
     .into();
     let window = geometry.params.window_left.map_or(0, |left| left + 1);
-    for edge in [window, geometry.rel_extent].into_iter().filter(|edge| *edge > 1) {
+    let chunk = geometry.params.chunk_size.unwrap_or(0);
+    for edge in [window, chunk, geometry.rel_extent].into_iter().filter(|edge| *edge > 1) {
         let (tier, next) = if edge <= 8192 { ("smoke", "full") } else { ("stress", "stress") };
         ids.push((tier, format!("decode-3from{}/bf16/paged16/ladder", edge - 1)));
         ids.push((next, format!("chunk-40of{}/f16/paged16/ladder", edge + 20)));

@@ -85,6 +85,7 @@ fn size(text: &str) -> Result<u64> {
 
 pub fn execute(args: &Args) -> Result<Exit> {
     let model = Caches::read(&args.config, args.tp, args.kv_cache, args.block_size)?;
+    model.warning.iter().for_each(|warning| crate::report::note(warning));
     let longest = args.max_model_len.unwrap_or(model.longest.unwrap_or(USUAL_LENGTH) as u64);
     ensure!(longest > 0, "--max-model-len is 0; it must be positive");
     let request = PlanKvCache {
