@@ -2,24 +2,29 @@
 
 import ctypes
 import mmap
+import os
+import sys
 import weakref
 from ctypes import byref, c_int, c_size_t, c_uint64
 from typing import Any
 
 import torch
 
+from ._registry import Unsupported
+
 # The driver's names for device memory, its place, and full access.
 PINNED, ON_DEVICE, READ_WRITE = 1, 1, 3
+NOT_SUPPORTED = 801
 
 
 def fenced(size: int, device: torch.device) -> torch.Tensor:
-    """So many bytes. On a device that cannot be fenced, they are ordinary memory."""
-    if device.type == "cpu":
+    """So many bytes. Without the fence a case would pass untested, so it is refused instead."""
+    if device.type == "cpu" and os.name == "posix":
         return _on_host(size)
-    if device.type == "cuda" and torch.version.cuda:
+    if device.type == "cuda" and torch.version.cuda and sys.platform == "linux":
         with torch.cuda.device(device):
             return torch.as_tensor(_OnGpu(size))
-    return torch.empty(size, dtype=torch.uint8, device=device)
+    raise Unsupported(f"memory on {device.type} cannot be fenced on this system")
 
 
 def _on_host(size: int) -> torch.Tensor:
@@ -58,7 +63,10 @@ class _OnGpu:
 
 
 def _driver(name: str, *arguments: Any) -> None:
-    if status := getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments):
+    status = getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments)
+    if status == NOT_SUPPORTED:
+        raise Unsupported("a fence needs the driver's virtual memory API, which this GPU lacks")
+    if status:
         raise RuntimeError(f"{name} failed with CUDA error {status}")
 
 

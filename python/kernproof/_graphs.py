@@ -22,6 +22,8 @@ _CAPTURED: dict[int, Captured] = {}
 
 def place(order: dict[str, int], buffers: list[Buffer], device: torch.device) -> None:
     """Puts the buffers on the device: for a replay, where those of its capture are."""
+    if order and device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"a call on {device.type} cannot be captured in a graph")
     if not order or order.get("capture") == 0:
         _CAPTURED.clear()
     if "replay" in order:

@@ -206,3 +206,27 @@ def test_an_adapter_on_a_gpu_names_it_and_its_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "X1")
     described = _hardware.describe(torch.device("cuda"))
     assert [described[key] for key in ("vendor", "name", "driver")] == ["nvidia", "X1", "580.95.05"]
+
+
+def test_a_fence_or_a_graph_that_a_device_lacks_is_refused(monkeypatch):
+    import ctypes
+    from types import SimpleNamespace
+
+    import torch
+
+    import kernproof
+    from kernproof import _fence, _graphs
+
+    other = torch.device("xpu")
+    with pytest.raises(kernproof.Unsupported, match="cannot be fenced"):
+        _fence.fenced(8, other)
+    with pytest.raises(kernproof.Unsupported, match="cannot be captured"):
+        _graphs.place({"capture": 0}, [], other)
+    # ROCm's devices are called "cuda" too.
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(kernproof.Unsupported, match="cannot be fenced"):
+        _fence.fenced(8, torch.device("cuda"))
+    driver = SimpleNamespace(cuMemAddressReserve=lambda: 801)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
+    with pytest.raises(kernproof.Unsupported, match="virtual memory"):
+        _fence._driver("cuMemAddressReserve")

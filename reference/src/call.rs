@@ -65,6 +65,8 @@ impl Call {
     pub fn without(&self, addition: &Addition) -> Vec<Self> {
         let mut call = self.clone();
         call.inputs.retain(|name, _| !addition.inputs.contains(&name.as_str()));
+        // An input that is written in place is an output too.
+        call.outputs.retain(|name, _| !addition.inputs.contains(&name.as_str()));
         if !addition.params.is_empty() {
             let defaults =
                 self.operation().map(Operation::defaults).unwrap_or_default().into_iter();

@@ -52,6 +52,9 @@ impl Allocation {
             Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
                 unsupported!("the GPU has no room for a buffer of {bytes} bytes")
             }
+            Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_SUPPORTED)) => {
+                unsupported!("a fence needs the driver's virtual memory API, which this GPU lacks")
+            }
             Err(error) => Err(describe(error)),
         }
     }

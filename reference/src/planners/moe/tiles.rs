@@ -141,9 +141,9 @@ impl Tiles {
 /// The shared memory that a block can have, where it is known.
 pub fn shared_limit(sm: u32) -> Option<usize> {
     match sm {
-        80 => Some(166_912),
+        80 | 87 => Some(166_912),
         86 | 89 | 120..130 => Some(101_376),
-        90 | 100..110 => Some(232_448),
+        90 | 100..120 => Some(232_448),
         _ => None,
     }
 }
