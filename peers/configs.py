@@ -8,6 +8,7 @@ This also writes the defaults of each type, which fill in the keys that a config
 """
 
 import argparse
+import copy
 import dataclasses
 import inspect
 import itertools
@@ -28,7 +29,7 @@ TYPES = ROOT / "cases/src/model/types.jsonl"
 FORMAT_VERSION = 1
 IMPLEMENTATION = "recording"
 LAYER_LISTS = ("layer_types", "layers_block_type")
-# The defaults hide many keys behind a null or a coincidence, so each model is also built with these.
+# The defaults hide many keys behind a null or a coincidence, so each model also gets these.
 VARIED = {
     "sliding_window": 777,
     "use_sliding_window": True,
@@ -160,7 +161,7 @@ def text_keys(keys: Json) -> Json:
 
 
 def without_lists(keys: Json) -> Json:
-    keys = json.loads(json.dumps(keys))
+    keys = copy.deepcopy(keys)
     for name in LAYER_LISTS:
         text_keys(keys).pop(name, None)
     return keys

@@ -15,6 +15,7 @@ use super::types::{KnownType, family, is_among};
 use crate::text::read_text;
 
 const MAX_COUNT: f64 = (1 << 24) as f64;
+const MAX_LIST: usize = 8192;
 /// The lists of quantized layers bring real configs to 3 MB.
 const MAX_FILE_MIB: u64 = 32;
 /// transformers leaves these out only in a nested config. Elsewhere a missing one is a mistake.
@@ -68,12 +69,10 @@ impl Config {
 
     /// The config as one layer sees it.
     pub fn of_layer(&self, layer: usize) -> Self {
-        let own = self.value("per_layer_config").as_object().into_iter().flatten();
-        let mut own = own.filter(|(number, _)| number.parse() == Ok(layer));
-        Self {
-            of_layer: own.next().map(|(_, keys)| keys.clone()).unwrap_or_default(),
-            ..self.clone()
-        }
+        // Its keys are the layers' numbers, which may have leading zeros.
+        let all = self.value("per_layer_config");
+        let own = (1..=4).find_map(|digits| all.get(format!("{layer:0digits$}")));
+        Self { of_layer: own.cloned().unwrap_or_default(), ..self.clone() }
     }
 
     /// The keys with a value that nothing has asked for.
@@ -155,15 +154,22 @@ impl Config {
     }
 
     pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
-        self.get(&[key], "a list of whole numbers", |value| {
-            value.as_array()?.iter().map(count).collect()
+        self.get(&[key], "a list of up to 8,192 whole numbers", |value| {
+            short_list(value)?.iter().map(count).collect()
         })
     }
 
     pub fn words(&self, keys: &[&str]) -> Result<Option<Vec<String>>> {
         let word = |value: &Value| value.as_str().map(str::to_owned);
-        self.get(keys, "a list of strings", |value| value.as_array()?.iter().map(word).collect())
+        self.get(keys, "a list of up to 8,192 strings", |value| {
+            short_list(value)?.iter().map(word).collect()
+        })
     }
+}
+
+/// A list is read again for each layer, so its length is limited.
+fn short_list(value: &Value) -> Option<&Vec<Value>> {
+    value.as_array().filter(|list| list.len() <= MAX_LIST)
 }
 
 fn count(value: &Value) -> Option<usize> {
