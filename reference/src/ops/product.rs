@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use crate::approx::{Approx, Budget, sum_error};
 use crate::expected::first_error;
 use crate::precision::{FP8_SUM_ERROR, UNPROMOTED_ERROR};
-use crate::{DType, Precision, Result};
+use crate::{DType, Expected, Output, Precision, Result, Rule};
 
 const CHUNK_ROWS: usize = 64;
 
@@ -112,6 +112,22 @@ pub(crate) fn multiply(
     Ok(Array2::from_shape_fn((tokens, weights.rows()), |(token, row)| {
         chunks[row / CHUNK_ROWS][[token, row % CHUNK_ROWS]]
     }))
+}
+
+/// The output of a layer, with a row of `product` for each of `tokens`. `last_step` takes a sum and
+/// its column, and gives what the kernel rounds to the output's type.
+pub(crate) fn expect_output(
+    output: &Output,
+    tokens: &[usize],
+    product: &Array2<Approx>,
+    last_step: impl Fn(Approx, usize) -> Approx + Sync,
+) -> Result<Expected> {
+    Expected::by_rows(output, Rule::independent(product.len()), tokens, |token, row| {
+        for (column, (element, sum)) in row.iter_mut().zip(product.row(token)).enumerate() {
+            *element = last_step(*sum, column).finish(output.dtype);
+        }
+        Ok(())
+    })
 }
 
 /// Allows each result the largest of these errors, of which a kernel has one.

@@ -16,12 +16,10 @@ use crate::approx::{Approx, StepRounding};
 use crate::bind::{Binder, FLOAT, finite_values, gather};
 use crate::error::require;
 use crate::expected::require_room;
-use crate::ops::product::{Activations, multiply};
+use crate::ops::product::{Activations, expect_output, multiply};
 use crate::probe::Probe;
 use crate::scope::require_affordable;
-use crate::{
-    Approximation, Confusion, DType, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
-};
+use crate::{Approximation, Confusion, DType, Expected, Op, Output, Result, Scope, Tensor, Work};
 
 pub struct Fp8BlockGemm;
 
@@ -51,14 +49,7 @@ impl Op for Fp8BlockGemm {
             None => sum,
         };
 
-        let rule = Rule::independent(product.len());
-        let y = Expected::by_rows(&problem.output(), rule, &tokens, |token, row| {
-            for (column, (element, sum)) in row.iter_mut().zip(product.row(token)).enumerate() {
-                *element = biased(*sum, column).finish(dtype);
-            }
-            Ok(())
-        })?;
-        Ok(vec![y])
+        Ok(vec![expect_output(&problem.output(), &tokens, &product, biased)?])
     }
 
     fn outputs(problem: &Problem) -> Vec<Output> {

@@ -12,7 +12,7 @@ use ndarray::Array2;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::product::{Activations, multiply};
+use super::product::{Activations, expect_output, multiply};
 use crate::approx::{Approx, StepRounding};
 use crate::bind::{Binder, FLOAT, finite_values};
 use crate::error::require;
@@ -25,9 +25,7 @@ use crate::weights::{
     ActivationFormat, DEFAULT_GROUP_SIZE, Dequantized, Description, Matrix, Packing, TensorNames,
     WeightFormat,
 };
-use crate::{
-    Approximation, Confusion, DType, Expected, Op, Output, Result, Rule, Scope, Tensor, Work,
-};
+use crate::{Approximation, Confusion, DType, Expected, Op, Output, Result, Scope, Tensor, Work};
 
 pub struct Linear;
 
@@ -65,14 +63,7 @@ impl Op for Linear {
             (rounding.optional(sum) + bias).kept_in(DType::F32)
         };
 
-        let rule = Rule::independent(product.len());
-        let y = Expected::by_rows(&problem.output(), rule, &tokens, |token, row| {
-            for (column, (element, sum)) in row.iter_mut().zip(product.row(token)).enumerate() {
-                *element = finished(*sum, column).finish(*out_dtype);
-            }
-            Ok(())
-        })?;
-        Ok(vec![y])
+        Ok(vec![expect_output(&problem.output(), &tokens, &product, finished)?])
     }
 
     fn outputs(problem: &Problem) -> Vec<Output> {
