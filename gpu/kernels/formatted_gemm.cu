@@ -1,20 +1,6 @@
-// Tokens times weights in any format of `linear`, for a dense layer or for experts. A block takes 16 tokens
-// and 32 rows of weights, and its warps share out the columns.
-//
-// A product may take its terms in any order that both operands agree on. So each lane reads a run of 32
-// neighbouring columns straight from memory, and unpacks it in registers, without any shuffle.
-#include "mma.cuh"
+// Tokens times weights in any format of `linear`. Each weight is unpacked in f32.
+#include "shared_columns.cuh"
 #include "weights.cuh"
-
-constexpr int WARPS = 4, TILE_TOKENS = 16, TILE_ROWS = 32;
-constexpr int FRAGMENTS_M = TILE_TOKENS / 8, FRAGMENTS_N = TILE_ROWS / 16;
-
-// The row of `out` for a token of the tile. -1 is padding.
-__device__ inline int slot_of(const Args& args, int tile, int token) {
-    const int place = tile * TILE_TOKENS + token;
-    const int slot = args.sorted_ids.data ? load_index(args.sorted_ids, place) : place;
-    return slot < args.slots ? slot : -1;
-}
 
 // A run of 32 activations as 16 pairs, with zeros past the row's end.
 __device__ inline void load_run(unsigned (&pairs)[16], const Args& args, int slot, int first) {
@@ -70,14 +56,12 @@ __device__ inline void multiply_in_f32(float (&c)[FRAGMENTS_M][4], const float (
 }
 
 extern "C" __global__ __launch_bounds__(32 * WARPS) void formatted_gemm(const __grid_constant__ Args args) {
-    __shared__ float of_warp[WARPS][TILE_TOKENS][TILE_ROWS];
-    const int row_tiles = (args.w.rows + TILE_ROWS - 1) / TILE_ROWS;
-    const int tile = blockIdx.x / row_tiles, first_row = blockIdx.x % row_tiles * TILE_ROWS;
-    const int expert = args.expert_ids.data ? load_index(args.expert_ids, tile) : 0;
+    const Job job = job_of_block(args);
+    const auto [tile, first_row, expert] = job;
     if (expert < 0) return;
 
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    float sums[FRAGMENTS_N][FRAGMENTS_M][4] = {};
+    Sums sums = {};
 #pragma unroll 1
     for (int k = 128 * warp; k < args.w.depth; k += 128 * WARPS) {
         const int first = k + lane % 4 * 32;
@@ -96,21 +80,5 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void formatted_gemm(const __
             else multiply_runs(sums[n], upper, lower, tokens);
         }
     }
-
-#pragma unroll
-    for (int i = 0; i < 4 * FRAGMENTS_M * FRAGMENTS_N; ++i) {
-        const int n = i / 4 / FRAGMENTS_M, m = i / 4 % FRAGMENTS_M;
-        of_warp[warp][8 * m + lane % 4 * 2 + i % 2][16 * n + lane / 4 + i / 2 % 2 * 8] = sums[n][m][i % 4];
-    }
-    __syncthreads();
-    const int row = first_row + lane;
-    for (int token = warp; token < TILE_TOKENS; token += WARPS) {
-        const int slot = slot_of(args, tile, token);
-        if (slot < 0 || row >= args.w.rows) continue;
-        float sum = 0.0f;
-        for (int part = 0; part < WARPS; ++part) sum += of_warp[part][token][lane];
-        if (args.bias.data) sum += load(args.bias, expert, row);
-        if (args.topk_weights.data) sum *= load(args.topk_weights, slot / args.top_k, slot % args.top_k);
-        store(sum, args.out, slot, row);
-    }
+    store_sums(sums, args, job);
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use kernproof_reference::call::Call;
 use kernproof_reference::ops::linear::Linear;
 use kernproof_reference::ops::weight_dequantize::WeightDequantize;
-use kernproof_reference::weights::{self, Packed};
+use kernproof_reference::weights::{self, Packed, WeightFormat};
 use kernproof_reference::{DType, Op, Precision};
 
 use super::{Implementation, Launch, Planner, int};
@@ -12,7 +12,7 @@ use crate::cuda::Kernel;
 use crate::cuda::args::{CType, Tensor, c_struct};
 use crate::strict_precision;
 
-/// The tile of `formatted_gemm.cu`, and its threads.
+/// The tile of `shared_columns.cuh`, and its threads.
 pub const TILE_TOKENS: usize = 16;
 const TILE_ROWS: usize = 32;
 const THREADS: usize = 128;
@@ -78,17 +78,62 @@ fn kernel(name: &'static str) -> Kernel {
     Kernel::new(name, Fields::declaration() + &Matrix::declaration() + &Args::declaration())
 }
 
-fn product_kernel(dtype: DType) -> Kernel {
-    let defines =
-        vec![("IS_BF16", (dtype == DType::BF16).into()), ("IS_F32", (dtype == DType::F32).into())];
-    Kernel { defines, ..kernel("formatted_gemm") }
+/// A build of one of the two kernels on `shared_columns.cuh`.
+#[derive(Clone, Copy)]
+enum Product {
+    AnyFormat(DType),
+    Int4 { dtype: DType, has_zeros: bool },
+    Mxfp4,
+}
+
+impl Product {
+    fn all() -> impl Iterator<Item = Self> {
+        let int4 = |dtype| [false, true].map(|has_zeros| Self::Int4 { dtype, has_zeros });
+        let general = [DType::BF16, DType::F16, DType::F32].map(Self::AnyFormat);
+        general.into_iter().chain(int4(DType::BF16)).chain(int4(DType::F16)).chain([Self::Mxfp4])
+    }
+
+    /// The fastest one that serves these arguments.
+    fn of(w: &weights::Matrix, dtype: DType, args: &Args) -> Self {
+        let has_whole_runs = args.w.has_runs_of_nibbles != 0
+            && args.has_aligned_tokens != 0
+            && w.rows.is_multiple_of(TILE_ROWS)
+            && w.depth.is_multiple_of(32)
+            && (w.group_size.is_multiple_of(32) || w.groups() == 1);
+        let has_narrow_scales =
+            dtype.size() == 2 && w.scale.is_some_and(|scale| scale.tensor.dtype() == dtype);
+        match w.format {
+            WeightFormat::Int4 if has_whole_runs && has_narrow_scales => {
+                Self::Int4 { dtype, has_zeros: w.zero.is_some() }
+            }
+            WeightFormat::Mxfp4 if has_whole_runs && dtype == DType::BF16 => Self::Mxfp4,
+            _ => Self::AnyFormat(dtype),
+        }
+    }
+
+    fn kernel(self) -> Kernel {
+        let (name, dtype, has_zeros) = match self {
+            Self::AnyFormat(dtype) => ("formatted_gemm", dtype, false),
+            Self::Int4 { dtype, has_zeros } => ("nibble_gemm", dtype, has_zeros),
+            Self::Mxfp4 => ("nibble_gemm", DType::BF16, false),
+        };
+        let defines = vec![
+            ("IS_BF16", (dtype == DType::BF16).into()),
+            ("IS_F32", (dtype == DType::F32).into()),
+            ("IS_MXFP4", matches!(self, Self::Mxfp4).into()),
+            ("HAS_ZEROS", has_zeros.into()),
+            ("RESIDENT", 6),
+            ("AHEAD", 1),
+        ];
+        Kernel { defines, ..kernel(name) }
+    }
 }
 
 pub const LINEAR: Implementation = Implementation {
     op: Linear::NAME,
     plan: linear,
     precision: rounds_operands,
-    kernels: |_| [DType::BF16, DType::F16, DType::F32].map(product_kernel).into(),
+    kernels: |_| Product::all().map(Product::kernel).collect(),
 };
 
 /// The tensor cores take both operands in the type that a float `a` has, or else in the output's.
@@ -129,7 +174,7 @@ pub fn multiply(
     let has_aligned_tokens = has_aligned_rows(args.a, 1, dtype.size()).into();
     let args = Args { w: matrix(planner, w)?, has_aligned_tokens, ..args };
     let blocks = places.div_ceil(TILE_TOKENS) * w.rows.div_ceil(TILE_ROWS);
-    Ok(Launch::simple(product_kernel(dtype), blocks, THREADS, &args))
+    Ok(Launch::simple(Product::of(w, dtype, &args).kernel(), blocks, THREADS, &args))
 }
 
 pub const WEIGHT_DEQUANTIZE: Implementation = Implementation {
