@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import kernproof
+from kernproof.adapters._gpu import ints
 from kernproof.adapters._libraries import require
 from kernproof.adapters._shared import Tensors
 
@@ -58,6 +59,7 @@ def nvfp4_qdq(params: dict[str, Any], tensors: Tensors) -> Tensors:
     device="cuda",
     supports={
         "kv_dtype": ["bf16", "f16"],
+        "head_size": {"at_least": 16, "at_most": 256},
         "causal_align": "bottom_right",
         "window_left": -1,
         "window_right": -1,
@@ -70,8 +72,8 @@ def nvfp4_qdq(params: dict[str, Any], tensors: Tensors) -> Tensors:
 def attention(params: dict[str, Any], tensors: Tensors) -> Tensors:
     q, paged = tensors["q"], "k_cache" in tensors
     k, v = (tensors[f"{name}_cache" if paged else name] for name in "kv")
-    if k.shape[-1] != v.shape[-1] or q.shape[2] > 256:
-        raise kernproof.Unsupported("head sizes that differ, or are past 256")
+    if k.shape[-1] != v.shape[-1]:
+        raise kernproof.Unsupported("head sizes that differ")
     if paged and params["kv_layout"] == "HND":
         k, v = k.transpose(1, 2), v.transpose(1, 2)
     # As in its vLLM plug-in, Q and K are quantized before the kernel, and Q stays in f32.
@@ -83,12 +85,13 @@ def attention(params: dict[str, Any], tensors: Tensors) -> Tensors:
     options |= {"p_qdq_amax": params["p_amax"], "v_qdq_amax": params["v_amax"]}
     options |= {"v_cache_quantized": params["v_cache_quantized"], "softmax_scale": params["scale"]}
 
-    offsets, threshold = tensors["cu_seqlens_q"].int(), params["skip_softmax_threshold"]
+    table = ints(tensors["block_table"]) if paged else None
+    offsets, threshold = ints(tensors["cu_seqlens_q"]), params["skip_softmax_threshold"]
     queries = offsets.diff()
-    keys = (tensors["seq_lens_k"] if paged else tensors["cu_seqlens_k"].diff()).int()
+    keys = ints(tensors["seq_lens_k"] if paged else tensors["cu_seqlens_k"].diff())
     schedule = (params["kv_tile"], params["kv_splits"], params["q_tile"] if threshold else None)
     if paged and options["p_qdq"] and not threshold and schedule[0] == 128 and (queries == 1).all():
-        table, splits = tensors["block_table"].int(), params["kv_splits"]
+        splits = params["kv_splits"]
         return {
             "out": decode(
                 q, k, v, table, keys, page_size=k.shape[1], num_kv_splits=splits, **options
@@ -107,7 +110,7 @@ def attention(params: dict[str, Any], tensors: Tensors) -> Tensors:
         options[name] = params[name]
     if paged:
         options |= {"k_cache": k, "v_cache": v, "page_size": k.shape[1]}
-        options["block_table"] = tensors["block_table"].int()
+        options["block_table"] = table
         k, v = k[0], v[0]  # only their head counts are read
     out = prefill(
         q,
@@ -117,7 +120,7 @@ def attention(params: dict[str, Any], tensors: Tensors) -> Tensors:
         queries,
         int(queries.max()),
         is_causal=params["causal"],
-        b_start_loc_k=None if paged else tensors["cu_seqlens_k"][:-1].int(),
+        b_start_loc_k=None if paged else ints(tensors["cu_seqlens_k"][:-1]),
         b_seq_len_k=keys,
         max_input_len_k=int(keys.max()),
         skip_softmax_threshold=threshold,

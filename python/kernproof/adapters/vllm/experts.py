@@ -19,6 +19,7 @@ from kernproof.adapters.vllm.linear import BLOCK, marlin_locks
 
 SIGMOID = 1
 """The number of that scoring function in the grouped router."""
+SOFTPLUS_EXPERTS = [*(2**n for n in range(10)), 192, 320, 384, 448, 576]
 ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
 GPT_OSS = {
     "activation": "silu",
@@ -29,7 +30,18 @@ GPT_OSS = {
 }
 
 
-@kernproof.kernel("moe_route", device="cuda", supports={"num_shared": 0, "expert_scale": False})
+def route_precision(params: Params, tensors: Tensors) -> dict[str, str]:
+    """The grouped router keeps its scores in the type of the logits."""
+    name = {torch.bfloat16: "bf16", torch.half: "f16"}.get(tensors["logits"].dtype)
+    return {"scores": name} if name and params["num_groups"] > 1 else {}
+
+
+@kernproof.kernel(
+    "moe_route",
+    device="cuda",
+    supports={"num_shared": 0, "expert_scale": False},
+    precision=route_precision,
+)
 def route(params: Params, tensors: Tensors) -> Run:
     logits, k, scale = packed(tensors["logits"]), params["top_k"], params["routed_scale"]
     bias = packed(tensors["bias"].float()) if "bias" in tensors else None
@@ -37,6 +49,7 @@ def route(params: Params, tensors: Tensors) -> Run:
     is_softplus = params["scoring"] == "sqrtsoftplus"
     hashing = [ints(tensors[name]) for name in ("token_ids", "hash_table") if name in tensors]
     need(is_softplus or not hashing, "a hash table without sqrtsoftplus")
+    need(not is_softplus or logits.shape[1] in SOFTPLUS_EXPERTS, "sqrtsoftplus with these experts")
     if (groups := params["num_groups"]) > 1:
         need(is_sigmoid and bias is not None, "groups without sigmoid scores and a bias")
         kept = params["topk_groups"] or groups

@@ -58,6 +58,7 @@ def per_row_decode(params: Params, tensors: Tensors) -> Run:
 
 
 def plan_radix(params: Params, tensors: Tensors, kernel: Callable[..., None]) -> Run:
+    need(tensors["logits"].shape[1] > 0, "logits without columns, which an engine never has")
     workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=tensors["logits"].device)
 
     def select(logits: torch.Tensor, lengths: torch.Tensor, indices: torch.Tensor) -> None:
