@@ -74,6 +74,7 @@ PACKS = {
         rf"{METADATA}|_flashinfer|flashinfer/(?!data/).*\.(py|json)$"
         r"|flashinfer/data/(include/|cutlass/|cccl/|spdlog/|csrc/[^/]*$|[^/]*$)",
     ),
+    "fla": Pack("fla", ["fla-core==0.6.2", "einops==0.8.1"], rf"{METADATA}|.*\.py$"),
     "modelopt": Pack("modelopt", ["nvidia-modelopt==0.49.0"], rf"{METADATA}|modelopt/.*\.py$"),
     "sglang": Pack(
         "sglang",

@@ -95,3 +95,11 @@ fn experts_precision(call: &Call) -> Precision {
     }
     precision
 }
+
+/// What a recurrence declares if it takes one token at a time, and keeps its state in f32 until it ends.
+fn token_by_token(call: &Call) -> Precision {
+    let mut precision = strict_precision(call);
+    precision.state = Some(DType::F32);
+    precision.chunk = Some(1);
+    precision
+}

@@ -181,7 +181,7 @@ const fn cause(name: &'static str, key: &'static str, phrase: &'static str) -> A
 }
 
 /// Of two causes with one key, the second is for FP8.
-pub const ARITHMETIC_CAUSES: [ArithmeticCause; 17] = [
+pub const ARITHMETIC_CAUSES: [ArithmeticCause; 20] = [
     cause("scores-in-16-bits", "scores", "keeps its scores in {}"),
     cause("prescaled-q", "prescaled_q", "multiplies Q or K by the scale and rounds it again"),
     cause("rounded-q", "q", "rounds Q to {}"),
@@ -191,6 +191,9 @@ pub const ARITHMETIC_CAUSES: [ArithmeticCause; 17] = [
     cause("accumulator-in-16-bits", "accumulator", "keeps its running sum in {}"),
     cause("rounded-partials", "partials", "rounds the parts of a split sum to {}"),
     cause("rounded-intermediates", "intermediates", "rounds to {} between its steps"),
+    cause("state-in-16-bits", "state", "rounds its state to {} between tokens"),
+    cause("steps-in-16-bits", "dt", "computes the steps of its scan in {}"),
+    cause("long-chunks", "chunk", "takes up to {} tokens at once"),
     cause("fp8-not-promoted", "fast_accumulation", "never promotes its FP8 sums to f32"),
     cause(
         "rounds-toward-zero",

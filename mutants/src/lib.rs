@@ -21,7 +21,7 @@ use std::path::Path;
 
 pub use catalog::{Kind, Mutant, mutants, proofs};
 use indicatif::{ProgressBar, ProgressStyle};
-// The woven kernels find these four names where the shipped ones do.
+// The woven kernels find these names where the shipped ones do.
 use kernproof_gpu::Backend;
 use kernproof_reference::Precision;
 use kernproof_reference::call::Call;
@@ -35,7 +35,7 @@ use unsupported;
 fn strict_precision(_: &Call) -> Precision {
     Precision::default()
 }
-use strict_precision as experts_precision;
+use {strict_precision as experts_precision, strict_precision as token_by_token};
 
 include!(concat!(env!("OUT_DIR"), "/woven.rs"));
 

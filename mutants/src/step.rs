@@ -151,6 +151,8 @@ impl Step<'_> {
             "unrounded_offsets" => {
                 (precision.int8_activations, precision.unrounded_offsets) = (true, true)
             }
+            "state_in_bf16" => precision.state = Some(DType::BF16),
+            "steps_in_bf16" => precision.dt = Some(DType::BF16),
             "integer_scales" => precision.integer_scales = true,
             _ => {}
         }

@@ -103,3 +103,10 @@ def test_ggml_passes_in_each_of_its_weight_formats(judge):
 def test_the_linear_of_torch_passes(judge):
     cases = ["linear/n200-k328/tokens-19/bf16/bias/normal", "linear/n64-k4096/tokens-5/bf16/flat"]
     assert passed_ids(judge("torch-linear", *cases)) == cases
+
+
+def test_the_recurrent_layers_of_transformers_pass(judge):
+    need("transformers")
+    ops = "gated_delta_rule", "selective_scan", "causal_conv1d"
+    passed = passed_ids(judge("transformers", *ops))
+    assert {case.partition("/")[0] for case in passed} == set(ops)

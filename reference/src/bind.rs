@@ -208,6 +208,12 @@ pub(crate) fn read_finite(name: &str, from: Tensor, start: usize, into: &mut [f6
     Ok(())
 }
 
+/// One element that the result depends on.
+pub(crate) fn finite_element(name: &str, from: Tensor, element: usize) -> Result<f64> {
+    let mut value = [0.0];
+    read_finite(name, from, element, &mut value).map(|()| value[0])
+}
+
 /// One whole row that the result depends on.
 pub(crate) fn finite_row(name: &str, from: Tensor, row: usize) -> Result<Vec<f64>> {
     let mut values = vec![0.0; from.view.width()];

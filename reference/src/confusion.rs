@@ -160,7 +160,7 @@ impl Substitute {
         )
     }
 
-    fn of_values(dtype: DType, shape: &[usize], values: &[f64]) -> Self {
+    pub fn of_values(dtype: DType, shape: &[usize], values: &[f64]) -> Self {
         let mut bytes = vec![0; values.len() * dtype.size()];
         dtype.encode(values, &mut bytes);
         Self { view: View::packed(0, 0, dtype, shape), bytes }

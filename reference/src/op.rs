@@ -30,6 +30,8 @@ pub trait Op {
     const ADDITIONS: &'static [Addition] = &[];
     /// Whether no step rounds on a tight case. One that always does, such as a norm, makes it false.
     const IS_EXACT_WHEN_TIGHT: bool = true;
+    /// Whether the probes always note `intermediates`. A measured precision then starts from f32.
+    const MEASURES_INTERMEDIATES: bool = false;
 
     /// The parameters. The comments on its fields become `docs/reference.md`.
     type Params: Default + Serialize + DeserializeOwned + JsonSchema;

@@ -11,8 +11,8 @@ use crate::params::to_params;
 use crate::planners::{ErasedPlanner, Planner};
 use crate::probe::{Kernel, Measured, Probe, Rig};
 use crate::{
-    Addition, Approximation, Confusion, Element, Expected, Inputs, Memory, Op, Output, Params,
-    Result, Scope, Work, directed, tight, typed,
+    Addition, Approximation, Confusion, DType, Element, Expected, Inputs, Memory, Op, Output,
+    Params, Precision, Result, Scope, Work, directed, tight, typed,
 };
 
 /// The parameters with defaults filled in, and the outputs.
@@ -42,6 +42,7 @@ pub struct Operation {
     additions: &'static [Addition],
     probe: Option<Probe>,
     is_exact_when_tight: bool,
+    measures_intermediates: bool,
     defaults: fn() -> Params,
     schema: Describe,
     signature: fn(&Params, &Inputs) -> Result<Signature>,
@@ -62,6 +63,7 @@ impl Operation {
             additions: O::ADDITIONS,
             probe: O::PROBE,
             is_exact_when_tight: O::IS_EXACT_WHEN_TIGHT,
+            measures_intermediates: O::MEASURES_INTERMEDIATES,
             defaults: || to_params(&O::Params::default()),
             schema: O::Params::json_schema,
             signature: |params, inputs| {
@@ -84,6 +86,7 @@ impl Operation {
             additions: &[],
             probe: None,
             is_exact_when_tight: false,
+            measures_intermediates: false,
             defaults: || to_params(&P::default()),
             schema: P::json_schema,
             signature: |params, inputs| {
@@ -210,6 +213,12 @@ impl Operation {
     /// Whether [`Self::probe`] measures anything.
     pub fn has_probes(&self) -> bool {
         self.probe.is_some()
+    }
+
+    /// The precision that a kernel is held to until the probes have shown a coarser one.
+    pub fn precision_before_probes(&self) -> Precision {
+        let intermediates = self.measures_intermediates.then_some(DType::F32);
+        Precision { intermediates, ..Precision::default() }
     }
 
     /// Measures the arithmetic of a kernel that has just made `call` on `memory`. `focus` is the

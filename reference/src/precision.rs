@@ -37,12 +37,21 @@ pub struct Precision {
     /// What scaled K and V, or the operands of a product with weights, are rounded to. Default: the output's type.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dequantized: Option<DType>,
-    /// What scores are kept in. Default: f32.
+    /// What scores are kept in, of attention or of a router. Default: f32.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scores: Option<DType>,
-    /// What the steps of a fused element-wise chain are rounded to. Default: the output's type.
+    /// What the steps of a fused element-wise chain, or the operands of a recurrence, are rounded to. Default: the output's type.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub intermediates: Option<DType>,
+    /// What the state of a recurrence is rounded to between tokens. Default: the type that it is stored in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<DType>,
+    /// The most tokens that a recurrence takes at once; 1 is token by token. Default: 128, and 256 for the scan.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chunk: Option<usize>,
+    /// What a scan adds `dt` and its bias in, and keeps the step in. Default: f32.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dt: Option<DType>,
     /// Q or K is multiplied by the scale and rounded again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub prescaled_q: bool,
@@ -77,6 +86,9 @@ impl Precision {
     /// The largest relative error that may be declared for exp or tanh.
     pub const LARGEST_FUNCTION_ERROR: f64 = power_of_two(-4);
 
+    /// The longest chunk that may be declared.
+    pub const LONGEST_CHUNK: usize = 1024;
+
     /// The weakest declaration that is legal.
     pub fn weakest() -> Self {
         let fp8 = Some(DType::E5M2);
@@ -89,6 +101,9 @@ impl Precision {
             partials: bf16,
             scores: bf16,
             intermediates: bf16,
+            state: bf16,
+            dt: bf16,
+            chunk: Some(Self::LONGEST_CHUNK),
             prescaled_q: true,
             fast_accumulation: true,
             round_toward_zero: true,
@@ -108,7 +123,9 @@ impl Precision {
         };
         let default = Self::default();
         [self.p, self.q, self.dequantized, self.partials].iter().any(|own| is_coarser(*own, out))
-            || [self.accumulator, self.scores].iter().any(|own| is_coarser(*own, DType::F32))
+            || [self.accumulator, self.scores, self.state, self.dt]
+                .iter()
+                .any(|own| is_coarser(*own, DType::F32))
             || [
                 self.prescaled_q,
                 self.fast_accumulation,
@@ -166,11 +183,18 @@ impl Precision {
             ("partials", self.partials, false),
             ("scores", self.scores, false),
             ("intermediates", self.intermediates, false),
+            ("state", self.state, false),
+            ("dt", self.dt, false),
         ] {
             let Some(dtype) = dtype else { continue };
             let allowed = dtype.is_float() && (may_be_fp8 || !dtype.is_fp8());
             require!(allowed, "precision `{key}` cannot be {dtype}");
         }
+        let (chunk, longest) = (self.chunk.unwrap_or(1), Self::LONGEST_CHUNK);
+        require!(
+            (1..=longest).contains(&chunk),
+            "precision `chunk` is {chunk}; the limits are 1 and {longest}"
+        );
         for (key, error) in [("exp_error", self.exp_error()), ("tanh_error", self.tanh_error())] {
             let allowed = (0.0..=Self::LARGEST_FUNCTION_ERROR).contains(&error);
             require!(allowed, "precision `{key}` is {error}; the limits are 0 and 2^-4");

@@ -57,7 +57,8 @@ impl PrecisionSource {
 impl Prober {
     /// The precision that a call is first judged under. Without probes, only the declaration is known.
     pub fn first_precision(&self, op: &Operation, declared: Precision) -> Precision {
-        if self.source.is_declared() || !op.has_probes() { declared } else { Precision::default() }
+        let is_measured = !self.source.is_declared() && op.has_probes();
+        if is_measured { op.precision_before_probes() } else { declared }
     }
 
     /// Whether a call that passed is probed, so that the report can say what was measured.

@@ -146,6 +146,7 @@ fn main() {
         "fp8-gemm-moe",
         "attention-layer",
         "weights",
+        "linear-attention",
     ] {
         let Ok(entries) = root.join(folder).read_dir() else {
             let name = format!("{folder} (no vectors; set KERNPROOF_VECTORS)");

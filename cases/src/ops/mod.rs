@@ -25,6 +25,7 @@ mod one_hot;
 mod page_pool;
 mod planners;
 mod quantize;
+mod recurrent;
 mod rms_norm;
 mod rope;
 mod rope_frequencies;
@@ -75,6 +76,9 @@ pub fn recipes() -> &'static [AnyRecipe] {
             AnyRecipe::of::<linear::Linear>(),
             AnyRecipe::of::<linear::Dequantize>(),
             AnyRecipe::of::<block_quantize::BlockQuantize>(),
+            AnyRecipe::of::<recurrent::delta::Delta>(),
+            AnyRecipe::of::<recurrent::conv::Conv>(),
+            AnyRecipe::of::<recurrent::scan::Scan>(),
             planners::of_params("lower_sparse_config"),
             planners::of_params("sparse_backend"),
             planners::of_params("split_plan"),
@@ -97,6 +101,7 @@ pub fn pipelines() -> &'static [AnyPipeline] {
         vec![
             AnyPipeline::of::<sparse::layer::WholeLayer>(),
             AnyPipeline::of::<turboquant::hybrid::Hybrid>(),
+            AnyPipeline::of::<turboquant::hybrid::WholeHybrid>(),
             AnyPipeline::of::<attention_block::AttentionBlock>(),
         ]
     });

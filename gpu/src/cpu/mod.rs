@@ -5,6 +5,7 @@ mod attention;
 mod block_quantize;
 mod cache_write;
 mod cast;
+mod conv;
 mod descales;
 mod indexer;
 mod inkling_prep;
@@ -17,6 +18,7 @@ mod moe;
 mod nm_sparsify;
 mod nvfp4;
 mod pool;
+mod recurrence;
 mod rms_norm;
 mod rope;
 pub(crate) mod rope_frequencies;
@@ -69,6 +71,9 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     weights::LINEAR,
     weights::WEIGHT_DEQUANTIZE,
     block_quantize::BLOCK_QUANTIZE,
+    recurrence::GATED_DELTA_RULE,
+    conv::CAUSAL_CONV1D,
+    recurrence::SELECTIVE_SCAN,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

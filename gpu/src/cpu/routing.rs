@@ -60,7 +60,7 @@ fn route(params: &Params, inputs: &Inputs) -> Result<Vec<Written>> {
     Ok(vec![Written::indices("topk_ids", ids), Written::whole("topk_weights", weights)])
 }
 
-fn softplus(x: f32) -> f32 {
+pub fn softplus(x: f32) -> f32 {
     x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 

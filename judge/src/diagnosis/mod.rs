@@ -113,7 +113,7 @@ pub fn diagnose(
     let mut trial = scope.clone();
     trial.focus = failed.worst.as_ref().and_then(|worst| worst.index.first().copied());
     trial.max_tokens = Some(if failed.outside > 0 { 0 } else { TRIAL_TOKENS });
-    let mut causes = confusions(evidence, &trial, scope);
+    let mut causes = confusions(evidence, &failed.name, &trial, scope);
     if causes.is_empty() {
         causes.extend(general.or_else(|| fitted(evidence, &rows)));
     }
@@ -129,10 +129,12 @@ fn fitted(evidence: &Evidence, rows: &[WrongRow]) -> Option<Cause> {
 }
 
 /// The known confusions under which the reference gives what the kernel did.
-fn confusions(evidence: &Evidence, trial: &Scope, scope: &Scope) -> Vec<Cause> {
+fn confusions(evidence: &Evidence, failed: &str, trial: &Scope, scope: &Scope) -> Vec<Cause> {
     let Evidence { op, params, inputs, .. } = evidence;
     let matches = |confusion, scope| {
         let expected = op.expect_confused(confusion, params, inputs, scope);
+        // One that says nothing of the output that failed does not explain it.
+        let expected = expected.filter(|all| all.iter().any(|one| one.name == failed));
         let is_vacuous =
             |measure: &Measure| measure.detectable_error.is_some_and(|error| error > 1.0);
         // A confusion whose budgets are wider than its values would match any small output.

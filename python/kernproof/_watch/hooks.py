@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._hub import is_function
 from .patches import Function, OnImport, Patches
-from .readers import FUNCTIONS, PLANS, attention, modules, rope
+from .readers import FUNCTIONS, PLANS, attention, modules, recurrent, rope
 from .reading import Reader
 
 if TYPE_CHECKING:
@@ -88,11 +89,13 @@ def is_active(watch: "Watch") -> bool:
 
 
 def wrap_modelling_code(module: torch.nn.Module) -> None:
-    """Each model of transformers has its own function for RoPE, beside its classes."""
+    """Each model of transformers has its own functions for RoPE and recurrences."""
     for kind in type(module).__mro__:
         source = sys.modules.get(kind.__module__)
-        if kind.__module__.startswith("transformers.models.") and hasattr(source, rope.NAME):
-            _PATCHES.wrap(source, rope.NAME, functools.partial(wrap, rope.reader(source)))
+        if kind.__module__.startswith("transformers.models."):
+            readers = {rope.NAME: rope.reader(source), **recurrent.IN_MODELLING_CODE}
+            for name in readers.keys() & vars(source).keys():
+                _PATCHES.wrap(source, name, functools.partial(wrap, readers[name]))
 
 
 def wrap(reader: Reader, function: Function) -> Function:
@@ -142,7 +145,7 @@ def _wrap_module_call(call: Function) -> Function:
     def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             _COMPILER.has_traced = True
-        elif _ACTIVE and not _THREAD.is_busy:
+        elif _ACTIVE and not _THREAD.is_busy and not is_function(module):
             return _enter(call, module, args, kwargs)
         return call(module, *args, **kwargs)
 

@@ -18,7 +18,7 @@ SECONDS_TO_LOOK, SHARE_TO_LOOK = 0.7, 0.85
 LEAST_SHARES, USUAL_LEAST_SHARE = {"attention": 1 / 4}, 1 / 64
 
 ESTIMATED_TOKENS = 64
-ROUTINE_TOKENS = {"attention": 32, "fused_moe": 1}
+ROUTINE_TOKENS = {"attention": 32, "fused_moe": 1, "gated_delta_rule": 8, "selective_scan": 8}
 USUAL_ROUTINE_TOKENS = 4
 ROUTINE_WEIGHTS, LEAST_COLUMNS = 1 << 14, 16
 MOST_EXPERT_BYTES = 256 << 20

@@ -62,6 +62,7 @@ LIBRARIES = {
     library.module: library
     for library in [
         Library("cutlass", ("nvidia-cutlass-dsl",)),
+        Library("fla", ("fla-core",), "0.6.2"),
         Library("flashinfer", ("flashinfer-python",), "0.7.8"),
         Ggml("ggml", (), "0.12"),
         Library("jax", ("jax",)),

@@ -3,6 +3,7 @@
 from kernproof._registry import keep_only
 from kernproof.adapters import transformers_experts as experts
 from kernproof.adapters import transformers_layers as layers
+from kernproof.adapters import transformers_recurrent as recurrent
 
 keep_only(
     layers.frequencies,
@@ -11,4 +12,7 @@ keep_only(
     layers.gated_activation,
     experts.experts,
     experts.route,
+    recurrent.convolution,
+    recurrent.delta_rule,
+    recurrent.scan,
 )

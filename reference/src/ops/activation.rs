@@ -79,6 +79,11 @@ impl Activations {
     }
 }
 
-fn sigmoid(z: f64) -> f64 {
+pub(super) fn sigmoid(z: f64) -> f64 {
     (1.0 + libm::exp(-z)).recip()
+}
+
+/// ln(1 + e^x), accurate in both tails.
+pub(super) fn softplus(x: f64) -> f64 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }

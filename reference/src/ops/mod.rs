@@ -20,6 +20,7 @@ mod norm;
 pub mod nvfp4_qdq;
 pub mod pages;
 pub(crate) mod product;
+pub mod recurrent;
 pub mod rms_norm;
 pub mod rope;
 pub mod rope_frequencies;
@@ -79,6 +80,9 @@ pub(crate) static ALL: &[Operation] = &[
     Operation::of::<linear::Linear>(),
     Operation::of::<weight_dequantize::WeightDequantize>(),
     Operation::of::<block_quantize::BlockQuantize>(),
+    Operation::of::<recurrent::delta::GatedDeltaRule>(),
+    Operation::of::<recurrent::conv::CausalConv1d>(),
+    Operation::of::<recurrent::scan::SelectiveScan>(),
 ];
 
 /// The base of the logarithm in an LSE.

@@ -82,7 +82,13 @@ fn with_reference(call: &mut Call, memory: &mut Memory) -> Result<()> {
     let expected = call.expect(memory, &Scope::default())?;
     for output in call.describe_outputs(memory)?.iter().filter(|output| !output.in_place) {
         let dtype = if output.exact { output.dtype } else { DType::F64 };
-        call.outputs.insert(output.name.to_owned(), memory.add_poisoned(dtype, &output.shape)?);
+        let view = memory.add_poisoned(dtype, &output.shape)?;
+        // The reference leaves out the rows of padding.
+        memory.write_rows(&view, view.rows(), |row, values: &mut [f64]| {
+            values.fill(0.0);
+            row
+        });
+        call.outputs.insert(output.name.to_owned(), view);
     }
     Ok(call.store(&expected, memory)?)
 }

@@ -8,6 +8,7 @@ use crate::run_model;
 
 pub const SHAPE: &str = "attention/8q2kv-d64/chunk-24of300/bf16";
 pub const BATCH: &str = "attention/8q2kv-d64/decode-4x70/bf16/paged16/normal";
+const DELTA: &str = "gated_delta_rule/1k1v-d16x16/prefill-20/f32/normal";
 
 /// A confusion, the quirks of a model kernel that has it, and a case that shows it. A quirk
 /// `key=value` makes the kernel use that parameter, and `-name` makes it ignore an input.
@@ -558,6 +559,96 @@ const CONFUSED: &[(&str, &str, &str)] = &[
         "shared-experts-not-summed",
         "renormalize-last",
         "moe_route/e24-top4/tokens-9/f32/shared-experts2/normal",
+    ),
+    (
+        "other-state-layout",
+        r#"state_layout="VK""#,
+        "gated_delta_rule/1k1v-d16x16/chunk-9of20/f32/normal",
+    ),
+    ("gate-as-decay", "g-is-decay", "gated_delta_rule/1k1v-d16x16/prefill-20/f32/normal"),
+    (
+        "key-heads-interleaved",
+        "key-head-modulo",
+        "gated_delta_rule/2k4v-d16x16/prefill-20/f32/normal",
+    ),
+    ("prediction-before-decay", "predict-first", DELTA),
+    ("decay-after-update", "decay-last", DELTA),
+    ("output-before-update", "read-first", DELTA),
+    ("gate-along-values", "decay-values", "gated_delta_rule/1k1v-d16x16/prefill-20/f32/kda/normal"),
+    ("gate-one-token-late", "gate-late", DELTA),
+    ("gate-one-token-early", "gate-early", DELTA),
+    (
+        "other-gate-formula",
+        r#"gate="bounded""#,
+        "gated_delta_rule/1k1v-d16x16/prefill-20/f32/raw-gates/normal",
+    ),
+    ("beta-sigmoid-twice", "sigmoid-twice", DELTA),
+    (
+        "beta-sigmoid-ignored",
+        "beta_sigmoid=false",
+        "gated_delta_rule/1k1v-d16x16/prefill-20/f32/raw-gates/values=beta.positive/normal",
+    ),
+    (
+        "beta-scale-ignored",
+        "beta_scale=1",
+        "gated_delta_rule/1k1v-d16x16/prefill-20/f32/double-beta/normal",
+    ),
+    ("scale-ignored", "scale=1", DELTA),
+    (
+        "eps-outside-the-root",
+        "eps=1e-12",
+        "gated_delta_rule/1k1v-d16x16/prefill-20/f32/l2norm/faint",
+    ),
+    (
+        "initial-state-ignored",
+        "-initial_state",
+        "gated_delta_rule/1k1v-d16x16/chunk-9of20/f32/normal",
+    ),
+    (
+        "accepted-one-too-many",
+        "accepted-next",
+        "gated_delta_rule/1k1v-d16x16/decode-9/f32/speculative/normal",
+    ),
+    (
+        "accepted-ignored",
+        "accepted-one",
+        "gated_delta_rule/1k1v-d16x16/equal-4x3of9/f32/speculative/normal",
+    ),
+    ("groups-interleaved", "group-modulo", "selective_scan/2k4v-d16x16/prefill-20/f32/normal"),
+    ("a-as-logarithm", "a-is-logarithm", "selective_scan/1k1v-d16x16/prefill-20/f32/normal"),
+    (
+        "bias-after-softplus",
+        "bias-after-softplus",
+        "selective_scan/1k1v-d16x16/prefill-20/f32/raw-steps/normal",
+    ),
+    ("skip-times-step", "skip-stepped", "selective_scan/1k1v-d16x16/decode-9/f32/head-skip/normal"),
+    ("b-and-c-swapped", "b-for-c", "selective_scan/1k1v-d16x16/prefill-20/f32/normal"),
+    (
+        "step-limits-ignored",
+        "dt_min=0,dt_max=null",
+        "selective_scan/1k1v-d16x16/prefill-20/f32/clamped-steps/normal",
+    ),
+    ("dt-bias-ignored", "-dt_bias", "selective_scan/1k1v-d16x16/prefill-20/f32/raw-steps/normal"),
+    ("skip-ignored", "-d", "selective_scan/1k1v-d16x16/prefill-20/f32/head-skip/normal"),
+    ("taps-reversed", "taps-reversed", "causal_conv1d/c16-w4/prefill-9/f32/normal"),
+    ("input-added", "input-added", "causal_conv1d/c16-w4/prefill-9/f32/normal"),
+    ("other-conv-layout", "state-transposed", "causal_conv1d/c16-w4/chunk-9of20/f32/normal"),
+    (
+        "end-of-state-read",
+        "state-from-its-end",
+        "causal_conv1d/c16-w4/chunk-9of20/f32/pooled/spare2/normal",
+    ),
+    ("history-of-another-sequence", "one-sequence", "causal_conv1d/c16-w4/equal-2x9of9/f32/normal"),
+    ("outputs-stored", "store-outputs", "causal_conv1d/c16-w4/prefill-9/f32/normal"),
+    (
+        "bias-after-activation",
+        "bias-last",
+        "causal_conv1d/c16-w4/prefill-9/f32/bias/with-silu/normal",
+    ),
+    (
+        "activation-ignored",
+        r#"activation="none""#,
+        "causal_conv1d/c16-w4/prefill-9/f32/with-silu/normal",
     ),
 ];
 

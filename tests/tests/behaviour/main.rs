@@ -5,6 +5,7 @@ mod arithmetic;
 mod attribution;
 mod bad_cases;
 mod bad_layer_calls;
+mod bad_recurrences;
 mod bad_tensors;
 mod bad_weights;
 mod commands;

@@ -18,6 +18,7 @@ use crate::builder::{InputBuilder, Tensors};
 use crate::common::Common;
 use crate::description::Description;
 use crate::ops::page_pool::PageShape;
+use crate::ops::recurrent::layer as recurrent;
 use crate::paging::Paging;
 use crate::recipe::Pipeline;
 use crate::step::Step;
@@ -53,6 +54,50 @@ impl Pipeline for Hybrid {
     }
 
     fn build(&self, builder: &mut InputBuilder) -> Result<Vec<Call>> {
+        self.calls(builder, None)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct WholeHybrid {
+    /// As `hybrid`, and the six recurrent layers run too: a convolution, and a gated delta rule on its output.
+    whole_hybrid: bool,
+    /// The states of a recurrent layer: the convolution's, and then the recurrence's.
+    states: Vec<State>,
+}
+
+impl WholeHybrid {
+    fn of_attention(&self) -> Hybrid {
+        Hybrid { hybrid: true, states: self.states.clone() }
+    }
+}
+
+impl Pipeline for WholeHybrid {
+    const SWITCH: &str = "whole_hybrid";
+    const READS_PARAMS_OF: &[&str] = &[PLANNER];
+
+    fn operations(_: &Common) -> Vec<&'static str> {
+        [recurrent::STEPS, STEPS].concat()
+    }
+
+    fn steps(&self, description: &Description) -> Result<Vec<Step>> {
+        let own = recurrent::Layer::new(&self.states)?.steps(description)?;
+        Ok([own, self.of_attention().steps(description)?].concat())
+    }
+
+    fn build(&self, builder: &mut InputBuilder) -> Result<Vec<Call>> {
+        self.of_attention().calls(builder, Some(&recurrent::Layer::new(&self.states)?))
+    }
+}
+
+impl Hybrid {
+    /// Without a `recurrent` layer to run, the states hold random bytes.
+    fn calls(
+        &self,
+        builder: &mut InputBuilder,
+        recurrent: Option<&recurrent::Layer>,
+    ) -> Result<Vec<Call>> {
         let InputBuilder { lengths, random, .. } = *builder;
         let description = builder.step.description.clone();
         let cache = cache_knobs(&description)?;
@@ -72,6 +117,7 @@ impl Pipeline for Hybrid {
         let state_bytes = request.expanded()?[0].content()? as usize;
         let (attention_group, state_groups) =
             plan.groups.split_last().context("the plan has no groups")?;
+        let mut calls = Vec::new();
         for (group, blocks) in state_groups.iter().zip(state_blocks.chunks(lengths.len())) {
             for layer in group {
                 let random = random.named("states").at(*layer);
@@ -86,10 +132,13 @@ impl Pipeline for Hybrid {
                         blocks[sequence][0]
                     },
                 );
+                if let Some(recurrent) = recurrent {
+                    let slots = Paging { tables: blocks.to_vec(), ..paging.clone() };
+                    calls.extend(recurrent.build(builder, &layers[*layer], &slots, random)?);
+                }
             }
         }
 
-        let mut calls = Vec::new();
         for layer in attention_group {
             let tensors = Tensors::new([("cache", layers[*layer].clone())], Some(paging.clone()));
             let mut builder = builder.nested(random.at(*layer), tensors);
@@ -103,9 +152,7 @@ impl Pipeline for Hybrid {
         }
         Ok(calls)
     }
-}
 
-impl Hybrid {
     /// The planner's parameters, but for its budget.
     fn request(&self, description: &Description, lengths: &[Lengths]) -> Result<PlanKvCache> {
         ensure!(!self.states.is_empty(), "`hybrid` needs a geometry with `states`");

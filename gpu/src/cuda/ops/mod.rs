@@ -6,6 +6,7 @@ mod block_quantize;
 mod cache_qdq;
 mod cache_write;
 mod cast;
+mod conv;
 mod fp8_quantize;
 mod gated_activation;
 mod hopper;
@@ -20,11 +21,13 @@ mod moe_tiles;
 mod nm_sparsify;
 mod nvfp4_qdq;
 mod pool;
+mod recurrence;
 mod rms_norm;
 mod rope;
 mod routing;
 mod rows;
 mod sparse_attention;
+mod states;
 mod topk;
 mod turboquant;
 mod weights;
@@ -80,6 +83,9 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     weights::LINEAR,
     weights::WEIGHT_DEQUANTIZE,
     block_quantize::BLOCK_QUANTIZE,
+    recurrence::GATED_DELTA_RULE,
+    conv::CAUSAL_CONV1D,
+    recurrence::SELECTIVE_SCAN,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

@@ -11,6 +11,7 @@ mod lists;
 mod moe;
 mod pool;
 mod quantize;
+mod recurrent;
 mod rope;
 mod rows;
 mod turboquant;
@@ -59,6 +60,9 @@ const IMPLEMENTATIONS: &[Implementation] = &[
     weights::LINEAR,
     weights::WEIGHT_DEQUANTIZE,
     weights::BLOCK_QUANTIZE,
+    recurrent::GATED_DELTA_RULE,
+    recurrent::CAUSAL_CONV1D,
+    recurrent::SELECTIVE_SCAN,
 ];
 
 /// How this back end serves one operation. Each stands beside its kernel.

@@ -6,7 +6,18 @@ from typing import Any
 
 import torch
 
-from ..reading import Params, Reader, Reading, Tensors, as_multiplied, need, plain, rows, snapshot
+from ..reading import (
+    NotJudged,
+    Params,
+    Reader,
+    Reading,
+    Tensors,
+    as_multiplied,
+    need,
+    plain,
+    rows,
+    snapshot,
+)
 from . import experts
 from ._stock import library_class, on_cpu, stock, twin
 from .activations import GATED, activation_of, precision_of
@@ -14,6 +25,7 @@ from .activations import GATED, activation_of, precision_of
 Read = Callable[..., Reading]
 # These move values, and compute nothing.
 IDLE = ("Dropout", "Identity", "Embedding", "Flatten", "Unflatten")
+_GATE_ORDERS: dict[type, str] = {}
 
 
 def reader(module: torch.nn.Module) -> Reader | None:
@@ -30,6 +42,8 @@ def _reader_of_class(kind: type) -> Reader | None:
         return _of("linear", _linear)
     if home in ("torch", "transformers") and name.endswith(("RMSNorm", "T5LayerNorm")):
         return _of("rms_norm", _rms_norm)
+    if home == "transformers" and name.endswith("RMSNormGated"):
+        return _of("rms_norm", _gated_norm)
     if kind is torch.nn.LayerNorm:
         return _of("rms_norm", _layer_norm)
     if activation_of(kind) or (home == "vllm" and name in GATED):
@@ -100,6 +114,35 @@ def _rms_norm(module: Any, x: Any, *others: Any) -> Reading:
     reading = Reading("rms_norm", inputs, {"eps": eps, "weight_offset": offset}, _y, kind)
     if kind is not torch.nn.RMSNorm and (forward := stock(vars(kind)["forward"], kind)):
         reading.stock = lambda: forward(twin(module, on_cpu), before.cpu())
+    return reading
+
+
+def _gated_norm(module: Any, x: Any, gate: Any = None) -> Reading:
+    """The norm after a recurrence. Qwen's gates its result, and Mamba's its input."""
+    reading, kind = _rms_norm(module, x), library_class(type(module))
+    if gate is None:
+        return reading
+    forward = stock(vars(kind)["forward"], kind)
+    if forward is None:
+        raise NotJudged("its code is not that of transformers")
+    if kind not in _GATE_ORDERS:
+        # A norm undoes a gate before it that is the same in every channel.
+        own = twin(module, weight=torch.ones(x.shape[-1], device="cpu"))
+        low, high = (forward(own, own.weight[None], size * own.weight[None]) for size in (4, 8))
+        _GATE_ORDERS[kind] = "before" if torch.allclose(low, high, 0.01) else "after"
+    before = snapshot(x), snapshot(gate)
+    groups = x.shape[-1] // getattr(module, "group_size", x.shape[-1])
+
+    def by_group(y: Any) -> torch.Tensor:
+        return plain(y).unflatten(-1, (groups, -1))
+
+    reading.inputs["gate"] = rows(before[1])
+    reading.inputs = {name: by_group(y) for name, y in reading.inputs.items()}
+    reading.outputs = lambda result: {"y": by_group(rows(result))}
+    reading.params["gate_order"] = _GATE_ORDERS[kind]
+    if getattr(module, "activation", None) == "sigmoid":
+        reading.params["gate_activation"] = "sigmoid"
+    reading.stock = lambda: forward(twin(module, on_cpu), *map(on_cpu, before))
     return reading
 
 

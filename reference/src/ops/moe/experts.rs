@@ -116,7 +116,9 @@ impl Expert<'_> {
                 let bias = bias.as_ref().map(|bias| bias[[0, channel]]);
                 let sum = bias.map_or(*y, |bias| self.biased(*y, bias));
                 let further = bias.unwrap_or(0.0) * ((steps.bias_factor)(weight) - weight);
-                let weighted = rounding.optional(sum) * weight + Approx::exact(further);
+                // Marlin and transformers keep the routing weights in the type of `x`.
+                let weighted = rounding.optional(sum) * rounding.optional_conversion(weight)
+                    + Approx::exact(further);
                 *y = rounding.defined(weighted.kept_in(DType::F32));
             }
         }

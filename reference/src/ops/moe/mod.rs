@@ -10,4 +10,5 @@ mod params;
 mod probes;
 mod requantize;
 pub mod route;
+mod route_probe;
 mod scores;

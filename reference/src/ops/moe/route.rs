@@ -35,7 +35,7 @@ impl Op for MoeRoute {
     const OUTPUTS: &[&str] = &["topk_ids", "topk_weights"];
     const CONFUSIONS: &[Confusion] = CONFUSIONS;
     const APPROXIMATIONS: &[Approximation] = &[];
-    const PROBE: Option<Probe> = None;
+    const PROBE: Option<Probe> = Some(super::route_probe::probe);
     const ADDITIONS: &[Addition] = &[
         Addition::of_values("scoring", &["softmax", "sigmoid"]),
         Addition::of_inputs("expert_scale", &["expert_scale"]),
@@ -222,7 +222,10 @@ impl<'a> Problem<'a> {
             self.bias.map_or(Ok(vec![0.0; self.experts]), |bias| finite_values("bias", bias))?;
         let key = |(score, bias): (&Element, &f64)| {
             let value = DType::F32.round(score.value + bias);
-            Element { value, bound: score.bound + (2.0 * U32 * value.abs()) as f32, sigma: 0.0 }
+            // Narrow scores are rounded with their bias, and again in the merit of a group.
+            let narrowed = scores.narrowing(*bias) + 2.0 * scores.narrowing(value);
+            let bound = score.bound + (2.0 * U32 * value.abs() + narrowed) as f32;
+            Element { value, bound, sigma: 0.0 }
         };
         Ok(scores
             .rounded

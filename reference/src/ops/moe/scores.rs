@@ -1,10 +1,11 @@
 //! The scores of a router, and the weights that follow from them, with their budgets.
 
 use super::route::{Params, Problem, Scoring};
-use crate::approx::sum_error;
+use crate::approx::{Budget, sum_error};
 use crate::bind::finite_values;
 use crate::error::refuse;
 use crate::expected::require_room;
+use crate::ops::activation::softplus;
 use crate::precision::U32;
 use crate::{DType, Element, Precision, Result};
 
@@ -14,6 +15,8 @@ const GUARD_OF_SUM: f64 = 1e-20;
 pub(super) struct Scores {
     settings: Params,
     exp_error: f64,
+    /// The 16-bit type that the kernel declares for its scores.
+    narrow: Option<DType>,
     /// By token and expert, as f32.
     pub rounded: Vec<Vec<Element>>,
     /// With shared experts, the logits, whose sigmoids are not rounded.
@@ -31,6 +34,7 @@ impl Scores {
         let mut scores = Self {
             settings,
             exp_error: precision.exp_error(),
+            narrow: precision.scores.filter(|dtype| dtype.size() == 2),
             rounded: Vec::new(),
             logits: Vec::new(),
             factors: factors.unwrap_or(Ok(vec![1.0; width]))?,
@@ -62,9 +66,18 @@ impl Scores {
             let value = if exact.is_nan() { 0.0 } else { DType::F32.round(exact) };
             // Past 128 the exponential is 0 or infinite in f32, however its argument is rounded.
             let relative = self.relative_error(argument.abs().min(128.0), logits.len());
-            Element { value, bound: (value * relative) as f32 + flushed, sigma: 0.0 }
+            Element {
+                value,
+                bound: (value * relative + self.narrowing(value)) as f32 + flushed,
+                sigma: 0.0,
+            }
         };
         logits.iter().copied().map(score).collect()
+    }
+
+    /// The error of one rounding to the declared type of the scores.
+    pub fn narrowing(&self, value: f64) -> f64 {
+        self.narrow.map_or(0.0, |dtype| Budget::kept_in(dtype, value).bound)
     }
 
     /// The relative error of a score whose exponential has an argument of this size.
@@ -111,9 +124,4 @@ impl Scores {
         };
         scores.iter().zip(chosen).map(weight).collect()
     }
-}
-
-/// ln(1 + e^x), accurate in both tails.
-fn softplus(x: f64) -> f64 {
-    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }

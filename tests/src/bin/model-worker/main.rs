@@ -13,6 +13,7 @@ mod general;
 mod layer;
 mod linear;
 mod lossy;
+mod recurrent;
 mod sparse;
 mod turboquant;
 mod weights;
@@ -166,6 +167,7 @@ impl Backend for Model {
         general::change_inputs(self, &mut call, memory)?;
         layer::change_inputs(self, &mut call, memory)?;
         weights::change_inputs(self, &mut call, memory)?;
+        recurrent::change_inputs(self, &mut call, memory)?;
         let call = &call;
         self.misbehave_before(call)?;
         match call.op.as_str() {
@@ -178,6 +180,7 @@ impl Backend for Model {
         general::change_output(self, call, memory)?;
         layer::change_outputs(self, call, memory)?;
         weights::change_outputs(self, call, memory)?;
+        recurrent::change_outputs(self, call, memory)?;
         self.misbehave_after(call, memory);
         Ok(())
     }
