@@ -118,3 +118,19 @@ def test_the_entry_points_of_flashinfer():
         flashinfer.gemma_fused_add_rmsnorm(x, residual, weight)
         flashinfer.silu_and_mul(x)
     assert [call.verdict.ok for call in seen.calls] == [True] * 6, seen
+
+
+def test_the_entry_points_of_fla():
+    rule, kda = (pytest.importorskip(f"fla.ops.{name}") for name in ("gated_delta_rule", "kda"))
+    torch.manual_seed(0)
+    q, k, v, g = torch.randn(4, 2, PROMPT, KV_HEADS, HEAD_SIZE, **BF16)
+    gamma, beta = -g.float().abs() / 20, g[..., 0].sigmoid()
+    options = {"beta": beta, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    raw = {"A_log": torch.zeros(KV_HEADS).cuda(), "use_gate_in_kernel": True}
+    with kernproof.watch(everything=True) as seen:
+        _, state = rule.chunk_gated_delta_rule(q, k, v, gamma[..., 0], **options)
+        rule.fused_recurrent_gated_delta_rule(
+            q, k, v, gamma[..., 0], initial_state=state, **options
+        )
+        kda.fused_recurrent_kda(q, k, v, g, state_v_first=True, **raw, **options)
+    assert [call.verdict.ok for call in seen.calls] == [True] * 3, seen
