@@ -22,6 +22,7 @@ COLUMNS = {
     "deepgemm": "DeepGEMM",
     "vllm": "vLLM",
     "sglang": "SGLang",
+    "fla$|fla-": "fla-core",
     "ggml": "ggml",
     "mlx": "MLX",
     "onnxruntime": "ONNX Runtime",

@@ -186,7 +186,9 @@ impl States {
         let null_slot = builder.step.call_params().get("null_slot").and_then(Value::as_f64);
         let slot = |at: usize| {
             let (b, column) = (at / columns, at % columns);
-            let is_hole = self.holes && (b % 3 == 1 || (b == 0 && column == 1));
+            // A later piece could start from a slot that such a gap left unwritten.
+            let is_gap = self.pieces == 1 && (b, column) == (0, 1);
+            let is_hole = self.holes && (b % 3 == 1 || is_gap);
             let is_idle = common.replays > 0 && live[b] == 0;
             let padding = null_slot.filter(|_| b % 6 != 4).unwrap_or(-1.0);
             if is_hole || is_idle { padding } else { paging.tables[b][column] as f64 }
