@@ -10,11 +10,11 @@ use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
 
 const QWEN35: &[&str] = &[
-    "30 layers (0, 1, 2, ...): no operation for linear attention",
+    "30 layers (0, 1, 2, ...): model-qwen3_5_moe-gdn: 16K/32V heads of 128 x 128, softplus gate",
     "10 layers (3, 7, 11, ...): model-qwen3_5_moe-global: 16Q/2KV, head size 256\n",
 ];
 const GLM53: &[&str] = &[
-    "34 layers (0, 1, 2, ...): no operation for linear",
+    "34 layers (0, 1, 2, ...): model-glm5_next-kda: 64K/64V heads of 128 x 128, bounded gate",
     "11 layers (3, 7, 11, ...): model-glm5_next-kpool: 64 heads on latent rows of 512/512, scale 0.062500, pools of",
 ];
 
@@ -32,7 +32,7 @@ const MODELS: [(&str, &[&str]); 8] = [
     (
         "kimi-k3",
         &[
-            "69 layers (0, 1, 2, ...): no operation for linear attention",
+            "69 layers (0, 1, 2, ...): model-kimi_linear-kda: 96K/96V heads of 128 x 128, bounded gate",
             "24 layers (3, 7, 11, ...): model-kimi_linear-mla: 96 heads",
             "93 layers (0, 1, 2, ...): no operation for attention over the outputs of earlier layers",
         ],
@@ -59,7 +59,14 @@ const MODELS: [(&str, &[&str]); 8] = [
             "is not known",
         ],
     ),
-    ("nemotron-3-ultra", &["for mamba", "for moe", "nemotron_h-global: 64Q/2KV, head size 128\n"]),
+    (
+        "nemotron-3-ultra",
+        &[
+            "nemotron_h-mamba: 8K/256V heads of 128 x 64",
+            "for moe",
+            "nemotron_h-global: 64Q/2KV, head size 128\n",
+        ],
+    ),
     (
         "nemotron-super-49b",
         &[

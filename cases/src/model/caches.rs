@@ -9,6 +9,7 @@ use kernproof_reference::planners::kv_cache::layer::{
 
 use super::config::Config;
 use super::layers::{Layer, OVER_LAYERS, layers};
+use super::recurrent::{Recurrent, is_recurrent};
 use super::{config_path, shard, types};
 
 pub struct Caches {
@@ -82,53 +83,18 @@ fn cache(config: &Config, layer: Layer, ranks: usize, attention: &Cache) -> Resu
         Layer::Other(kind) if ["mlp", "moe", OVER_LAYERS].contains(&kind.as_str()) => {
             return Ok(None);
         }
-        Layer::Other(kind) if kind.contains("linear") || kind.contains("mamba") => {
+        Layer::Other(kind) if !is_recurrent(&kind) => {
+            bail!("the cache of a layer of the kind `{kind}` is not known")
+        }
+        Layer::Other(_) | Layer::Recurrent(_) => {
             Cache { states: Some(states(config, ranks)?), ..Cache::new(Kind::Mamba) }
         }
-        Layer::Other(kind) => bail!("the cache of a layer of the kind `{kind}` is not known"),
     }))
 }
 
 /// The convolution state and the recurrent one.
 fn states(config: &Config, ranks: usize) -> Result<Vec<State>> {
-    let size = |keys: &[&str]| config.required(keys);
-    let (taps, channels, [heads, rows, columns]) = if config.has("linear_num_value_heads") {
-        let heads = size(&["linear_num_value_heads"])?;
-        let key = size(&["linear_key_head_dim"])?;
-        let value = size(&["linear_value_head_dim"])?;
-        (
-            size(&["linear_conv_kernel_dim"])?,
-            2 * size(&["linear_num_key_heads"])? * key + heads * value,
-            [heads, value, key],
-        )
-    } else if config.has("linear_attn_config.num_heads") || config.has("linear_num_heads") {
-        let heads = size(&["linear_attn_config.num_heads", "linear_num_heads"])?;
-        let width = size(&["linear_attn_config.head_dim", "linear_head_dim"])?;
-        (
-            size(&["linear_attn_config.short_conv_kernel_size", "linear_conv_kernel_dim"])?,
-            3 * heads * width,
-            [heads, width, width],
-        )
-    } else {
-        let heads = size(&["mamba_num_heads", "mamba_n_heads"])?;
-        let width = size(&["mamba_head_dim", "mamba_d_head"])?;
-        let groups = size(&["n_groups", "mamba_n_groups"])?;
-        let state = size(&["ssm_state_size", "mamba_d_state"])?;
-        ensure!(
-            groups.is_multiple_of(ranks),
-            "--tp {ranks} does not divide the {groups} groups of the state"
-        );
-        (
-            size(&["conv_kernel", "mamba_d_conv"])?,
-            heads * width + 2 * groups * state,
-            [heads, width, state],
-        )
-    };
-    let divides = heads.is_multiple_of(ranks) && channels.is_multiple_of(ranks);
-    ensure!(
-        divides,
-        "--tp {ranks} does not divide the state's {heads} heads and {channels} channels"
-    );
+    let layer = Recurrent::read(config)?.shard(ranks)?;
     let state = |shape: &[usize], dtype| State {
         shape: shape.iter().map(|size| *size as u64).collect(),
         dtype,
@@ -136,7 +102,7 @@ fn states(config: &Config, ranks: usize) -> Result<Vec<State>> {
     let recurrent =
         config.typed(&["mamba_ssm_dtype", "mamba_ssm_cache_dtype"])?.unwrap_or(StateType::Float32);
     Ok(vec![
-        state(&[taps - 1, channels / ranks], StateType::Bfloat16),
-        state(&[heads / ranks, rows, columns], recurrent),
+        state(&[layer.conv_width - 1, layer.channels()], StateType::Bfloat16),
+        state(&[layer.value_heads, layer.value_size, layer.key_size], recurrent),
     ])
 }

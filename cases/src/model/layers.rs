@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::config::Config;
 use super::latent::{self, Latent};
 use super::placement::{self, BLOCK_SPARSE, CHUNKED, FULL, INDEXED, MAMBA, SLIDING, WINDOW};
+use super::recurrent::Recurrent;
 use super::types::{self, is_among};
 
 const GEMMA4_GLOBAL_HEAD_SIZE: usize = 512;
@@ -14,6 +15,7 @@ const GEMMA4_GLOBAL_HEAD_SIZE: usize = 512;
 pub enum Layer {
     Attention(Geometry),
     Latent(Latent),
+    Recurrent(Recurrent),
     /// Attention on selected keys that no operation describes. Its cache is an ordinary one.
     Selective(String, Geometry),
     /// A kind of layer that kernproof has no operation for.

@@ -6,6 +6,7 @@ mod json;
 mod latent;
 mod layers;
 mod placement;
+mod recurrent;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -19,6 +20,7 @@ use crate::suite::Source;
 pub use caches::Caches;
 use config::Config;
 use layers::{Geometry, Layer};
+use recurrent::{Recurrent, is_recurrent};
 
 pub struct Model {
     file: String,
@@ -53,6 +55,10 @@ impl Model {
             let layer = match layer {
                 Layer::Attention(geometry) => Layer::Attention(shard(geometry, ranks)?),
                 Layer::Latent(latent) => Layer::Latent(latent.shard(ranks)?),
+                // Other recurrences, such as Mamba-1, lack these sizes, and are named as not covered.
+                Layer::Other(kind) if is_recurrent(&kind) => Recurrent::read(config)
+                    .and_then(|layer| layer.shard(ranks))
+                    .map_or_else(|why| Layer::Other(format!("{kind} ({why})")), Layer::Recurrent),
                 other => other,
             };
             if let Some(kind) = kinds.iter_mut().find(|kind| kind.layer == layer) {
@@ -81,6 +87,7 @@ impl Model {
                 Layer::Latent(latent) => {
                     format!("{name}: {} heads on {}", latent.q_heads, latent.description)
                 }
+                Layer::Recurrent(layer) => format!("{name}: {}", layer.describe()),
                 Layer::Selective(kind, _) | Layer::Other(kind) => {
                     format!("no operation for {kind}")
                 }
@@ -100,6 +107,7 @@ impl Model {
                     keys.insert("q_heads".into(), (latent.q_heads as i64).into());
                     (keys, latent.ids())
                 }
+                Layer::Recurrent(layer) => (layer.keys()?, layer.ids()),
                 Layer::Selective(..) | Layer::Other(_) => continue,
             };
             text += &format!("[geometry.\"{name}\"]\n");
@@ -120,6 +128,7 @@ fn label(layer: &Layer) -> Option<&str> {
         Layer::Attention(geometry) if geometry.params.chunk_size.is_some() => Some("chunked"),
         Layer::Attention(_) => Some("global"),
         Layer::Latent(latent) => Some(&latent.kind),
+        Layer::Recurrent(layer) => Some(layer.label()),
         Layer::Selective(..) | Layer::Other(_) => None,
     }
 }

@@ -74,6 +74,7 @@ impl Observed {
                     && (ours.kind != "mla") == self.own_mask
                     && self.window.is_none()
             }
+            Layer::Recurrent(_) => false,
             Layer::Selective(..) => self.own_mask,
             Layer::Other(kind) if kind == layers::OVER_LAYERS => self.head_size > 1024,
             Layer::Other(kind) => kind.contains("latent") && self.latent.and(self.window).is_some(),

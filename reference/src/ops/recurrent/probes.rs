@@ -40,6 +40,8 @@ pub(super) fn probe<O: for<'a> Op<Problem<'a> = Problem<'a>>>(rig: &mut Rig) -> 
     let intermediates = bench.as_mut().and_then(Bench::intermediates);
     let state = bench.as_mut().and_then(Bench::state);
     let step = bench.as_mut().and_then(Bench::step);
+    // A query reads the rounded state, whose error is not that of an operand.
+    let intermediates = intermediates.filter(|own| *own == DType::F32 || Some(*own) != state);
     // What cannot be measured on this call keeps its default.
     rig.measured.note("intermediates", intermediates.unwrap_or(out), out);
     state.into_iter().for_each(|state| rig.measured.note("state", state, stored));
