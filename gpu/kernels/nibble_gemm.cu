@@ -88,12 +88,7 @@ __device__ inline void multiply(Sums& sums, const Args& args, const Job& job, Ru
     }
 #pragma unroll 1
     for (; first / 128 * 128 < args.w.depth; first += STEP) {
-#if AHEAD & 1
         prefetch(args.w, job, first + STEP);
-#endif
-#if AHEAD & 4
-        prefetch(args.w, job, first + 2 * STEP);
-#endif
         uint4 tokens[USED_M][4];
 #pragma unroll
         for (int i = 0; i < 4 * USED_M; ++i) {
@@ -131,12 +126,6 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void nibble_gemm(c
     if (job.expert < 0) return;
     const int first = threadIdx.x / 32 * 128 + threadIdx.x % 4 * 32;
     const Runs runs = load_runs(args.w, job, first);
-#if AHEAD & 2
-    for (int at = first + STEP; at < args.w.depth; at += STEP) prefetch(args.w, job, at);
-#endif
-#if AHEAD & 4
-    prefetch(args.w, job, first + STEP);
-#endif
     Sums sums = {};
     if (slot_of(args, job.tile, 8) < 0) multiply<1>(sums, args, job, runs, first);
     else multiply<FRAGMENTS_M>(sums, args, job, runs, first);

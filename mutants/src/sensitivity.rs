@@ -36,8 +36,8 @@ const INPUTS: [(&str, &[&str]); 15] = [
 
 /// Parameters that ask for no other result: they free the kernel, bind its order, or say how it may round.
 const NO_FEATURES: [&str; 5] = ["tiles", "clean_logits", "live_first", "apply", "round_activation"];
-/// Variants that ask for no other result: one says "no limit" in other words, and one promises zeros.
-const SAME_RESULT: [&str; 2] = ["widest-window", "w-sparse24"];
+/// Variants that ask for no other result: they say "no limit" or "padding" in other words, or promise zeros.
+const SAME_RESULT: [&str; 3] = ["widest-window", "null-zero", "w-sparse24"];
 /// How the variants that quantize the activations begin. Those of a tight case lose nothing by it.
 const QUANTIZES_ACTIVATIONS: &str = "a-";
 

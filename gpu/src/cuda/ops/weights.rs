@@ -123,7 +123,6 @@ impl Product {
             ("IS_MXFP4", matches!(self, Self::Mxfp4).into()),
             ("HAS_ZEROS", has_zeros.into()),
             ("RESIDENT", 6),
-            ("AHEAD", 1),
         ];
         Kernel { defines, ..kernel(name) }
     }
