@@ -81,6 +81,7 @@ pub struct BufferShape {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "lowercase", deny_unknown_fields)]
+#[expect(clippy::large_enum_variant, reason = "one reply exists at a time")]
 pub enum Reply {
     /// Followed by the bytes of every extent of the listed buffers.
     Done {
