@@ -127,7 +127,7 @@ def _torch_devices(kernels: list[Kernel]) -> dict[str, Any]:
         return str(torch.cuda.get_device_name(device))
 
     devices = sorted({name(device_of(kernel)) for kernel in kernels})
-    gpus = [device for device in map(device_of, kernels) if device.type == "cuda"]
+    gpus = [device for device in map(device_of, kernels) if device.type in _hardware.GPU_TYPES]
     return {
         "hardware": _hardware.describe(gpus[0]) if gpus else None,
         "device": f"{' and '.join(devices)}, PyTorch {torch.__version__}",

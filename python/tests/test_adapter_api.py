@@ -230,3 +230,19 @@ def test_a_fence_or_a_graph_that_a_device_lacks_is_refused(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
     with pytest.raises(kernproof.Unsupported, match="virtual memory"):
         _fence._driver("cuMemAddressReserve")
+
+
+def test_gpus_of_intel_and_apple_are_named(monkeypatch):
+    from types import SimpleNamespace
+
+    from kernproof import _hardware
+
+    arc = SimpleNamespace(name="Arc B580", driver_version="1.6.3")
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda _: arc)
+    monkeypatch.setattr(_hardware.subprocess, "check_output", lambda *_, **__: "Apple M4\n")
+    monkeypatch.setattr(_hardware.platform, "mac_ver", lambda: ("15.2", "", ""))
+    described = (_hardware.describe(torch.device(kind)) for kind in ("xpu", "mps"))
+    assert [(one["vendor"], one["name"], one["driver"]) for one in described] == [
+        ("intel", "Arc B580", "1.6.3"),
+        ("apple", "Apple M4", "15.2"),
+    ]

@@ -200,7 +200,9 @@ impl Buffer {
         if len >= HUGE_PAGE_BYTES {
             use memmap2::Advice;
             let resident: usize = extents.iter().map(Range::len).sum();
-            let is_dense = resident >= extents.len() * HUGE_PAGE_BYTES / 8;
+            // An Arm host with pages of 64 KiB, such as Grace, has huge pages of 512 MiB.
+            let page = if cfg!(target_arch = "x86_64") { HUGE_PAGE_BYTES } else { 512 << 20 };
+            let is_dense = resident >= extents.len().saturating_mul(page / 8);
             let _ = bytes.advise(if is_dense { Advice::HugePage } else { Advice::NoHugePage });
         }
         Ok(Self { bytes, len, extents, written: false, is_fenced: false })

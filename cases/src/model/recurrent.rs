@@ -4,9 +4,10 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::config::Config;
+use super::types::is_among;
 
-/// GLM-5.3-Flash bounds its gate at this, unless its config says otherwise.
-const GLM_LOWER_BOUND: f64 = -5.0;
+/// The families with a bounded gate have this bound, unless their config says otherwise.
+const USUAL_LOWER_BOUND: f64 = -5.0;
 
 /// Serializes as the keys of a geometry.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -156,10 +157,11 @@ impl Recurrent {
 }
 
 fn delta_rule(config: &Config, channel_gates: bool) -> Result<Rule> {
-    let is_glm = config.model_type.starts_with("glm5_next");
+    let is_bounded = is_among(&config.model_type, "bailing_hybrid glm5_next");
     let is_safe = config.flag("linear_attn_config.safe_gate")?.unwrap_or(true);
-    let bound = config.typed(&["linear_attn_config.gate_lower_bound", "linear_lower_bound"])?;
-    let gate_lower_bound = bound.or((is_glm && is_safe).then_some(GLM_LOWER_BOUND));
+    let keys = ["linear_attn_config.gate_lower_bound", "linear_lower_bound", "kda_lower_bound"];
+    let bound = config.typed(&keys)?.or((is_bounded && is_safe).then_some(USUAL_LOWER_BOUND));
+    let gate_lower_bound = bound.filter(|_| !config.is("kda_safe_gate", false));
     ensure!(gate_lower_bound.is_none_or(|bound| bound < 0.0), "the gate's bound is not negative");
     let is_doubled = config.flag("linear_allow_neg_eigval")?;
     let is_doubled = is_doubled.unwrap_or(config.model_type == "olmo_hybrid");

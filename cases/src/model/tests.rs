@@ -94,8 +94,9 @@ fn agrees(model: &Model, line: &Recorded, observed: &[Observed]) -> bool {
         let has_any_numbers = is_among(&line.model_type, RENUMBERED) || one.head_size > 1024;
         !ours.is_empty() && (has_any_numbers || ours.iter().eq(&one.layers))
     };
-    model.kinds.iter().all(|kind| kind.name.is_empty() || is_observed(kind))
-        && observed.iter().all(is_read)
+    let attends =
+        |kind: &&Kind| !kind.name.is_empty() && !matches!(kind.layer, Layer::Recurrent(_));
+    model.kinds.iter().filter(attends).all(is_observed) && observed.iter().all(is_read)
 }
 
 /// The config as it was saved, then as an older release or a composite model would save it.
@@ -154,6 +155,11 @@ fn each_model_of_transformers_is_read_rightly_or_not_silently() {
     "local: 16Q/8KV, head size 256, scale 0.0625, window 1024",
 )]
 #[case::a_null_is_no_default(json!({"model_type": "mistral", "sliding_window": null}), "4 layers (0, 1, 2, ...): model-mistral-global")]
+#[case::a_gate_that_is_bounded_by_default(
+    json!({"model_type": "bailing_hybrid", "layer_types": ["linear_attention", "linear_attention", "linear_attention", "linear_attention"],
+        "linear_num_heads": 8, "linear_head_dim": 64, "linear_conv_kernel_dim": 4}),
+    "kda: 8K/8V heads of 64 x 64, bounded gate",
+)]
 #[case::falcon(json!({"model_type": "falcon", "new_decoder_architecture": true, "num_kv_heads": 2}), "8Q/2KV")]
 #[case::mpt(json!({"model_type": "mpt", "attn_config": {"softmax_scale": 0.5}}), "scale 0.5, ALiBi")]
 #[case::gpt_neo(

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute};
-use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaStream};
+use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaStream};
 use cudarc::nvrtc::Ptx;
 use kernproof_reference::call::{Call, Graph};
 use kernproof_reference::{Memory, Params, Precision};
@@ -68,6 +68,31 @@ fn open_gpu(number: usize) -> Result<(Arc<CudaContext>, Target)> {
     Ok((context, target))
 }
 
+/// cudarc would call a second version of this function, which drivers before 570 lack.
+fn elapsed_ms(start: &CudaEvent, end: &CudaEvent) -> Result<f32> {
+    type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
+    end.synchronize().map_err(describe)?;
+    let mut ms = 0.0;
+    // SAFETY: this is the function's signature, both events are live, and `ms` is valid for writing.
+    let status = unsafe {
+        sys::culib().get::<Elapsed>(b"cuEventElapsedTime\0")?(
+            &mut ms,
+            start.cu_event(),
+            end.cu_event(),
+        )
+    };
+    status.result().map_err(describe)?;
+    Ok(ms)
+}
+
+/// The major version of the newest CUDA that the driver runs.
+fn newest_cuda() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the pointer is valid for writing.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(describe)?;
+    Ok(version / 1000)
+}
+
 /// CUDA's own interface tells only which CUDA the driver supports.
 fn driver_version() -> Option<String> {
     let query = ["--query-gpu=driver_version", "--format=csv,noheader"];
@@ -89,6 +114,7 @@ impl Cuda {
         ops::check_own_configs()?;
         let stream = context.default_stream();
         let compiler = Compiler::new()?.portable(target.capability != real.capability);
+        compiler.require_fit(target.capability, newest_cuda()?)?;
         Ok(Self {
             context,
             stream,
@@ -254,8 +280,8 @@ impl Cuda {
             self.launch(&self.stream, launches)?;
             intervals.push((start, mark()?));
         }
-        let times = intervals[warm_up..].iter().map(|(start, end)| start.elapsed_ms(end));
-        let mut times = times.collect::<Result<Vec<f32>, _>>().map_err(describe)?;
+        let times = intervals[warm_up..].iter().map(|(start, end)| elapsed_ms(start, end));
+        let mut times = times.collect::<Result<Vec<f32>>>()?;
         times.sort_by(f32::total_cmp);
         Ok(times[timed / 2].into())
     }

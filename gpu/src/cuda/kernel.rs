@@ -108,6 +108,10 @@ impl Compiler {
         Self { sources, ..self }
     }
 
+    pub(super) fn require_fit(&self, capability: u32, driver: i32) -> Result<()> {
+        self.nvrtc.require_fit(capability, driver)
+    }
+
     pub fn version(&self) -> &str {
         &self.nvrtc.version
     }
