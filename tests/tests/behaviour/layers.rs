@@ -79,7 +79,7 @@ fn unsafe_code_stays_at_the_gpu_boundary() {
 
 #[test]
 fn a_page_of_the_manual_describes_each_operation() {
-    let pages = ["operations", "sparse", "pages", "weights", "fp8-moe"];
+    let pages = ["operations", "sparse", "pages", "weights", "fp8-moe", "linear-attention"];
     let read = |page| std::fs::read_to_string(root().join(format!("docs/{page}.md"))).unwrap();
     let manual = pages.map(read).concat();
     for op in Operation::all() {
