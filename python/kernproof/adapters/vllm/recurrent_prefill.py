@@ -24,6 +24,11 @@ IN_A_POOL = {"null_slot": 0}
 CONVOLUTIONS = {"pooled": True, "conv_width": {"at_most": 7}, "state_dtype": None}
 
 
+def need_tokens(states: States) -> None:
+    """The kernels tell sequences apart by their first chunks, and an empty one has none."""
+    need((states.offsets.diff() > 0).all(), "a sequence without tokens, which an engine never has")
+
+
 @kernproof.kernel(
     "gated_delta_rule",
     device="cuda",
@@ -41,6 +46,7 @@ def delta_rule(params: Params, tensors: Tensors) -> Run:
         need(k.shape == v.shape, "KDA whose keys and values differ in shape")
         kernel = chunk_kda
     states = States(params, tensors, tensors["v"])
+    need_tokens(states)
     shape = len(states.offsets) - 1, *v.shape[2:], k.shape[3]
     initial = gamma.new_zeros(shape) if states.initial is None else packed(states.initial)
 
@@ -77,7 +83,7 @@ def scan(params: Params, tensors: Tensors) -> Run:
         for start in range(first, offsets[sequence + 1], SCAN_CHUNK)
     ]
     starts, owners = (states.offsets.new_tensor(column) for column in zip(*chunks, strict=True))
-    need((states.offsets.diff() > 0).all(), "a sequence without tokens")
+    need_tokens(states)
     last_chunks = ints(torch.searchsorted(starts, states.offsets[1:]) - 1)
     edges, out = torch.cat([starts, states.offsets[-1:]]), x.new_empty(x.shape)
 
