@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-
 GPU_TYPES = "cuda", "xpu", "mps"
 
 

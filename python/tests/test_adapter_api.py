@@ -235,6 +235,8 @@ def test_a_fence_or_a_graph_that_a_device_lacks_is_refused(monkeypatch):
 def test_gpus_of_intel_and_apple_are_named(monkeypatch):
     from types import SimpleNamespace
 
+    import torch
+
     from kernproof import _hardware
 
     arc = SimpleNamespace(name="Arc B580", driver_version="1.6.3")
