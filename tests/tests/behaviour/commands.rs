@@ -39,7 +39,7 @@ fn a_whole_id_is_found_in_any_tier() {
 #[case(&["atention"], "did you mean `attention`")]
 #[case(&["inkling-local"], "did you mean '*/inkling-local/*'")]
 #[case(&["cast", "nothing/*"], "`nothing/*` matches no case")]
-#[case(&["attention/*/past2e31/*"], "try --tier full")]
+#[case(&["*/past2e31/*"], "try --tier full")]
 #[case(&["*/decode-131072/*"], "try --tier stress")]
 #[case(&["attention/[a"], "bad filter")]
 #[case(&["--tier", "ful"], "did you mean `full`")]
