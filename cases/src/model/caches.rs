@@ -94,7 +94,17 @@ fn cache(config: &Config, layer: Layer, ranks: usize, attention: &Cache) -> Resu
 
 /// The convolution state and the recurrent one.
 fn states(config: &Config, ranks: usize) -> Result<Vec<State>> {
-    let layer = Recurrent::read(config)?.shard(ranks)?;
+    let layer = Recurrent::read(config)?;
+    // Unlike a kernel, a page of the delta rule needs no whole key heads on each rank.
+    let (groups, heads, channels) = (layer.key_heads, layer.value_heads, layer.channels());
+    ensure!(
+        !layer.is_scan() || groups.is_multiple_of(ranks),
+        "--tp {ranks} does not divide the {groups} groups of the state"
+    );
+    ensure!(
+        heads.is_multiple_of(ranks) && channels.is_multiple_of(ranks),
+        "--tp {ranks} does not divide the state's {heads} heads and {channels} channels"
+    );
     let state = |shape: &[usize], dtype| State {
         shape: shape.iter().map(|size| *size as u64).collect(),
         dtype,
@@ -102,7 +112,23 @@ fn states(config: &Config, ranks: usize) -> Result<Vec<State>> {
     let recurrent =
         config.typed(&["mamba_ssm_dtype", "mamba_ssm_cache_dtype"])?.unwrap_or(StateType::Float32);
     Ok(vec![
-        state(&[layer.conv_width - 1, layer.channels()], StateType::Bfloat16),
-        state(&[layer.value_heads, layer.value_size, layer.key_size], recurrent),
+        state(&[layer.conv_width - 1, channels / ranks], StateType::Bfloat16),
+        state(&[heads / ranks, layer.value_size, layer.key_size], recurrent),
     ])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Config, states};
+
+    #[test]
+    fn states_are_split_over_more_ranks_than_key_heads() {
+        let config = serde_json::json!({
+            "model_type": "qwen3_next", "num_hidden_layers": 4, "num_attention_heads": 32,
+            "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
+        });
+        let states = states(&Config::new(config).unwrap(), 32).unwrap();
+        assert_eq!([&states[0].shape[..], &states[1].shape[..]], [&[3, 256][..], &[1, 128, 128]]);
+    }
 }

@@ -88,7 +88,7 @@ impl Recurrent {
 
     pub fn shard(self, ranks: usize) -> Result<Self> {
         let Self { key_heads, value_heads, .. } = self;
-        let keys = if self.op() == "selective_scan" { "groups" } else { "key heads" };
+        let keys = if self.is_scan() { "groups" } else { "key heads" };
         ensure!(
             key_heads.is_multiple_of(ranks),
             "--tp {ranks} does not divide the {key_heads} {keys} of the state"
@@ -114,8 +114,12 @@ impl Recurrent {
         }
     }
 
+    pub fn is_scan(&self) -> bool {
+        matches!(self.rule, Rule::Scan { .. })
+    }
+
     fn op(&self) -> &'static str {
-        if matches!(self.rule, Rule::Scan { .. }) { "selective_scan" } else { "gated_delta_rule" }
+        if self.is_scan() { "selective_scan" } else { "gated_delta_rule" }
     }
 
     pub fn describe(&self) -> String {
