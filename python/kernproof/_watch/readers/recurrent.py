@@ -25,7 +25,6 @@ class _Call(Arguments):
 
     def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
         super().__init__(function, args, kwargs)
-        self.function = function
         self.inputs: Tensors = {}
 
     def take(
@@ -39,7 +38,7 @@ class _Call(Arguments):
     ) -> Reading:
         tokens = len(next(iter(self.inputs.values())))
         self.inputs.setdefault("cu_seqlens_q", torch.arange(batch + 1) * (tokens // batch))
-        reading = Reading(op, self.inputs, params, outputs, self.function)
+        reading = Reading(op, self.inputs, params, outputs, self._function)
         if chunk := self.get("chunk_size"):
             reading.precision["chunk"] = chunk
         # The scans of transformers compute their steps in the type of `dt`.
