@@ -6,16 +6,20 @@
 #pragma once
 #include "mma.cuh"
 #include "recurrence.cuh"
+#include "swizzled_tile.cuh"
 
 constexpr int CHUNK = 64;
-// The padding keeps eight rows in different banks.
-constexpr int KEY_PITCH = KEYS + 8, TOKEN_PITCH = CHUNK + 8;
 
-struct __align__(16) Operands {
+// A row of so many elements for each token of a chunk.
+template <int WIDTH>
+using TokenRows = SwizzledTile<CHUNK, 2 * WIDTH>;
+
+// They lie in global memory just as the scan needs them in shared memory.
+struct Operands {
     // q and k, decayed from the chunk's start, and k, decayed to its end.
-    Element q[CHUNK][KEY_PITCH], k_read[CHUNK][KEY_PITCH], k_write[CHUNK][KEY_PITCH];
+    TokenRows<KEYS> q, k_read, k_write;
     // T resolves what the tokens of a chunk predict of one another. P is what each reads of the others.
-    Element t[CHUNK][TOKEN_PITCH], p[CHUNK][TOKEN_PITCH];
+    TokenRows<CHUNK> t, p;
     // The decay of the whole chunk.
     float total[KEYS];
 };

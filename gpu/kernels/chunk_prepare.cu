@@ -2,6 +2,8 @@
 #include "chunk.cuh"
 
 constexpr int THREADS = 128, PIECES = KEYS / 8;
+// The padding keeps eight rows in different banks.
+constexpr int KEY_PITCH = KEYS + 8;
 // exp of this is 0 in f32. A lower γ would only swamp its neighbours in their sum.
 constexpr float LEAST_GAMMA = -105.0f;
 
@@ -23,6 +25,11 @@ __device__ inline void unpack_eight(float (&x)[8], const Element* from) {
     x[4] = low_half(words.z), x[5] = high_half(words.z), x[6] = low_half(words.w), x[7] = high_half(words.w);
 }
 
+template <int ROW_BYTES>
+__device__ inline Element& element(SwizzledTile<CHUNK, ROW_BYTES>& tile, unsigned row, unsigned column) {
+    return ((Element*)(tile.bytes + tile.offset(row, column / 8)))[column % 8];
+}
+
 __device__ inline void store_eight(Element* to, const float (&x)[8], float f) {
     *(uint4*)to = {pack(f * x[0], f * x[1]), pack(f * x[2], f * x[3]), pack(f * x[4], f * x[5]), pack(f * x[6], f * x[7])};
 }
@@ -37,13 +44,14 @@ __device__ inline void load_tokens(Shared& own, const Args& args, int first, int
         copy_async(shared_address(&own.k[t][key]), address(args.k, token, head / args.group, channel), exists);
     }
     const int t = threadIdx.x % CHUNK;
-    if (threadIdx.x < CHUNK) own.beta[t] = t < count ? beta_of(args, first + t, head) : 0.0f;
-    else own.gamma[t] = t < count ? fmaxf(gamma_of(args, first + t, head, 0), LEAST_GAMMA) : 0.0f;
+    const Gates gates = fetch_gates(args, first + min(t, count - 1), head, 0);
+    if (threadIdx.x < CHUNK) own.beta[t] = t < count ? beta_of(args, gates) : 0.0f;
+    else own.gamma[t] = t < count ? fmaxf(gamma_of(args, gates), LEAST_GAMMA) : 0.0f;
 #if BY_CHANNEL
 #pragma unroll 4
     for (int at = threadIdx.x; at < CHUNK * KEYS; at += THREADS) {
         const int t = at / KEYS, key = at % KEYS;
-        own.alpha[t][key] = t < count && key < args.key_size ? expf(gamma_of(args, first + t, head, key)) : 1.0f;
+        own.alpha[t][key] = t < count && key < args.key_size ? expf(gamma_of(args, fetch_gates(args, first + t, head, key))) : 1.0f;
     }
 #endif
     await_tiles();
@@ -94,7 +102,7 @@ __device__ inline void link_tokens(Shared& own, Operands& into, bool predicts) {
         }
         read += __shfl_xor_sync(~0u, read, 1), predicted += __shfl_xor_sync(~0u, predicted, 1);
         if (first_key) own.links[t][s] = t > s && predicts ? predicted * own.of_k[t] * own.of_k[s] * own.beta[t] : 0.0f;
-        else into.p[t][s] = pack(t >= s ? read * own.of_q[t] * own.of_k[s] : 0.0f, 0.0f);
+        else element(into.p, t, s) = pack(t >= s ? read * own.of_q[t] * own.of_k[s] : 0.0f, 0.0f);
     }
 }
 
@@ -105,9 +113,9 @@ __device__ inline void decay_operands(const Shared& own, Operands& into, bool pr
 #pragma unroll 4
         for (int t = 0, back = CHUNK - 1; t < CHUNK; ++t, --back) {
             so_far *= own.alpha[t][key];
-            into.q[t][key] = pack(widen(own.q[t][key]) * own.of_q[t] * so_far, 0.0f);
-            into.k_read[t][key] = pack(predicts ? widen(own.k[t][key]) * own.of_k[t] * so_far : 0.0f, 0.0f);
-            into.k_write[back][key] = pack(widen(own.k[back][key]) * own.of_k[back] * rest, 0.0f);
+            element(into.q, t, key) = pack(widen(own.q[t][key]) * own.of_q[t] * so_far, 0.0f);
+            element(into.k_read, t, key) = pack(predicts ? widen(own.k[t][key]) * own.of_k[t] * so_far : 0.0f, 0.0f);
+            element(into.k_write, back, key) = pack(widen(own.k[back][key]) * own.of_k[back] * rest, 0.0f);
             rest *= own.alpha[back][key];
         }
         into.total[key] = so_far;
@@ -130,7 +138,7 @@ __device__ inline void link_tokens(Shared& own, Operands& into, bool predicts) {
             p[next] = read[0][at / 4][at % 4 + next] * own.of_q[t] * decay;
             link[next] = s + next < t && predicts ? predicted[0][at / 4][at % 4 + next] * own.of_k[t] * decay * own.beta[t] : 0.0f;
         }
-        *(unsigned*)&into.p[t][s] = pack(p[0], p[1]);
+        *(unsigned*)&element(into.p, t, s) = pack(p[0], p[1]);
         *(float2*)&own.links[t][s] = {link[0], link[1]};
     }
 }
@@ -144,9 +152,9 @@ __device__ inline void decay_operands(const Shared& own, Operands& into, bool pr
         const float so_far = expf(own.gamma_sums[t]), rest = expf(whole - own.gamma_sums[t]);
         float q[8], k[8];
         unpack_eight(q, &own.q[t][key]), unpack_eight(k, &own.k[t][key]);
-        store_eight(&into.q[t][key], q, own.of_q[t] * so_far);
-        store_eight(&into.k_read[t][key], k, predicts ? own.of_k[t] * so_far : 0.0f);
-        store_eight(&into.k_write[t][key], k, own.of_k[t] * rest);
+        store_eight(&element(into.q, t, key), q, own.of_q[t] * so_far);
+        store_eight(&element(into.k_read, t, key), k, predicts ? own.of_k[t] * so_far : 0.0f);
+        store_eight(&element(into.k_write, t, key), k, own.of_k[t] * rest);
     }
     for (int key = threadIdx.x - CHUNK; key < KEYS; key += THREADS - CHUNK) into.total[key] = expf(whole);
 }
@@ -166,7 +174,7 @@ __device__ inline void solve(const Shared& own, Operands& into) {
             sums[0] += links.x * x[s], sums[1] += links.y * x[s + 1], sums[2] += links.z * x[s + 2], sums[3] += links.w * x[s + 3];
         }
         x[t] = (t == column ? beta : 0.0f) - ((sums[0] + sums[1]) + (sums[2] + sums[3]));
-        into.t[t][column] = pack(x[t], 0.0f);
+        element(into.t, t, column) = pack(x[t], 0.0f);
     }
 }
 

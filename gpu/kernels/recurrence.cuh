@@ -9,24 +9,44 @@ __device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 __device__ inline float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 
-__device__ inline float bias_of(const Args& args, int head, int channel) {
-    return args.dt_bias.data ? load(args.dt_bias, head, channel) : 0.0f;
+// The bits of an f32, f16 or bf16. Unlike `load`, `fetch` does not wait for them, so many can be on their way at once.
+struct Fetched {
+    unsigned low, high;
+    int dtype;
+
+    __device__ float value() const { return dtype == F16 ? from_f16(low) : __uint_as_float(high << 16 | (dtype == F32 ? low : 0)); }
+};
+
+// It is 0 if the tensor is absent, or the element does not exist.
+__device__ inline Fetched fetch(const Tensor& t, bool exists, long long i, long long j, long long k = 0, long long l = 0) {
+    const auto* halves = (const unsigned short*)address(t, i, j, k, l);
+    Fetched x = {0, 0, t.dtype};
+    if (exists && t.data) x.low = halves[0], x.high = halves[t.dtype == F32];
+    return x;
+}
+
+struct Gates {
+    Fetched beta, g, a, bias;
+};
+
+__device__ inline Gates fetch_gates(const Args& args, int token, int head, int channel) {
+    return {fetch(args.beta, true, token, head), fetch(args.g, true, token, head, channel), fetch(args.a, true, head, 0),
+            fetch(args.dt_bias, true, head, channel)};
 }
 
 // β, or the scan's Δ.
-__device__ inline float beta_of(const Args& args, int token, int head) {
-    const float x = load(args.beta, token, head);
+__device__ inline float beta_of(const Args& args, const Gates& gates) {
+    const float x = gates.beta.value();
     if (args.gate != SCAN_GATE) return args.beta_scale * (args.squashes_beta ? sigmoid(x) : x);
-    const float dt = x + bias_of(args, head, 0);
+    const float dt = x + gates.bias.value();
     return fminf(fmaxf(args.squashes_beta ? softplus(dt) : dt, args.least_step), args.largest_step);
 }
 
-// The logarithm of the decay. A gate by head has no stride along the channels.
-__device__ inline float gamma_of(const Args& args, int token, int head, int channel) {
-    if (args.gate == SCAN_GATE) return load(args.a, head) * beta_of(args, token, head);
-    const float g = load(args.g, token, head, channel);
-    if (args.gate == LOG_GATE) return g;
-    const float rate = expf(load(args.a, head)), x = g + bias_of(args, head, channel);
+// The logarithm of the decay.
+__device__ inline float gamma_of(const Args& args, const Gates& gates) {
+    if (args.gate == SCAN_GATE) return gates.a.value() * beta_of(args, gates);
+    if (args.gate == LOG_GATE) return gates.g.value();
+    const float rate = expf(gates.a.value()), x = gates.g.value() + gates.bias.value();
     return args.gate == SOFTPLUS_GATE ? -rate * softplus(x) : args.gate_lower_bound * sigmoid(rate * x);
 }
 

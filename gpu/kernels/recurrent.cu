@@ -62,20 +62,24 @@ __device__ inline void store_state(const float (&s)[4 * QUADS], const Args& args
 // One warp prepares one token.
 __device__ inline void prepare(Token& into, const Args& args, int token, int head) {
     const int lane = threadIdx.x % 32, key_head = head / args.group;
-    float q[KEYS / 32], k[KEYS / 32], q_squares = 0.0f, k_squares = 0.0f;
+    Fetched raw_q[KEYS / 32], raw_k[KEYS / 32];
 #pragma unroll
     for (int at = 0; at < KEYS / 32; ++at) {
         const int key = lane + 32 * at;
-        q[at] = key < args.key_size ? load(args.q, token, key_head, key) : 0.0f;
-        k[at] = key < args.key_size ? load(args.k, token, key_head, key) : 0.0f;
+        raw_q[at] = fetch(args.q, key < args.key_size, token, key_head, key);
+        raw_k[at] = fetch(args.k, key < args.key_size, token, key_head, key);
+    }
+    const Gates gates = fetch_gates(args, token, head, 0);
+    const float beta = beta_of(args, gates), alpha = expf(gamma_of(args, gates));
+    float q[KEYS / 32], k[KEYS / 32], q_squares = 0.0f, k_squares = 0.0f;
+#pragma unroll
+    for (int at = 0; at < KEYS / 32; ++at) {
+        q[at] = raw_q[at].value(), k[at] = raw_k[at].value();
         q_squares += q[at] * q[at], k_squares += k[at] * k[at];
     }
-    const float beta = beta_of(args, token, head);
-    float alpha = 0.0f;
 #pragma unroll 1
     for (int key = lane; key < KEYS; key += 32) {
-        if (key == lane || args.is_by_channel) alpha = expf(gamma_of(args, token, head, min(key, args.key_size - 1)));
-        into.alpha[key] = alpha;
+        into.alpha[key] = args.is_by_channel ? expf(gamma_of(args, fetch_gates(args, token, head, min(key, args.key_size - 1)))) : alpha;
     }
     const float of_q = args.scale * norm_factor(args, warp_sum(q_squares)), of_k = norm_factor(args, warp_sum(k_squares));
 #pragma unroll
@@ -119,13 +123,13 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void recurrent(con
     for (int at = 0; at < max(sequence.length, 1); ++at) {
         const int token = sequence.start + at;
         if (at < sequence.length) {
-            const float v = exists ? load(args.v, token, head, column) : 0.0f;
+            const Fetched raw_v = fetch(args.v, exists, token, head, column);
             if (at % WARPS == 0) {
                 __syncthreads();
                 if (at + warp < sequence.length) prepare(tokens[warp], args, token + warp, head);
                 __syncthreads();
             }
-            const float y = step(s, tokens[at % WARPS], v, args.gate != SCAN_GATE);
+            const float v = raw_v.value(), y = step(s, tokens[at % WARPS], v, args.gate != SCAN_GATE);
             if (exists && threadIdx.x % 4 == 0) store(skipped_and_gated(args, y, v, token, head, column), args.out, token, head, column);
         }
         const bool is_last = at + 1 >= sequence.length;

@@ -9,7 +9,27 @@ pub fn declarations(dtype: DType, widths: &[usize]) -> String {
     distinct.into_iter().map(|width| overloads(dtype, width)).collect()
 }
 
+/// `wgmma_by_rows`, which takes a 16-bit A from registers, and whose B is not transposed.
+pub fn by_rows(dtype: DType, width: usize) -> String {
+    wrapper("wgmma_by_rows", dtype, width, A::Registers, ", 0")
+}
+
+/// Where the first operand lies.
+enum A {
+    Memory,
+    Registers,
+}
+
 fn overloads(dtype: DType, width: usize) -> String {
+    if dtype.is_fp8() {
+        return wrapper("wgmma", dtype, width, A::Memory, "");
+    }
+    wrapper("wgmma", dtype, width, A::Memory, ", 0, 0")
+        + &wrapper("wgmma", dtype, width, A::Registers, ", 1")
+}
+
+/// `transposes` has the instruction's flags for the 16-bit operands that lie in memory.
+fn wrapper(name: &str, dtype: DType, width: usize, a: A, transposes: &str) -> String {
     let depth = 32 / dtype.size();
     let registers = width / 2;
     let list = |item: fn(usize) -> String| Vec::from_iter((0..registers).map(item)).join(", ");
@@ -17,27 +37,21 @@ fn overloads(dtype: DType, width: usize) -> String {
     let bindings = list(|at| format!(r#""+f"(c[{}][{}])"#, at / 4, at % 4));
     // The inputs are numbered from `adds` on.
     let [adds, b, a0, a1, a2, a3] = std::array::from_fn(|at| registers + at);
-    let overload = |a_declared: &str, operands: String, a_bound: &str| {
-        format!(
-            r#"__device__ inline void wgmma(float (&c)[{}][4], {a_declared}, unsigned long long b, int adds) {{
+    let (a_declared, a_operand, a_bound) = match a {
+        A::Memory => ("unsigned long long a", format!("%{a0}"), r#""l"(a)"#),
+        A::Registers => (
+            "const unsigned (&a)[4]",
+            format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}"),
+            r#""r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])"#,
+        ),
+    };
+    format!(
+        r#"__device__ inline void {name}(float (&c)[{}][4], {a_declared}, unsigned long long b, int adds) {{
     asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, %{adds}, 0; "
-                 "wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{dtype}.{dtype} {{{results}}}, {operands}; }}"
+                 "wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{dtype}.{dtype} {{{results}}}, {a_operand}, %{b}, adds, 1, 1{transposes}; }}"
                  : {bindings} : "r"(adds), "l"(b), {a_bound});
 }}
 "#,
-            width / 8
-        )
-    };
-    let untransposed = if dtype.is_fp8() { "" } else { ", 0, 0" };
-    let operands = format!("%{a0}, %{b}, adds, 1, 1{untransposed}");
-    let from_memory = overload("unsigned long long a", operands, r#""l"(a)"#);
-    if dtype.is_fp8() {
-        return from_memory;
-    }
-    from_memory
-        + &overload(
-            "const unsigned (&a)[4]",
-            format!("{{%{a0}, %{a1}, %{a2}, %{a3}}}, %{b}, adds, 1, 1, 1"),
-            r#""r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])"#,
-        )
+        width / 8
+    )
 }

@@ -10,7 +10,7 @@ use kernproof_reference::{DType, Op, Precision, Selection};
 use super::states::States;
 use super::{Implementation, Launch, Planner, int, require_aligned};
 use crate::cuda::args::{Tensor, c_struct};
-use crate::cuda::{Kernel, Target};
+use crate::cuda::{Kernel, Target, wgmma};
 use crate::token_by_token;
 
 const CHUNKED: &str = "chunked";
@@ -22,6 +22,8 @@ const RECURRENT_KEYS: [usize; 3] = [64, 128, 256];
 const CHUNKED_COLUMNS: usize = 64;
 const RECURRENT_COLUMNS: usize = 32;
 const THREADS: usize = 128;
+/// That of a swizzled tile, and so of all that holds one.
+const TILE_ALIGNMENT: usize = 1024;
 /// Shorter sequences would leave most of a chunk empty.
 const LEAST_MEAN_LENGTH: usize = 16;
 /// It follows the values of `Gate`.
@@ -95,13 +97,8 @@ fn recurrent_kernel(keys: usize) -> Kernel {
 }
 
 impl Chunked {
-    /// A row of 16-bit numbers with its padding.
-    fn row_bytes(width: usize) -> usize {
-        2 * (width + 8)
-    }
-
     fn operand_bytes(self) -> usize {
-        CHUNK * (3 * Self::row_bytes(self.keys) + 2 * Self::row_bytes(CHUNK)) + 4 * self.keys
+        (2 * CHUNK * (3 * self.keys + 2 * CHUNK) + 4 * self.keys).next_multiple_of(TILE_ALIGNMENT)
     }
 
     /// The kernel, and its shared memory.
@@ -122,7 +119,7 @@ impl Chunked {
 
     fn prepare(self, is_by_channel: bool) -> (Kernel, usize) {
         let floats = CHUNK + 4 + 5 + if is_by_channel { self.keys } else { 0 };
-        let bytes = CHUNK * (2 * Self::row_bytes(self.keys) + 4 * floats);
+        let bytes = CHUNK * (4 * (self.keys + 8) + 4 * floats);
         let resident = if is_by_channel { 2 } else { 4 };
         self.build(
             "chunk_prepare",
@@ -132,13 +129,18 @@ impl Chunked {
     }
 
     fn scan(self, is_scan: bool, target: &Target) -> (Kernel, usize) {
-        let stage = self.operand_bytes() + CHUNK * Self::row_bytes(CHUNKED_COLUMNS);
-        let stages = (target.shared_bytes / stage).clamp(1, 2);
-        self.build(
-            "chunk_scan",
-            stages * stage,
-            &[("IS_SCAN", is_scan.into()), ("STAGES", stages), ("WARPS", 4)],
-        )
+        // Hopper's barrier takes the last term.
+        let stage = self.operand_bytes() + 2 * CHUNK * CHUNKED_COLUMNS + TILE_ALIGNMENT;
+        let stages = (target.shared_bytes / stage).clamp(1, 3);
+        let is_hopper = target.is_hopper();
+        let defines =
+            [("IS_SCAN", is_scan.into()), ("BUFFERS", stages), ("IS_HOPPER", is_hopper.into())];
+        let (mut kernel, bytes) = self.build("chunk_scan", stages * stage, &defines);
+        if is_hopper {
+            kernel.args += &wgmma::declarations(self.dtype, &[self.keys]);
+            kernel.args += &wgmma::by_rows(self.dtype, CHUNK);
+        }
+        (kernel, bytes)
     }
 }
 
@@ -209,7 +211,8 @@ fn plan(planner: &mut Planner, problem: &Problem) -> Result<Vec<Launch>> {
 
     let build = Chunked { dtype: problem.v.dtype(), keys };
     let tasks = (problem.tokens / CHUNK + sequences) * heads;
-    args.operands = planner.temporary(DType::U8, &[tasks, build.operand_bytes()])?.data;
+    let room = planner.temporary(DType::U8, &[tasks * build.operand_bytes() + TILE_ALIGNMENT])?;
+    args.operands = room.data.next_multiple_of(TILE_ALIGNMENT as u64);
     let launch = |(kernel, shared_bytes), blocks| Launch {
         shared_bytes,
         ..Launch::simple(kernel, blocks, THREADS, &args)
