@@ -12,6 +12,7 @@ use crate::description::Description;
 use crate::recipe::AnyRecipe;
 use crate::segment::{Segment, merge_tables};
 use crate::suite::{Group, Source, Suite};
+use crate::workload::Workloads;
 use crate::{Case, Model, Override, Tier, ops, pattern, released};
 
 static SUITES: Dir = include_dir!("$CARGO_MANIFEST_DIR/suites");
@@ -23,7 +24,7 @@ pub(crate) const THEN: &str = "then";
 pub struct Catalog {
     pub(crate) segments: Vec<Segment>,
     pub(crate) listings: Vec<Listing>,
-    pub(crate) workloads: Vec<Workload>,
+    pub(crate) workloads: Vec<Workloads>,
     /// The name of the suite that was derived from a model's config.
     pub(crate) model_file: Option<String>,
     /// What has been warned of, so that each warning is given once.
@@ -37,16 +38,6 @@ pub(crate) struct Listing {
     purpose: String,
     pub file: String,
     line: usize,
-}
-
-/// A case that `bench` times beside a peer.
-pub struct Workload {
-    pub id: String,
-    pub peer: String,
-    pub adapters: Vec<String>,
-    pub case: Case,
-    pub target: Option<f64>,
-    pub times_reference: bool,
 }
 
 /// One segment of an id, looked up.
@@ -117,15 +108,9 @@ impl Catalog {
                 }
             }
             for bench in &suite.bench {
-                let case = self.case(&source.name, bench.case.get_ref());
-                self.workloads.push(Workload {
-                    id: bench.id.clone(),
-                    peer: bench.peer.clone(),
-                    adapters: bench.adapters.clone(),
-                    case: case.with_context(|| source.place(bench.case.span().start))?,
-                    target: bench.target,
-                    times_reference: bench.times_reference,
-                });
+                let workloads = Workloads::new(bench, |id| self.case(&source.name, id));
+                let place = || source.place(bench.case.span().start);
+                self.workloads.push(workloads.with_context(place)?);
             }
         }
         Ok(())

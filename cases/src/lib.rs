@@ -43,9 +43,10 @@ mod tuned;
 mod unread;
 mod values;
 mod work;
+mod workload;
 
 pub use case::Case;
-pub use catalog::{Catalog, Workload};
+pub use catalog::Catalog;
 pub use filter::Filter;
 pub use instance::Instance;
 pub use model::{Caches, Model};
@@ -60,6 +61,7 @@ pub use text::decode_text;
 pub use tuned::ExpertLayer;
 pub use unread::UnreadKey;
 pub use work::Work;
+pub use workload::Workload;
 
 /// With the id and the seed, this fixes a case's inputs bit for bit. Raise it when they change.
 pub const GENERATOR_VERSION: u32 = 1;

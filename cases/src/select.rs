@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use crate::catalog::THEN;
 use crate::filter::Filter;
 use crate::segment::hides;
-use crate::{Case, Catalog, Override, Space, Tier, Workload, ops, pattern};
+use crate::{Case, Catalog, Override, Space, Tier, ops, pattern};
 
 /// Swept ids are looked up as this suite's are, so they never see a user's segments.
 const COMMON_SUITE: &str = "common.toml";
@@ -114,22 +114,6 @@ impl Catalog {
     }
 
     /// The workloads that match any filter; all of them if there is none.
-    pub fn workloads(&self, filters: &[String]) -> Result<Vec<&Workload>> {
-        let ids = || self.workloads.iter().map(|workload| workload.id.as_str());
-        let mut parsed = Vec::new();
-        for text in filters {
-            let filter = Filter::new(text)?;
-            if !ids().any(|id| filter.matches(id)) {
-                bail!(typed::unknown("workload", text, ids()));
-            }
-            parsed.push(filter);
-        }
-        let wanted = |workload: &&Workload| {
-            parsed.is_empty() || parsed.iter().any(|f| f.matches(&workload.id))
-        };
-        Ok(self.workloads.iter().filter(wanted).collect())
-    }
-
     /// The cases with these keys replaced, under ids that say so. Cases that become equal count once.
     /// An override that has no effect on any of them is named in a warning on stderr.
     pub fn derive(&self, cases: Vec<Case>, overrides: &[Override]) -> Result<Vec<Case>> {

@@ -83,6 +83,23 @@ pub struct Bench {
     /// The reference is timed, on the CPU, in place of a kernel.
     #[serde(default)]
     pub times_reference: bool,
+    /// Each gets a line of its own, before that of `peer`.
+    #[serde(default)]
+    pub more_peers: Vec<Peer>,
+    /// A small and a large shape, each of which `bench --sizes` puts in place of the case's own.
+    pub sizes: Option<[String; 2]>,
+}
+
+/// A further peer of a workload.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Peer {
+    pub peer: String,
+    /// If the peer is a library: its ready adapters that serve the case. The fastest counts.
+    #[serde(default)]
+    pub adapters: Vec<String>,
+    /// The least that the peer's time over ours should be.
+    pub target: Option<f64>,
 }
 
 /// A TOML file's text, and what to call it in errors.

@@ -79,10 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attention(const 
         const int run = ((work.keys.length + BLOCK_KEYS - 1) / BLOCK_KEYS + args.splits - 1) / args.splits;
         start = max(range.start / BLOCK_KEYS * BLOCK_KEYS, work.split * run * BLOCK_KEYS);
         end = range.start < range.end ? min(range.end, (work.split + 1) * run * BLOCK_KEYS) : 0;
-        // A block of V shares its scale with keys that no row may see.
-        if (args.v_global > 0.0f) {
-            range = {range.start & -NVFP4_BLOCK, min((range.end + NVFP4_BLOCK - 1) & -NVFP4_BLOCK, work.keys.length)};
-        }
+        range = with_whole_blocks(args, range, work.keys.length);
         q_global = args.q_amax ? *(const float*)args.q_amax / UNIT_AMAX : args.q_global;
         if (q_global > 0.0f) scale *= q_global;
     }
@@ -159,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attention(const 
             }
             const bool may_skip = args.log2_skip_threshold > -INFINITY_F32;
             if (may_skip && __syncthreads_and(softmax.is_faint(s, to_log2, args.log2_skip_threshold))) continue;
-            const int first_raw = args.v_cache_quantized ? work.keys.length & -NVFP4_BLOCK : 0;
+            const int first_raw = first_raw_key(args, work.keys.length);
             if (args.v_global > 0.0f) quantize_columns<THREADS>(shared.v.tile(), args.v_global, first_raw - key);
         }
         softmax.absorb(s, to_log2, o);

@@ -66,8 +66,7 @@ __device__ inline void store_outputs(float (&o)[8][4], const unsigned (&v)[4][4]
     char* to = address(args.out, token + lane / 4, head) + 2 * (column + lane % 4 * 2);
 #pragma unroll
     for (int at = 0; at < 16; ++at) {
-        unsigned pair;
-        asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(pack(o[at / 2][at % 2 * 2], o[at / 2][at % 2 * 2 + 1])));
+        const unsigned pair = transposed_fragment(pack(o[at / 2][at % 2 * 2], o[at / 2][at % 2 * 2 + 1]));
         const bool exists = at / 2 * 8 + lane / 4 < count && column + at % 2 * 8 < args.value_size;
         if (exists) *(unsigned*)(to + at / 2 * 8 * args.out.byte_strides[0] + at % 2 * 16) = pair;
     }

@@ -89,6 +89,17 @@ __device__ inline float2 from_e4m3_pair(unsigned codes) {
 #endif
 }
 
+// Two values as saturated E4M3 codes, the first in the lowest byte.
+__device__ inline unsigned e4m3_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return encode(saturate(low, E4M3_FORMAT), E4M3_FORMAT) | encode(saturate(high, E4M3_FORMAT), E4M3_FORMAT) << 8;
+#endif
+}
+
 // The least power of two that is not below a positive, normal `x`.
 __device__ inline float power_of_two_from(float x) {
     return __uint_as_float((__float_as_uint(x) + 0x7FFFFF) & 0xFF800000);

@@ -1,6 +1,6 @@
 // A block finds the scale of one cell, then writes its codes.
+#include "fp8_cell.cuh"
 #include "reduce.cuh"
-#include "tensor.cuh"
 
 extern "C" __global__ void fp8_quantize(const Args args) {
     const int down = blockIdx.x / args.cells_across, across = blockIdx.x % args.cells_across;
@@ -20,18 +20,13 @@ extern "C" __global__ void fp8_quantize(const Args args) {
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = amax;
         __syncthreads();
         amax = warp_max(threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0.0f);
-        scale = fmaxf(fmaxf(fminf(amax, args.amax_limit), args.eps) / args.largest, args.min_scale);
-        // The detour makes a subnormal scale normal.
-        if (args.is_pow2)
-            scale = scale < 1.0f ? power_of_two_from(scale * 0x1p64f) * 0x1p-64f : power_of_two_from(scale);
+        scale = scale_of_cell(args, amax);
     }
     if (threadIdx.x == 0) store(scale, args.scale, down, across);
 
     for (int at = threadIdx.x; at < count; at += blockDim.x) {
         const int row = top + at / width, column = left + at % width;
-        const float x = load(args.x, row, column);
-        const float scaled = scale == 0.0f ? 0.0f : args.divides ? x / scale : x * (1.0f / scale);
-        const unsigned code = encode(fminf(fmaxf(scaled, -args.largest), args.largest), args.format);
+        const unsigned code = encode(scaled_and_clamped(args, load(args.x, row, column), scale), args.format);
         if (args.q.dtype == E4M3)
             *address(args.q, row, column) = code;
         else

@@ -4,6 +4,15 @@
 #include "scores.cuh"
 #include "tile.cuh"
 
+// A block of V shares its scale with keys that no row may see.
+__device__ inline KeyRange with_whole_blocks(const Args& args, KeyRange range, int keys) {
+    if (args.v_global <= 0.0f) return range;
+    return {range.start & -NVFP4_BLOCK, min((range.end + NVFP4_BLOCK - 1) & -NVFP4_BLOCK, keys)};
+}
+
+// The cache holds the values before this key already quantized.
+__device__ inline int first_raw_key(const Args& args, int keys) { return args.v_cache_quantized ? keys & -NVFP4_BLOCK : 0; }
+
 // Blocks along the dims of each row. With UNSCALED, the caller applies the global scale.
 template <int THREADS, bool UNSCALED, int ROWS, int WIDTH>
 __device__ inline void quantize_rows(Tile<ROWS, WIDTH>& tile, float global) {

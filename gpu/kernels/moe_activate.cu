@@ -1,5 +1,7 @@
-// The step between an expert's two products, for one element of a slot.
+// The step between an expert's two products, for eight channels of a slot.
+#include "channel_run.cuh"
 #include "linear.cuh"
+#include "overlap.cuh"
 
 // The values of `ExpertActivation`.
 constexpr int SILU = 0, GELU = 1, RELU2 = 3;
@@ -11,14 +13,25 @@ __device__ inline float activated(const Args& args, float g) {
     return g / (1.0f + expf(-1.59576912f * g * (1.0f + 0.044715f * g * g)));
 }
 
-extern "C" __global__ void moe_activate(const Args args) {
-    const long long at = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-    const int slot = at / args.width, channel = at % args.width;
-    if (slot >= args.rows) return;
-    const float gate = load(args.from, slot, args.interleaved ? 2 * channel : channel);
-    if (args.activation == RELU2) return store(gate > 0.0f ? gate * gate : 0.0f, args.to, slot, channel);
-    const float up = load(args.from, slot, args.interleaved ? 2 * channel + 1 : args.width + channel);
+__device__ inline float gated(const Args& args, float gate, float up) {
+    if (args.activation == RELU2) return gate > 0.0f ? gate * gate : 0.0f;
     const float activation = activated(args, fminf(gate, args.limit));
     const float factor = fmaxf(fminf(up, args.limit), -args.limit) + args.up_offset;
-    store((args.rounds ? round_to(activation, args.from.dtype) : activation) * factor, args.to, slot, channel);
+    return (args.rounds ? round_to(activation, args.from.dtype) : activation) * factor;
+}
+
+extern "C" __global__ void moe_activate(const __grid_constant__ Args args) {
+    const ChannelRun run = ChannelRun::of_thread(args.width);
+    overlap_launches();
+    if (run.row >= args.rows) return;
+    // The gates and then the ups, or eight pairs.
+    float x[2][8] = {}, y[8];
+    const bool has_pairs = args.interleaved && args.activation != RELU2;
+    (has_pairs ? ChannelRun{run.row, 2 * run.first, 2 * run.width} : run).read(x[0], args.from);
+    if (args.activation != RELU2) ChannelRun{run.row, has_pairs ? 2 * run.first + 8 : run.width + run.first, 2 * run.width}.read(x[1], args.from);
+#pragma unroll
+    for (int at = 0; at < 8; ++at) {
+        y[at] = gated(args, has_pairs ? x[at / 4][at % 4 * 2] : x[0][at], has_pairs ? x[at / 4][at % 4 * 2 + 1] : x[1][at]);
+    }
+    run.write(y, args.to);
 }

@@ -1,13 +1,20 @@
-// Adds up a token's slots, for one channel. A slot without an expert was never written.
-#include "tensor.cuh"
+// Adds up a token's slots, for eight channels. A slot without an expert was never written.
+#include "channel_run.cuh"
+#include "overlap.cuh"
 
-extern "C" __global__ void moe_sum(const Args args) {
-    const long long at = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-    const int token = at / args.width, channel = at % args.width;
+extern "C" __global__ void moe_sum(const __grid_constant__ Args args) {
+    const ChannelRun run = ChannelRun::of_thread(args.width);
+    overlap_launches();
+    const int token = run.row;
     if (token >= args.rows) return;
-    float sum = 0.0f;
-    for (int choice = 0; choice < args.top_k; ++choice)
-        if (load_index(args.topk_ids, token, choice) >= 0)
-            sum += load(args.from, token * args.top_k + choice, channel);
-    store(sum, args.to, token, channel);
+    float sums[8] = {};
+#pragma unroll 1
+    for (int choice = 0; choice < args.top_k; ++choice) {
+        const bool has_expert = load_index(args.topk_ids, token, choice) >= 0;
+        float x[8];
+        ChannelRun{token * args.top_k + choice, run.first, run.width}.read(x, args.from);
+#pragma unroll
+        for (int at = 0; at < 8; ++at) sums[at] += has_expert ? x[at] : 0.0f;
+    }
+    run.write(sums, args.to);
 }

@@ -13,3 +13,9 @@ __device__ inline void await_earlier_launch() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// For a kernel in the middle of a chain. The next one waits for this one's end, and so for all earlier ones.
+__device__ inline void overlap_launches() {
+    allow_next_launch();
+    await_earlier_launch();
+}

@@ -8,16 +8,6 @@
 // The values of `Ending::mode`. The host picks the last three only with VECTORS.
 constexpr int PLAIN = 0, GROUP_SCALES = 1, GIVEN_SCALE = 2, TOKEN_SCALE = 3;
 
-__device__ inline unsigned e4m3_pair(float low, float high) {
-#if __CUDA_ARCH__ >= 890
-    unsigned short pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
-#else
-    return encode(saturate(low, E4M3_FORMAT), E4M3_FORMAT) | encode(saturate(high, E4M3_FORMAT), E4M3_FORMAT) << 8;
-#endif
-}
-
 struct RowWriter {
     const Ending& ending;
     int token, head, width;

@@ -23,3 +23,9 @@ __device__ inline void load_fragments(unsigned (&f)[4], unsigned address) {
                  : "r"(address)
                  : "memory");
 }
+
+// The warp's 8 x 8 fragment of 16-bit numbers, transposed.
+__device__ inline unsigned transposed_fragment(unsigned pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}

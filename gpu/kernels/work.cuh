@@ -63,6 +63,12 @@ struct Work {
 #endif
     }
 
+    // What any query of the sequence sees, leaving aside spans.
+    __device__ KeyRange keys_of_sequence(const Args& args) const {
+        const int first = args.top_left ? 0 : keys.length - queries.length;
+        return {visible_keys(args, first, keys.length).start, visible_keys(args, first + queries.length - 1, keys.length).end};
+    }
+
     // This split's part of the tiles that cover `range`.
     __device__ KeyRange share_of(const Args& args, KeyRange range, int tile) const {
         const int start = range.start / tile * tile;
@@ -100,31 +106,44 @@ struct Slot {
     }
 };
 
-// One warp's rows and columns. `out` and `lse` are indexed by split, token and head.
+// Which token of `out` and `lse` a row is. They are indexed by split, token and head.
+__device__ inline int stored_token(const Args& args, const Work& work, int row) {
+    return work.query(args, row) + (args.splits > 1 ? work.sequence * args.max_queries : work.queries.start);
+}
+
+// Returns the factor of a row's sums, and stores its LSE if the warp is the one that `stores`.
+template <int M>
+__device__ inline float finish_row(const Args& args, const Work& work, Softmax<M>& softmax, int m, int half, int row, bool stores) {
+    const auto total = softmax.finish(m, half, work.log2_sink(args, row));
+    if (stores && threadIdx.x % 4 == 0 && work.first_row + row < work.rows(args)) {
+        *(float*)address(args.lse, work.split, stored_token(args, work, row), work.head(args, row)) = total.log2_sum * args.lse_from_log2;
+    }
+    return total.normaliser * args.v_scale;
+}
+
+// One of the two rows that a lane has of these fragments.
+template <int D>
+__device__ inline void store_half(const Args& args, const Work& work, const float (&o)[D][4], int half, int row, int first_column, float factor) {
+    if (work.first_row + row >= work.rows(args)) return;
+    char* out = address(args.out, work.split, stored_token(args, work, row), work.head(args, row));
+#pragma unroll
+    for (int d = 0; d < D; ++d) {
+        const int column = first_column + d * 8 + threadIdx.x % 4 * 2;
+        const float low = o[d][2 * half] * factor, high = o[d][2 * half + 1] * factor;
+        if (column >= args.v_head_size) continue;
+        if (args.splits > 1) *(float2*)(out + 4 * column) = {low, high};
+        else *(unsigned*)(out + 2 * column) = pack(low, high);
+    }
+}
+
+// One warp's rows and columns.
 template <int M, int D>
 __device__ inline void store_rows(const Args& args, const Work& work, Softmax<M>& softmax,
                                   const float (&o)[M][D][4], int first_row, int first_column) {
-    const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int r = 0; r < 2 * M; ++r) {
-        const int m = r / 2, half = r % 2, row = first_row + r * 8 + lane / 4;
-        const int query = work.query(args, row), head = work.head(args, row);
-        const auto total = softmax.finish(m, half, work.log2_sink(args, row));
-        if (work.first_row + row >= work.rows(args)) continue;
-
-        const int token = query + (args.splits > 1 ? work.sequence * args.max_queries : work.queries.start);
-        if (first_column == 0 && lane % 4 == 0) {
-            *(float*)address(args.lse, work.split, token, head) = total.log2_sum * args.lse_from_log2;
-        }
-        char* out = address(args.out, work.split, token, head);
-        const float factor = total.normaliser * args.v_scale;
-#pragma unroll
-        for (int d = 0; d < D; ++d) {
-            const int column = first_column + d * 8 + lane % 4 * 2;
-            const float low = o[m][d][2 * half] * factor, high = o[m][d][2 * half + 1] * factor;
-            if (column >= args.v_head_size) continue;
-            if (args.splits > 1) *(float2*)(out + 4 * column) = {low, high};
-            else *(unsigned*)(out + 2 * column) = pack(low, high);
-        }
+        const int m = r / 2, half = r % 2, row = first_row + r * 8 + threadIdx.x % 32 / 4;
+        const float factor = finish_row(args, work, softmax, m, half, row, first_column == 0);
+        store_half(args, work, o[m], half, row, first_column, factor);
     }
 }

@@ -2,23 +2,30 @@
 // a cluster share each copy of the tokens. One group of warps produces, and two take 128 tokens each:
 // while one scales a step's sums and adds them in f32, the other has the tensor cores.
 #include "hopper/roles.cuh"
-#include "hopper/store_row.cuh"
 #include "hopper/tma.cuh"
 #include "hopper/wgmma.cuh"
 #include "linear.cuh"
 
-constexpr int CLUSTER = 2, TILE_M = 256, TILE_N = 128, TILE_K = 128, STAGES = 4;
+constexpr int CLUSTER = 2, TILE_M = 256, TILE_N = 128, TILE_K = 128, STAGES = 3;
+// The scales of so many steps come together, so that no step waits for a load of its own.
+constexpr int SCALE_STEPS = 8;
+
+typedef float Sums[TILE_N / 8][4];
+// A warp's results for 16 tokens, on their way out.
+typedef SwizzledTile<16, 2 * TILE_N> Results;
 
 struct Stage {
     SwizzledTile<TILE_M> a;
     SwizzledTile<TILE_N> w;
-    // Each token's scale, times that of the weights.
-    float scales[TILE_M];
 };
 
 struct Shared {
     Stage stages[STAGES];
-    Ring<STAGES, CLUSTER> ring;
+    Results results[8][2];
+    // For each quad of lanes, the scales of its four tokens, times that of the weights.
+    float4 scales[2][SCALE_STEPS][TILE_M / 4];
+    Ring<STAGES, CLUSTER, Readers::TENSOR_CORES> ring;
+    Ring<2> scale_ring;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared memory");
 
@@ -31,87 +38,126 @@ __device__ inline void for_own_tiles(const Args& args, Visit visit) {
     });
 }
 
-__device__ inline void produce(Shared& shared, const Args& args, const TensorMap& a, const TensorMap& w) {
+__device__ inline void feed_tiles(Shared& shared, const Args& args, const TensorMap& a, const TensorMap& w) {
+    const int own = blockIdx.x % CLUSTER * (TILE_M / CLUSTER);
+    unsigned turn = 0;
+    for_own_tiles(args, [&](int first_token, int first_row, int steps) {
+        for (int step = 0; step < steps; ++step, ++turn) {
+            Barrier& full = shared.ring.claim(turn);
+            Stage& stage = shared.stages[turn % STAGES];
+            full.expect(sizeof stage);
+            copy_box<CLUSTER>(stage.a.piece(own, 0), a, full, step * TILE_K, first_token + own);
+            copy_box(stage.w.piece(0, 0), w, full, step * TILE_K, first_row);
+        }
+    });
+}
+
+// By two warps. Each thread serves one quad of the consumers.
+__device__ inline void feed_scales(Shared& shared, const Args& args) {
+    const int quad = threadIdx.x % 64, token = quad / 32 * 128 + quad / 8 % 4 * 16 + quad % 8;
     unsigned turn = 0;
     for_own_tiles(args, [&](int first_token, int first_row, int steps) {
         const int row_block = min(first_row, args.rows - 1) / args.block_rows;
-        for (int step = 0; step < steps; ++step, ++turn) {
-            const int block = step * TILE_K / args.block_depth;
-            const auto scale_of = [&](int at) { return load_scale(args.a_scale, min(first_token + at, args.slots - 1), block); };
-            const float w_scale = load_scale(args.w_scale, 0, row_block, block);
-            const float low = scale_of(threadIdx.x), high = scale_of(threadIdx.x + 128);
-
-            Barrier& full = shared.ring.claim(turn);
-            Stage& stage = shared.stages[turn % STAGES];
-            if (threadIdx.x == 0) {
-                const int own = blockIdx.x % CLUSTER * (TILE_M / CLUSTER);
-                full.expect(sizeof stage.a + sizeof stage.w);
-                copy_box<CLUSTER>(stage.a.piece(own, 0), a, full, step * TILE_K, first_token + own);
-                copy_box(stage.w.piece(0, 0), w, full, step * TILE_K, first_row);
+        for (int first = 0; first < steps; first += SCALE_STEPS, ++turn) {
+            Barrier& full = shared.scale_ring.claim(turn);
+#pragma unroll 1
+            for (int step = first; step < min(first + SCALE_STEPS, steps); ++step) {
+                const int block = step * TILE_K / args.block_depth;
+                const float w_scale = load_scale(args.w_scale, 0, row_block, block);
+                const auto scale_of = [&](int later) {
+                    return load_scale(args.a_scale, min(first_token + token + later, args.slots - 1), block) * w_scale;
+                };
+                shared.scales[turn % 2][step - first][quad] = {scale_of(0), scale_of(8), scale_of(64), scale_of(72)};
             }
-            stage.scales[threadIdx.x] = low * w_scale, stage.scales[threadIdx.x + 128] = high * w_scale;
             full.arrive();
         }
     });
 }
 
-__device__ inline void store_token(const Args& args, int token, int first_row, const float (&sums)[TILE_N / 8][4],
-                                   int half) {
-    const auto pair = [](float low, float high) { return IS_BF16 ? pack_bf16(low, high) : pack_f16(low, high); };
-    char* out = token < args.slots ? address(args.out, token) : nullptr;
-    if (!args.bias.data) {
-        return store_row<TILE_N / 8>(out, first_row, args.rows,
-                                     [&](int n) { return pair(sums[n][2 * half], sums[n][2 * half + 1]); });
+template <bool HAS_BIAS>
+__device__ inline void round_into(Results& results, const Sums& sums, const Args& args, int first_row) {
+    const int lane = threadIdx.x % 32;
+    const auto value = [&](int n, int at) {
+        if (!HAS_BIAS) return sums[n][at];
+        const int row = min(first_row + 8 * n, args.rows - 8) + lane % 4 * 2 + at % 2;
+        const unsigned short bias = *(const unsigned short*)address(args.bias, row);
+        return round_to(sums[n][at], IS_BF16 ? BF16 : F16) + (IS_BF16 ? from_bf16(bias) : from_f16(bias));
+    };
+    const auto pair = [&](int n, int at) {
+        return IS_BF16 ? pack_bf16(value(n, at), value(n, at + 1)) : pack_f16(value(n, at), value(n, at + 1));
+    };
+#pragma unroll
+    for (int n = 0; n < TILE_N / 8; n += 2) {
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(results.piece(lane % 16, n + lane / 16)),
+                     "r"(pair(n, 0)), "r"(pair(n, 2)), "r"(pair(n + 1, 0)), "r"(pair(n + 1, 2))
+                     : "memory");
     }
-    store_row<TILE_N / 8>(out, first_row, args.rows, [&](int n) {
-        const int row = min(first_row + 8 * n, args.rows - 8) + threadIdx.x % 4 * 2;
-        const auto biased = [&](int c) {
-            const unsigned short bias = *(const unsigned short*)address(args.bias, row + c);
-            return round_to(sums[n][2 * half + c], IS_BF16 ? BF16 : F16) + (IS_BF16 ? from_bf16(bias) : from_f16(bias));
-        };
-        return pair(biased(0), biased(1));
-    });
 }
 
-__device__ inline void consume(Shared& shared, const Args& args) {
+// The results leave by TMA, while the warp goes on to its next tile.
+__device__ inline void store_tile(Results (&results)[2], const Sums (&sums)[2], const Args& args, const TensorMap& out,
+                                  int first_token, int first_row) {
+    await_stored_boxes();
+    __syncwarp();
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+        if (args.bias.data) round_into<true>(results[side], sums[side], args, first_row);
+        else round_into<false>(results[side], sums[side], args, first_row);
+    }
+    publish_to_async();
+    __syncwarp();
+    if (threadIdx.x % 32 != 0) return;
+#pragma unroll
+    for (int at = 0; at < 4; ++at) store_box(results[at / 2].piece(0, at % 2 * 8), out, first_row + at % 2 * 64, first_token + at / 2 * 64);
+}
+
+__device__ inline void consume(Shared& shared, const Args& args, const TensorMap& out) {
     const int warp = warp_index() - 4, group_token = warp / 4 * 128;
-    const int token = group_token + warp % 4 * 16 + threadIdx.x % 32 / 4;
-    unsigned turn = 0;
+    unsigned turn = 0, scale_turn = 0;
     for_own_tiles(args, [&](int first_token, int first_row, int steps) {
-        float sums[2][TILE_N / 8][4] = {};
-        for (int step = 0; step < steps; ++step, ++turn) {
-            shared.ring.await(turn);
-            const Stage& stage = shared.stages[turn % STAGES];
+        Sums sums[2] = {};
+        for (int first = 0; first < steps; first += SCALE_STEPS, ++scale_turn) {
+            shared.scale_ring.await(scale_turn);
+#pragma unroll 1
+            for (int step = 0; step < min(SCALE_STEPS, steps - first); ++step, ++turn) {
+                const float4 four = shared.scales[scale_turn % 2][step][threadIdx.x / 4 - 32];
+                const float scales[2][2] = {{four.x, four.y}, {four.z, four.w}};
+                shared.ring.await(turn);
+                const Stage& stage = shared.stages[turn % STAGES];
 #pragma unroll
-            for (int side = 0; side < 2; ++side) {
-                float part[TILE_N / 8][4];
-                start_dots(part, stage.a, group_token + 64 * side, stage.w);
-                const float scales[2] = {stage.scales[token + 64 * side], stage.scales[token + 64 * side + 8]};
-                await_product(part);
-                if (side == 1) shared.ring.release(turn);
+                for (int side = 0; side < 2; ++side) {
+                    Sums part;
+                    start_dots(part, stage.a, group_token + 64 * side, stage.w);
+                    await_product(part);
+                    if (side == 1) shared.ring.release(turn);
 #pragma unroll
-                for (int i = 0; i < TILE_N / 2; ++i) sums[side][i / 4][i % 4] += part[i / 4][i % 4] * scales[i % 4 / 2];
-                pin(sums[side]);
+                    for (int i = 0; i < TILE_N / 2; ++i) sums[side][i / 4][i % 4] += part[i / 4][i % 4] * scales[side][i % 4 / 2];
+                    pin(sums[side]);
+                }
             }
+            shared.scale_ring.release(scale_turn);
         }
-#pragma unroll
-        for (int r = 0; r < 4; ++r) store_token(args, first_token + token + r / 2 * 64 + r % 2 * 8, first_row, sums[r / 2], r % 2);
+        store_tile(shared.results[warp], sums, args, out, first_token + group_token + warp % 4 * 16, first_row);
+        __syncwarp();
     });
+    await_stored_boxes();
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1, 1)
     hopper_fp8_gemm(const __grid_constant__ Args args, const __grid_constant__ TensorMap a,
-                    const __grid_constant__ TensorMap w) {
+                    const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap out) {
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *(Shared*)shared_bytes;
-    if (threadIdx.x == 0) shared.ring.init(1 + 128, 8);
+    if (threadIdx.x == 0) shared.ring.init(1, 8), shared.scale_ring.init(64, 8);
     sync_blocks<CLUSTER>();
     if (warp_index() < 4) {
         shrink_registers<40>();
-        produce(shared, args, a, w);
+        if (warp_index() >= 2) feed_scales(shared, args);
+        else if (threadIdx.x == 0) feed_tiles(shared, args, a, w);
+        __syncwarp();
     } else {
         grow_registers<232>();
-        consume(shared, args);
+        consume(shared, args, out);
     }
     sync_blocks<CLUSTER>();
 }

@@ -108,10 +108,15 @@ __device__ inline void consume(Shared& shared, const Args& args) {
         for (int n = 0; n < 2 * HEADS / 8; ++n) weights[n] = queries.weights[n / 8][n % 8 * 4 + lane % 4];
         const int tiles = uniform(queries.task.tiles), start = queries.task.starts[r], end = queries.task.ends[r];
         float* logits = (float*)address(args.logits, queries.task.row + r);
+        const auto scale_of = [&](int column) {
+            return column >= start && column < end && args.k_scale.data ? __ldg((const float*)args.k_scale.data + column) : 1.0f;
+        };
+        float next_scale = scale_of(queries.task.start + key);
 
         for (int tile = 0, column = queries.task.start + key; tile < tiles; ++tile, ++turn, column += TILE_KEYS) {
             const bool is_visible = column >= start && column < end;
-            const float scale = is_visible && args.k_scale.data ? __ldg((const float*)args.k_scale.data + column) : 1.0f;
+            const float scale = next_scale;
+            next_scale = scale_of(column + TILE_KEYS);
             float dots[2 * HEADS / 8][4], sums[4] = {};
             shared.key_ring.await(turn);
             start_dots(dots, shared.keys[turn % STAGES], warp / 4 * 64, queries.q);

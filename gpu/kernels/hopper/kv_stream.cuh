@@ -31,7 +31,7 @@ struct KvStream {
             for (int tile = 0; tile < tiles.count; ++tile, ++turn) {
                 const int first = tiles.key(tile), stage = turn % STAGES;
                 const int2 box = locate_box(args, job, first);
-                const bool is_stale = CLEANS && (first < job.stored.start || first + BLOCK_KEYS > job.stored.end);
+                const bool is_stale = CLEANS && !LOSSY && (first < job.stored.start || first + BLOCK_KEYS > job.stored.end);
                 Barrier& full = ring.claim(turn);
                 copy(stages[stage], args, map, box, job.kv_head, is_stale ? landed[stage] : full);
                 if (!is_stale) continue;
@@ -50,6 +50,8 @@ private:
     // Its token and page. Page -1 gives zeros.
     __device__ static int2 locate_box(const Args& args, const Job& job, int first) {
         const int key = first + box_row(args);
+        // The copies of `lossy_keys.cu` have a page for each sequence, and nothing stale.
+        if (LOSSY) return {key, job.sequence};
         if (!args.page_size) return {job.keys.start + key, 0};
         if (key >= job.stored.end || key + args.box_keys <= job.stored.start) return {0, -1};
         return {key % args.page_size, int(load_index(args.block_table, job.sequence, key / args.page_size))};

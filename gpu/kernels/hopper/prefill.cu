@@ -1,11 +1,13 @@
-// Prefill attention for head sizes up to 128, on a persistent grid.
+// Prefill attention for head sizes up to 256, on a persistent grid.
 //
 // One group of warps produces, and two take 64 rows each. A group forms the softmax of one tile while
 // the tensor cores multiply its previous weights, and the two groups take turns to start products.
-constexpr int OWN_ROWS = 128, BLOCK_ROWS = OWN_ROWS, STAGES = 2;
+// The blocks of a cluster share each copy of K and V. The LOSSY build reads the copies of `lossy_keys.cu`.
+constexpr int OWN_ROWS = 128, BLOCK_ROWS = CLUSTER * OWN_ROWS, STAGES = LOSSY ? 8 : 2;
 
 #include "hopper/kv_stream.cuh"
 #include "hopper/weights.cuh"
+#include "lossy.cuh"
 #if REL_LOGITS
 #include "hopper/rel_logits.cuh"
 #else
@@ -13,7 +15,7 @@ struct RelLogits {};
 #endif
 
 struct Shared {
-    Jobs<2> jobs;
+    Jobs<2, DK <= 128 ? 2 : 1> jobs;
     KvStream<DK, STAGES> k;
     KvStream<DV, STAGES> v;
 #if REL_LOGITS
@@ -40,15 +42,16 @@ struct Walk {
     Softmax<1> softmax;
     float o[DV / 8][4] = {};
 
-    // The next tile has the turn `turn`.
-    __device__ void run(unsigned turn) {
+    // The next tile has the turn `turn`, and the job's Q the turn `q_turn`.
+    __device__ void run(unsigned turn, unsigned q_turn) {
         unsigned p[BLOCK_KEYS / 16][4];
         Scores s;
 #if REL_LOGITS
         rel_logits.begin(job, warp);
         if (tiles.first_biased == 0) rel_logits.fetch(0);
 #endif
-        start_dots(s[0], job.q, warp / 4 * 64, shared.k.await(turn));
+        const auto& q = shared.jobs.await_queries(q_turn);
+        start_dots(s[0], q, warp / 4 * 64, shared.k.await(turn));
         await_product(s[0]);
         shared.k.release(turn);
         weigh_tile(s, 0);
@@ -57,7 +60,7 @@ struct Walk {
         for (int tile = 1; tile < tiles.count; ++tile, ++turn) {
             const auto& k = shared.k.await(turn + 1);
             await_turn(warp / 4);
-            start_dots(s[0], job.q, warp / 4 * 64, k);
+            start_dots(s[0], q, warp / 4 * 64, k);
             start_values(o, p, shared.v.await(turn));
             pass_turn(warp / 4);
             await_product<1>(s[0]);
@@ -69,6 +72,7 @@ struct Walk {
             round_weights(p, s[0]);
             shrink.apply(o);
         }
+        shared.jobs.q_ring.release(q_turn);
         start_values(o, p, shared.v.await(turn));
         await_product(o);
         shared.v.release(turn);
@@ -90,20 +94,32 @@ struct Walk {
         if (tile + 1 >= tiles.first_biased && tile + 1 < tiles.count) rel_logits.fetch(tile + 1);
 #endif
         job.mask(s, args, 16 * warp, tiles, tile);
-        return weigh(softmax, s, scale * LOG2_E);
+        if (LOSSY && args.sparsity_n && job.queries > 1) {
+            const Row* rows = job.rows + 16 * warp;
+            args.sparsity_m == 4 ? sparsify<4>(s, args, rows, tiles.key(tile)) : sparsify<8>(s, args, rows, tiles.key(tile));
+        }
+        const Shrink shrink = weigh(softmax, s, scale * LOG2_E);
+        if (LOSSY && args.p_global > 0.0f) quantize_weights(s, args);
+        return shrink;
     }
 };
 
-extern "C" __global__ void __launch_bounds__(384, 1)
+#if CLUSTER > 1
+#define CLUSTER_DIMS __cluster_dims__(CLUSTER, 1, 1)
+#else
+#define CLUSTER_DIMS
+#endif
+
+extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER_DIMS
     hopper_prefill(const __grid_constant__ Args args, const __grid_constant__ TensorMap k,
                    const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap rel) {
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *(Shared*)shared_bytes;
-    if (threadIdx.x == 0) shared.jobs.init(10), shared.k.init(8), shared.v.init(8);
+    if (threadIdx.x == 0) shared.jobs.init(10, 8), shared.k.init(8), shared.v.init(8);
 #if REL_LOGITS
     if (threadIdx.x < 8) shared.rel_arrivals[threadIdx.x].init(1);
 #endif
-    sync_blocks();
+    sync_blocks<CLUSTER>();
 
     const int warp = warp_index() - 4;
     if (warp < 0) {
@@ -112,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
     } else {
         grow_registers<232>();
         if (warp >= 4) pass_turn(1);
-        unsigned turn = 0;
+        unsigned turn = 0, q_turn = 0;
 #if REL_LOGITS
         RelLogits rel_logits{rel, shared.rel_boxes[warp], shared.rel_arrivals[warp]};
 #else
@@ -120,9 +136,10 @@ extern "C" __global__ void __launch_bounds__(384, 1)
 #endif
         shared.jobs.for_each([&](const Job& job, const Tiles& tiles) {
             Walk walk{shared, args, job, tiles, warp, rel_logits};
-            if (tiles.count > 0) walk.run(turn);
+            if (tiles.count > 0) walk.run(turn, q_turn++);
             walk.store();
             turn += tiles.count;
         });
     }
+    if (CLUSTER > 1) sync_blocks<CLUSTER>();
 }

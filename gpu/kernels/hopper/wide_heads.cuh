@@ -20,16 +20,20 @@ struct Handover {
 
     __device__ void init() { ring.init(128, 4); }
 
-    // The last turn of a walk has no weights, and its factors normalise the sums.
-    __device__ void give(unsigned turn, const float (&by)[2], const Weights* p = nullptr) {
-        Barrier& full = ring.claim(turn);
+    // The follower takes these only once they are announced.
+    __device__ void put(unsigned turn, const float (&by)[2], const Weights* p) {
+        ring.claim(turn);
         factors[threadIdx.x % 128] = {by[0], by[1]};
 #pragma unroll
         for (int step = 0; p && step < WEIGHT_STEPS; ++step) {
             weights[step][threadIdx.x % 128] = {(*p)[step][0], (*p)[step][1], (*p)[step][2], (*p)[step][3]};
         }
-        full.arrive();
     }
+
+    __device__ void announce() { ring.full[0].arrive(); }
+
+    // The last turn of a walk has no weights, and its factors normalise the sums.
+    __device__ void give(unsigned turn, const float (&by)[2]) { put(turn, by, nullptr), announce(); }
 
     __device__ void take(unsigned turn, float (&by)[2], Weights* p = nullptr) {
         ring.await(turn);
@@ -53,14 +57,15 @@ __device__ inline void add_values(HalfSums& o, const Weights& p, Values& values,
 }
 
 // The leader's part of a tile, from its masked products on.
-template <typename Values>
+template <bool ANNOUNCES = true, typename Values>
 __device__ inline void lead_tile(HalfSums& o, Softmax<1>& softmax, float (&s)[1][BLOCK_KEYS / 8][4],
                                  float scale, Handover& handover, unsigned handed, Values& values,
                                  unsigned turn) {
     Weights p;
     const Shrink shrink = weigh(softmax, s, scale * LOG2_E);
     round_weights(p, s[0]);
-    handover.give(handed, shrink.factors, &p);
+    handover.put(handed, shrink.factors, &p);
+    if (ANNOUNCES) handover.announce();
     shrink.apply(o);
     add_values(o, p, values, turn, 0);
 }

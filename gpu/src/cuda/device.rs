@@ -229,11 +229,10 @@ impl Cuda {
         Ok(outcome)
     }
 
-    fn capture(&self, launches: &[Launch]) -> Result<CudaGraph> {
-        // The default stream cannot be captured.
-        let stream = self.context.new_stream()?;
+    /// The graph runs on `stream`, which cannot be the default one.
+    fn capture(&self, stream: &Arc<CudaStream>, launches: &[Launch]) -> Result<CudaGraph> {
         stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        self.launch(&stream, launches)?;
+        self.launch(stream, launches)?;
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         stream.end_capture(flags).map_err(describe)?.context("the capture gave no graph")
     }
@@ -271,14 +270,18 @@ impl Cuda {
         flush: &Allocation,
         (warm_up, timed): (usize, usize),
     ) -> Result<f64> {
-        let mark = || self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
+        let stream = self.context.new_stream()?;
+        let graph = self.capture(&stream, launches)?;
+        let mark = || stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
         let mut intervals = Vec::new();
         for _ in 0..warm_up + timed {
-            // This empties the cache, and keeps the GPU busy while the launches are queued.
+            // This empties the cache, and keeps the GPU busy while the graph is queued.
             flush.poison()?;
+            stream.join(&self.stream)?;
             let start = mark()?;
-            self.launch(&self.stream, launches)?;
+            graph.launch()?;
             intervals.push((start, mark()?));
+            self.stream.join(&stream)?;
         }
         let times = intervals[warm_up..].iter().map(|(start, end)| elapsed_ms(start, end));
         let mut times = times.collect::<Result<Vec<f32>>>()?;
@@ -325,7 +328,10 @@ impl Backend for Cuda {
             }
             Some(Graph::Capture(number)) => {
                 let resident = self.prepare(call, memory)?;
-                self.graphs.insert(number, (self.capture(&resident.launches)?, resident));
+                self.graphs.insert(
+                    number,
+                    (self.capture(&self.context.new_stream()?, &resident.launches)?, resident),
+                );
                 number
             }
             Some(Graph::Replay(number)) => number,

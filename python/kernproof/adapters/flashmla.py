@@ -142,6 +142,11 @@ def plan_decode(
     return run
 
 
+def joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """A single part is not copied, since `bench` would count that against the library."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
 @kernproof.kernel(
     "attention",
     device="cuda",
@@ -166,8 +171,8 @@ def dense_decode(params: Params, tensors: Tensors) -> Run:
     def run() -> Tensors:
         options = {"softmax_scale": params["scale"], "causal": params["causal"]}
         results = [flashmla.flash_mla_with_kvcache(*call, **options) for call in calls]
-        out = torch.cat([out.flatten(0, 1) for out, _ in results])
-        lse = torch.cat([lse.transpose(1, 2).flatten(0, 1) for _, lse in results])
+        out = joined([out.flatten(0, 1) for out, _ in results])
+        lse = joined([lse.transpose(1, 2).flatten(0, 1) for _, lse in results])
         # It reports +inf for a row without keys.
         return {"out": out, "lse": lse.masked_fill(lse == torch.inf, -torch.inf)}
 

@@ -1,6 +1,6 @@
 use anyhow::Result;
-use kernproof_reference::Op;
 use kernproof_reference::ops::fp8::quantize::{Apply, Fp8Quantize, Params, Problem};
+use kernproof_reference::{DType, Op};
 
 use super::{Implementation, Launch, Planner, int};
 use crate::cuda::Kernel;
@@ -27,15 +27,15 @@ c_struct!(Args {
     padding: i32,
 });
 
-pub fn kernel() -> Kernel {
-    Kernel::new("fp8_quantize", Args::declaration())
+fn kernel(name: &'static str) -> Kernel {
+    Kernel::new(name, Args::declaration())
 }
 
 pub const FP8_QUANTIZE: Implementation = Implementation {
     op: Fp8Quantize::NAME,
     plan,
     precision: strict_precision,
-    kernels: |_| vec![kernel()],
+    kernels: |_| ["fp8_quantize", "fp8_groups"].map(kernel).into(),
 };
 
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
@@ -70,6 +70,16 @@ pub fn launch(settings: &Params, [rows, columns]: [usize; 2], tensors: Args) -> 
         amax_limit: settings.amax_limit.unwrap_or(f64::INFINITY) as f32,
         ..tensors
     };
+    let has_whole_groups = cell_rows == 1
+        && [8, 16, 32, 64, 128, 256].contains(&cell_columns)
+        && columns.is_multiple_of(cell_columns);
+    let [row_stride, stride, ..] = args.q.byte_strides;
+    let has_aligned_codes = args.q.dtype == DType::E4M3 as i32
+        && stride == 1
+        && (args.q.data | row_stride as u64).is_multiple_of(8);
+    if has_whole_groups && has_aligned_codes && args.given_scale.data == 0 {
+        return Ok(Launch::per_run(kernel("fp8_groups"), [rows, columns], &args));
+    }
     let threads = (elements / 4).next_multiple_of(32).clamp(32, 1024);
-    Ok(Launch::simple(kernel(), scales.iter().product(), threads, &args))
+    Ok(Launch::simple(kernel("fp8_quantize"), scales.iter().product(), threads, &args))
 }

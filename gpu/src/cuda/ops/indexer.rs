@@ -8,7 +8,7 @@ use kernproof_reference::ops::sparse::indexer::{
 };
 use kernproof_reference::{DType, Op};
 
-use super::{Implementation, Launch, Planner, hopper, int, require_aligned, require_operands};
+use super::{Implementation, Launch, Planner, int, require_aligned, require_operands};
 use crate::cuda::args::{Packed, PageMap, Tensor, Window, c_struct};
 use crate::cuda::tensor_map::{Axis, TensorMap};
 use crate::cuda::{Kernel, Target, wgmma};
@@ -21,6 +21,8 @@ const BLOCK_COLUMNS: usize = 1024;
 const TILE_KEYS: usize = 192;
 /// The most columns in one task of the Hopper kernel.
 const TASK_COLUMNS: usize = 48 * TILE_KEYS;
+/// The rest of a multiprocessor's memory is its L1 cache, which keeps the scales of the keys.
+const HOPPER_SHARED_BYTES: usize = 131 << 10;
 
 c_struct!(Args {
     q: Tensor,
@@ -66,7 +68,7 @@ fn hopper_kernel() -> Kernel {
     let defines = vec![
         ("TILE_KEYS", TILE_KEYS),
         ("TASK_COLUMNS", TASK_COLUMNS),
-        ("SHARED_BYTES", hopper::SHARED_BYTES),
+        ("SHARED_BYTES", HOPPER_SHARED_BYTES),
     ];
     let args = Args::declaration() + &wgmma::declarations(DType::E4M3, &[2 * MAX_HEADS]);
     Kernel { name: "hopper_indexer", args, defines }
@@ -211,7 +213,11 @@ impl Logits {
                 &args,
                 vec![maps.0, maps.1],
             );
-            return Ok(Launch { threads: 128 + 2 * TILE_KEYS, ..launch });
+            return Ok(Launch {
+                threads: 128 + 2 * TILE_KEYS,
+                shared_bytes: HOPPER_SHARED_BYTES,
+                ..launch
+            });
         }
         let blocks = rows.len() * columns.div_ceil(BLOCK_COLUMNS);
         let launch = Launch::simple(kernel(self.dtype), blocks, 128, &args);

@@ -13,11 +13,11 @@ use crate::cuda::{Kernel, Target, wgmma};
 use crate::{strict_precision, unsupported};
 
 const WIDE: &str = "wide W8A8";
-const WIDE_TILE: usize = 128;
+pub const WIDE_TILE: usize = 128;
 const WIDE_SHARED_BYTES: usize = 97 << 10;
 /// The tiles of a cluster of two blocks.
 const HOPPER_TILES: Tiles = Tiles { m: 256, n: 256, ..DENSE_TILES };
-const DENSE_TILES: Tiles = Tiles { m: 64, n: 64, k: 64, group: 8, warps: 4, stages: 4 };
+pub const DENSE_TILES: Tiles = Tiles { m: 64, n: 64, k: 64, group: 8, warps: 4, stages: 4 };
 const MAX_STAGES: usize = 8;
 /// Past this, a tile's sums and fragments would take minutes to compile.
 const MAX_TILE: usize = 512;
@@ -35,6 +35,8 @@ c_struct!(Args {
     /// Absent for a dense layer.
     sorted_ids: Tensor,
     expert_ids: Tensor,
+    /// How many entries of `sorted_ids` are in tiles with an expert.
+    num_padded: Tensor,
     topk_weights: Tensor,
     top_k: i32,
     /// The rows of `out`, and how many of them come from each row of `a`.
@@ -99,6 +101,13 @@ fn fits_scales(weights: &Weights, depth: usize) -> bool {
         || weights.block[1].is_multiple_of(depth)
 }
 
+/// One scale must serve a whole tile of 128 x 128 weights.
+pub fn needs_wide_blocks(weights: &Weights) -> (bool, &'static str) {
+    let has_whole_rows =
+        weights.block[0].is_multiple_of(WIDE_TILE) || weights.block[0] >= weights.rows();
+    (has_whole_rows && fits_scales(weights, WIDE_TILE), "scale blocks in multiples of 128")
+}
+
 /// Adds the builds of the tiled kernel that could serve these weights.
 pub fn consider_tiled(selection: Selection, weights: &Weights, target: &Target) -> Selection {
     let blocks = (fits_scales(weights, 32), "scale blocks whose depth is a multiple of 32");
@@ -126,16 +135,11 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     if weights.arithmetic == Arithmetic::W8a8 {
         let is_aligned =
             [a.view, weights.w.view].iter().all(|view| require_aligned("", view, 16).is_ok());
-        let has_whole_rows =
-            weights.block[0].is_multiple_of(WIDE_TILE) || weights.block[0] >= weights.rows();
         selection = selection.consider(
             WIDE,
             &[
                 needs_fp8(planner.target),
-                (
-                    has_whole_rows && fits_scales(&weights, WIDE_TILE),
-                    "scale blocks in multiples of 128",
-                ),
+                needs_wide_blocks(&weights),
                 (is_aligned && weights.depth() % 16 == 0, "rows in multiples of 16 bytes"),
             ],
         );
@@ -180,15 +184,19 @@ fn hopper_launch(
     let maps = map(args.a, 0, tokens).zip(map(args.w, 1, weights.rows()));
     let y = planner.call.output("y")?;
     let has_whole_pieces = weights.rows().is_multiple_of(8) && require_aligned("y", y, 8).is_ok();
+    let out_axis = Axis { index: 0, size: tokens, in_box: 16 };
+    let out = TensorMap::new(args.out, 2, weights.rows(), &[out_axis]).filter(|_| has_whole_pieces);
     let needs = [
         (tokens > WIDE_TILE && maps.is_some(), "more than 128 tokens"),
-        (y.dtype.size() == 2 && has_whole_pieces, "a 16-bit output in multiples of 16 bytes"),
+        (y.dtype.size() == 2 && out.is_some(), "a 16-bit output in multiples of 16 bytes"),
         (
             planner.call.inputs.get("bias").is_none_or(|bias| bias.dtype == y.dtype),
             "a bias of the output's type",
         ),
     ];
-    let (true, Some(maps)) = (planner.takes_hopper("W8A8", &needs)?, maps) else { return Ok(None) };
+    let (true, Some(maps), Some(out)) = (planner.takes_hopper("W8A8", &needs)?, maps, out) else {
+        return Ok(None);
+    };
     let (tasks, args) = gridded(weights, tokens, HOPPER_TILES, args)?;
     int(tasks)?;
     Ok(Some(Launch::persistent(
@@ -196,12 +204,17 @@ fn hopper_launch(
         (tasks, 2),
         planner.target,
         &args,
-        vec![maps.0, maps.1],
+        vec![maps.0, maps.1, out],
     )))
 }
 
 /// The number of blocks for this number of `places` of tokens, and the arguments with all sizes.
-fn gridded(weights: &Weights, places: usize, tiles: Tiles, args: Args) -> Result<(usize, Args)> {
+pub fn gridded(
+    weights: &Weights,
+    places: usize,
+    tiles: Tiles,
+    args: Args,
+) -> Result<(usize, Args)> {
     let tiles_m = places.div_ceil(tiles.m);
     let tiles_n = weights.rows().div_ceil(tiles.n);
     let args = Args {

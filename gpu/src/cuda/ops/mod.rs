@@ -10,6 +10,7 @@ mod conv;
 mod fp8_quantize;
 mod gated_activation;
 mod hopper;
+mod hopper_experts;
 mod indexer;
 mod inkling_prep;
 mod linear;
@@ -151,7 +152,7 @@ pub fn choose(
 ) -> (Result<Vec<Kernel>>, Vec<Selection>) {
     let addresses = vec![0; memory.buffers().len()];
     let selections = RefCell::default();
-    let launches = plan(call, memory, target, &addresses, &mut |_| Ok(8), &selections);
+    let launches = plan(call, memory, target, &addresses, &mut |_| Ok(256), &selections);
     (
         launches.map(|launches| launches.into_iter().map(|launch| launch.kernel).collect()),
         selections.take(),
@@ -287,6 +288,11 @@ impl Launch {
     /// A thread for each of `count` things.
     fn per_element(kernel: Kernel, count: usize, args: &impl bytemuck::NoUninit) -> Self {
         Self::simple(kernel, count.div_ceil(256), 256, args)
+    }
+
+    /// A thread for each eight channels of a matrix, as `channel_run.cuh` deals them.
+    fn per_run(kernel: Kernel, [rows, width]: [usize; 2], args: &impl bytemuck::NoUninit) -> Self {
+        Self::per_element(kernel, rows * width.div_ceil(8), args).overlapping()
     }
 
     /// A launch without shared memory.

@@ -9,14 +9,15 @@ use kernproof_reference::ops::moe::fused::{ExpertWeights, FusedMoe, Problem};
 use kernproof_reference::weights::Matrix;
 use kernproof_reference::{DType, Op, Precision, Selection};
 
+use super::hopper_experts::{self, HopperExperts};
 use super::linear::{self, Tiled};
 use super::moe_tiles::tiles;
 use super::{
     Implementation, Launch, Planner, block_quantize, fp8_quantize, int, require_aligned, routing,
     weights,
 };
-use crate::cuda::Kernel;
 use crate::cuda::args::{Tensor, c_struct};
+use crate::cuda::{Kernel, Target};
 use crate::experts_precision;
 
 c_struct!(Args {
@@ -36,20 +37,18 @@ c_struct!(Args {
     padding: i32,
 });
 
-pub fn kernels() -> Vec<Kernel> {
-    ["moe_activate", "moe_sum"].map(|name| Kernel::new(name, Args::declaration())).into()
+fn kernels(target: &Target) -> Vec<Kernel> {
+    let steps = ["moe_activate", "moe_sum"].map(|name| Kernel::new(name, Args::declaration()));
+    steps.into_iter().chain(hopper_experts::kernels(target)).collect()
 }
 
-fn per_element(name: &'static str, args: &Args) -> Launch {
-    Launch::per_element(
-        Kernel::new(name, Args::declaration()),
-        args.rows as usize * args.width as usize,
-        args,
-    )
+fn per_run(name: &'static str, args: &Args) -> Launch {
+    let shape = [args.rows as usize, args.width as usize];
+    Launch::per_run(Kernel::new(name, Args::declaration()), shape, args)
 }
 
 pub const FUSED_MOE: Implementation =
-    Implementation { op: FusedMoe::NAME, plan, precision, kernels: |_| kernels() };
+    Implementation { op: FusedMoe::NAME, plan, precision, kernels };
 
 /// The tensor cores take the formats of `linear` in the type of `x`.
 fn precision(call: &Call) -> Precision {
@@ -61,8 +60,12 @@ fn precision(call: &Call) -> Precision {
 fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let problem = &planner.problem::<FusedMoe>()?;
     let Problem { tokens, top_k, experts, w1, w2, x, .. } = *problem;
-    let first = Product::new(planner, problem, "w1", w1)?;
-    let second = Product::new(planner, problem, "w2", w2)?;
+    let [first, second] = match HopperExperts::choose(planner, problem)? {
+        Some(products) => products.map(Product::Hopper),
+        None => {
+            [Product::new(planner, problem, "w1", w1)?, Product::new(planner, problem, "w2", w2)?]
+        }
+    };
 
     let slots = tokens * top_k;
     let dtype = x.dtype();
@@ -75,7 +78,12 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     let expert_ids = planner.temporary(DType::I32, &[room / block_size])?;
     let slot_count = int(slots)?;
     let top_k = int(top_k)?;
-    let mut launches = vec![routing::align_launch(&routing::Args {
+    let num_padded = planner.temporary(DType::I32, &[1])?;
+    let mut launches = Vec::new();
+    let (a, a_scale) =
+        operand(planner, problem, 0, planner.input("x"), [tokens, hidden], &mut launches)?;
+    launches.push(routing::align_launch(&routing::Args {
+        num_padded,
         topk_ids,
         sorted_ids,
         expert_ids,
@@ -85,8 +93,9 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         block_size: int(block_size)?,
         room: int(room)?,
         ..routing::Args::default()
-    })?];
+    })?);
     let sorted = linear::Args {
+        num_padded,
         sorted_ids,
         expert_ids,
         top_k,
@@ -94,8 +103,6 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         ..linear::Args::default()
     };
 
-    let (a, a_scale) =
-        operand(planner, problem, 0, planner.input("x"), [tokens, hidden], &mut launches)?;
     let projected = planner.temporary(dtype, &[slots, w1.rows()])?;
     let args = linear::Args {
         a,
@@ -127,7 +134,7 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         up_offset: settings.up_offset as f32,
         padding: 0,
     };
-    launches.push(per_element("moe_activate", &step));
+    launches.push(per_run("moe_activate", &step));
 
     let (a, a_scale) = operand(planner, problem, 1, gated, [slots, width], &mut launches)?;
     let out = planner.temporary(dtype, &[slots, hidden])?;
@@ -143,7 +150,7 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         ..sorted
     };
     launches.push(second.launch(planner, dtype, room, args)?);
-    launches.push(per_element(
+    launches.push(per_run(
         "moe_sum",
         &Args {
             from: out,
@@ -158,6 +165,7 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
 
 /// The kernel of one of the two products, with its weights.
 enum Product<'a> {
+    Hopper(HopperExperts<'a>),
     Tiled(Tiled, Weights<'a>),
     Formatted(Box<Matrix<'a>>),
 }
@@ -184,6 +192,7 @@ impl<'a> Product<'a> {
 
     fn tile_tokens(&self) -> usize {
         match self {
+            Self::Hopper(product) => product.tile_tokens,
             Self::Tiled(tiled, _) => tiled.tiles.m,
             Self::Formatted(_) => weights::TILE_TOKENS,
         }
@@ -198,6 +207,7 @@ impl<'a> Product<'a> {
         args: linear::Args,
     ) -> Result<Launch> {
         let matrix = match self {
+            Self::Hopper(product) => return product.launch(planner.target, places, args),
             Self::Tiled(tiled, weights) => return tiled.launch(weights, places, args),
             Self::Formatted(matrix) => matrix,
         };

@@ -35,6 +35,11 @@ fn check_configs(folder: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Whether the caller asks for the tiled kernel, by giving tiles or a folder of configs.
+pub fn are_given(problem: &Problem) -> bool {
+    problem.settings.tiles.is_some() || own_folder().is_some()
+}
+
 /// The call's own tiles; else those of a file in `KERNPROOF_MOE_CONFIGS`, a shipped one, or the defaults.
 pub fn tiles(problem: &Problem, target: &Target) -> Result<Tiles> {
     if let Some(tiles) = problem.settings.tiles {

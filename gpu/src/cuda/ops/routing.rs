@@ -110,5 +110,6 @@ fn align(planner: &mut Planner) -> Result<Vec<Launch>> {
 }
 
 pub fn align_launch(args: &Args) -> Result<Launch> {
-    launch("moe_align", args.experts as usize + 1, 256, args)
+    let threads = (args.slots as usize / 8).next_multiple_of(32).clamp(256, 1024);
+    Ok(launch("moe_align", args.experts as usize + 1, threads, args)?.overlapping())
 }

@@ -173,7 +173,9 @@ pub fn multiply(
     let has_aligned_tokens = has_aligned_rows(args.a, 1, dtype.size()).into();
     let args = Args { w: matrix(planner, w)?, has_aligned_tokens, ..args };
     let blocks = places.div_ceil(TILE_TOKENS) * w.rows.div_ceil(TILE_ROWS);
-    Ok(Launch::simple(Product::of(w, dtype, &args).kernel(), blocks, THREADS, &args))
+    let product = Product::of(w, dtype, &args);
+    let overlaps = !matches!(product, Product::AnyFormat(_));
+    Ok(Launch { overlaps, ..Launch::simple(product.kernel(), blocks, THREADS, &args) })
 }
 
 pub const WEIGHT_DEQUANTIZE: Implementation = Implementation {

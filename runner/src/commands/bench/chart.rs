@@ -6,8 +6,8 @@ use super::line::Line;
 
 const MET: &str = "#1f6f4a";
 const MISSED: &str = "#e0b062";
-const LEFT: f64 = 260.0;
-const FULL_BAR: f64 = 390.0;
+const LEFT: f64 = 310.0;
+const FULL_BAR: f64 = 340.0;
 const TOP: usize = 66;
 const LINE: usize = 24;
 
@@ -33,7 +33,7 @@ pub fn draw(lines: &[Line]) -> String {
             (tick(364.0, 36)) (text(376.0, 36, "target"))
             @for (line, y) in lines.iter().zip((TOP..).step_by(LINE)) {
                 (text(12.0, y, &line.id))
-                g fill="#666" { (text(144.0, y, &line.peer)) }
+                g fill="#666" { (text(184.0, y, &line.peer)) }
                 @let (reached, aimed) = (line.ratio.map_or(0.0, length), line.target.map(length));
                 (bar(LEFT, y, reached, if line.misses_target() { MISSED } else { MET }))
                 @if let Some(aimed) = aimed { (tick(LEFT + aimed, y)) }

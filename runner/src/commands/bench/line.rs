@@ -66,6 +66,10 @@ impl Line {
         self.share = self.floor_ms.map(|floor| floor / self.ms);
     }
 
+    pub fn why_untimed(&self) -> Option<String> {
+        Some(format!("{}: {} was not timed: {}", self.id, self.peer, self.peer_error.as_ref()?))
+    }
+
     pub fn misses_target(&self) -> bool {
         self.ratio.zip(self.target).is_some_and(|(ratio, target)| ratio < target)
     }
@@ -90,8 +94,8 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
 
 pub fn table(lines: &[Line]) -> String {
     let row = |[id, ms, flop, bytes, share, peer, peer_ms, ratio, target, note]: [&str; 10]| {
-        let ours = format!("{id:<18}{ms:>10}{flop:>9}{bytes:>7}{share:>10}");
-        format!("{ours}  {peer:<16}{peer_ms:>10}{ratio:>7}{target:>7}  {note}")
+        let ours = format!("{id:<27}{ms:>10}{flop:>9}{bytes:>7}{share:>10}");
+        format!("{ours}  {peer:<18}{peer_ms:>10}{ratio:>7}{target:>7}  {note}")
             .trim_end()
             .to_owned()
     };
@@ -123,9 +127,7 @@ pub fn table(lines: &[Line]) -> String {
             bytes / 1e12
         ));
     }
-    rows.extend(lines.iter().filter_map(|Line { id, peer, peer_error, .. }| {
-        Some(format!("{id}: {peer} was not timed: {}", peer_error.as_ref()?))
-    }));
+    rows.extend(lines.iter().filter_map(Line::why_untimed));
     rows.join("\n")
 }
 

@@ -33,14 +33,17 @@ pub struct Args {
     /// Time no peer, and measure no hardware limit; this needs no PyTorch
     #[arg(long)]
     no_peers: bool,
-    /// Write one line of JSON per workload
+    /// Also run each workload at a small and a large size
+    #[arg(long)]
+    sizes: bool,
+    /// Write one line of JSON for each workload and peer
     #[arg(long, value_name = "FILE")]
     jsonl: Option<PathBuf>,
     /// Draw each ratio beside its target, as SVG
     #[arg(long, value_name = "FILE", conflicts_with = "no_peers")]
     chart: Option<PathBuf>,
     /// Time nothing, and show the lines that --jsonl saved
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["filters", "backend", "capability", "no_peers", "jsonl"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["filters", "backend", "capability", "no_peers", "sizes", "jsonl"])]
     from: Option<PathBuf>,
 }
 
@@ -75,8 +78,10 @@ fn measure(args: &Args) -> Result<(Vec<Line>, Exit)> {
     let catalog = Catalog::load(&[])?;
     let backend = args.backend.name()?.unwrap_or(BackendName::Builtin(Builtin::Cuda));
     let is_ours = matches!(backend, BackendName::Builtin(_) | BackendName::Emulated(_));
-    let (of_reference, of_kernels): (Vec<_>, Vec<_>) =
-        catalog.workloads(&args.filters)?.into_iter().partition(|it| it.times_reference);
+    let (of_reference, of_kernels): (Vec<_>, Vec<_>) = catalog
+        .workloads_by_peer(&args.filters, args.sizes)?
+        .into_iter()
+        .partition(|it| it.times_reference);
 
     // Each worker ends with its workloads, so that the peers get the machine to themselves.
     let mut timings = Timings::default();
@@ -95,14 +100,27 @@ fn measure(args: &Args) -> Result<(Vec<Line>, Exit)> {
     }
     let Timings { mut lines, requests, timed, has_failure } = timings;
     if !args.no_peers {
-        let replies = peers::time(&requests, args.backend.device)?;
-        for ((line, mut reply), workload) in lines.iter_mut().zip(replies).zip(timed) {
-            reply.add_adapters(workload, &args.backend);
-            line.compare(reply);
-        }
+        let mut replies = peers::time(&requests, args.backend.device)?;
+        peers::add_adapters(&mut replies, &timed, &args.backend);
+        lines.iter_mut().zip(replies).for_each(|(line, reply)| line.compare(reply));
     }
+    let lines = without_idle_peers(lines);
     let exit = if has_failure { Exit::Failed } else { Exit::Success };
     Ok((lines, if interrupted() { Exit::Interrupted } else { exit }))
+}
+
+/// A workload keeps its last line, which every machine has, and those of the further peers that ran.
+fn without_idle_peers(lines: Vec<Line>) -> Vec<Line> {
+    let mut lines = lines.into_iter().peekable();
+    let mut kept = Vec::new();
+    while let Some(line) = lines.next() {
+        if line.ratio.is_some() || lines.peek().is_none_or(|next| next.id != line.id) {
+            kept.push(line);
+        } else if let Some(note) = line.why_untimed() {
+            say(&note);
+        }
+    }
+    kept
 }
 
 #[derive(Default)]
@@ -118,7 +136,8 @@ struct Timings<'a> {
 impl<'a> Timings<'a> {
     fn add(&mut self, worker: Worker, workloads: &[&'a Workload]) -> Result<()> {
         let mut runner = CaseRunner::new(worker, 0);
-        for workload in workloads {
+        for by_peer in workloads.chunk_by(|a, b| a.id == b.id) {
+            let workload = by_peer[0];
             let start = Instant::now();
             let (record, instance) = runner.attempt(&workload.case, !workload.times_reference)?;
             if interrupted() {
@@ -138,9 +157,11 @@ impl<'a> Timings<'a> {
                 (record.ms.context("the back end reported no time")?, runner.worker.device.clone())
             };
             let work = Work::of(call, memory)?;
-            self.requests.push(PeerRequest::new(workload, call, memory, &work)?);
-            self.timed.push(workload);
-            self.lines.push(Line::new(workload, device, ms, &work));
+            for workload in by_peer {
+                self.requests.push(PeerRequest::new(workload, call, memory, &work)?);
+                self.timed.push(workload);
+                self.lines.push(Line::new(workload, device.clone(), ms, &work));
+            }
             let seconds = start.elapsed().as_secs_f64();
             say(&format!("{} passes, and takes {ms:.4} ms ({seconds:.1} s in all)", workload.id));
         }

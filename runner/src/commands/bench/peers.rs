@@ -1,6 +1,6 @@
 //! Times the peers, in PyTorch or through their ready adapters, and measures what the hardware can do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
@@ -15,8 +15,9 @@ use crate::python::{self, Package};
 use crate::report::Status;
 use crate::worker::interrupted;
 
-/// Longer vectors would not fit on a command line.
+/// Longer vectors, or more requests for one process, would not fit on a command line.
 const MAX_LISTED_VALUES: usize = 256;
+const MAX_REQUESTS: usize = 32;
 
 /// A call without its data.
 #[derive(Serialize)]
@@ -88,7 +89,8 @@ pub fn time(requests: &[PeerRequest], gpu: Option<usize>) -> Result<Vec<Reply>> 
     let (package, python, mut replies) = (Package::unpack()?, python::interpreter(), Vec::new());
     while replies.len() < requests.len() && !interrupted() {
         let (mut command, answered) = (package.command("_peers")?, replies.len());
-        command.arg(serde_json::to_string(&requests[answered..])?).stderr(Stdio::inherit());
+        let next = Vec::from_iter(requests[answered..].iter().take(MAX_REQUESTS));
+        command.arg(serde_json::to_string(&next)?).stderr(Stdio::inherit());
         command.arg(gpu.unwrap_or(0).to_string());
         let error = match command.output() {
             Ok(output) => {
@@ -106,34 +108,42 @@ pub fn time(requests: &[PeerRequest], gpu: Option<usize>) -> Result<Vec<Reply>> 
     Ok(replies)
 }
 
-impl Reply {
-    /// Times a workload through each of its adapters, and keeps the fastest one whose result is right.
-    pub fn add_adapters(&mut self, workload: &Workload, options: &BackendArgs) {
-        let mut errors = Vec::new();
-        for adapter in workload.adapters.iter().take_while(|_| !interrupted()) {
-            match time_adapter(adapter, workload, options) {
-                Ok((ms, version)) if self.ms.is_none_or(|best| ms < best) => {
-                    (self.ms, self.version, self.settings) =
+/// Times each workload through its adapters, and keeps the fastest one whose result is right.
+pub fn add_adapters(replies: &mut [Reply], workloads: &[&Workload], options: &BackendArgs) {
+    let mut errors = vec![Vec::new(); replies.len()];
+    // A library takes long to import, so each adapter starts once.
+    for adapter in BTreeSet::from_iter(workloads.iter().flat_map(|it| &it.adapters)) {
+        let mut runner = start(adapter, options).map_err(|cause| format!("{cause:#}"));
+        let is_served = |at: &usize| workloads[*at].adapters.contains(adapter);
+        for at in (0..workloads.len()).filter(is_served).take_while(|_| !interrupted()) {
+            let timed = runner.as_mut().map_err(|cause| cause.clone()).and_then(|runner| {
+                time_adapter(runner, workloads[at]).map_err(|cause| format!("{cause:#}"))
+            });
+            let reply = &mut replies[at];
+            match timed {
+                Ok((ms, version)) if reply.ms.is_none_or(|best| ms < best) => {
+                    (reply.ms, reply.version, reply.settings) =
                         (Some(ms), Some(version), Some(adapter.clone()));
                 }
                 Ok(_) => {}
-                Err(cause) => errors.push(format!("{adapter}: {cause:#}")),
+                Err(cause) => errors[at].push(format!("{adapter}: {cause}")),
             }
         }
+    }
+    for ((reply, workload), errors) in replies.iter_mut().zip(workloads).zip(errors) {
         if !workload.adapters.is_empty() {
-            self.error = self.ms.is_none().then(|| errors.join("; "));
+            reply.error = reply.ms.is_none().then(|| errors.join("; "));
         }
     }
 }
 
-/// The milliseconds, and what the adapter says of its device and libraries.
-fn time_adapter(
-    adapter: &str,
-    workload: &Workload,
-    options: &BackendArgs,
-) -> Result<(f64, String)> {
+fn start(adapter: &str, options: &BackendArgs) -> Result<CaseRunner> {
     let backend = BackendArgs { backend: Some(adapter.parse()?), capability: None, ..*options };
-    let mut runner = CaseRunner::new(backend.start()?, 0);
+    Ok(CaseRunner::new(backend.start()?, 0))
+}
+
+/// The milliseconds, and what the adapter says of its device and libraries.
+fn time_adapter(runner: &mut CaseRunner, workload: &Workload) -> Result<(f64, String)> {
     let (record, _) = runner.attempt(&workload.case, true)?;
     ensure!(record.status == Status::Pass, "{}", record.describe());
     Ok((record.ms.context("it reported no time")?, runner.worker.device.clone()))

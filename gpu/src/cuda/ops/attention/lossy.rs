@@ -5,7 +5,7 @@ use kernproof_reference::nvfp4::{Qdq, UNIT_AMAX};
 use kernproof_reference::ops::attention::{PQdq, Problem};
 
 use super::tiling::{Phase, Tiling};
-use super::{Args, NO_LIMIT, launch};
+use super::{Args, NO_LIMIT, hopper_prefill, launch};
 use crate::cuda::ops::{Launch, Planner, amax, int};
 use crate::unsupported;
 
@@ -67,6 +67,9 @@ pub fn plan(
         log2_skip_threshold: settings.skip_softmax_threshold.log2() as f32,
         ..common
     };
+    if let Some(launches) = hopper_prefill::plan_lossy(planner, problem, head_sizes, args)? {
+        return Ok(launches);
+    }
     Ok(search
         .map(|search| search.0)
         .into_iter()

@@ -1,6 +1,7 @@
 //! Sequences with few queries go to a split-KV decode launch, the others to a prefill launch.
 
-mod hopper;
+mod hopper_decode;
+mod hopper_prefill;
 mod lossy;
 mod tiling;
 
@@ -80,6 +81,9 @@ c_struct!(Args {
     box_keys: i32,
     /// `q` as the one page of a cache.
     q_by_page: Tensor,
+    /// Where `lossy_keys.cu` puts K and V.
+    k_copy: Tensor,
+    v_copy: Tensor,
     /// The rest is read only by the extended build.
     q_descale: Descale,
     k_descale: Descale,
@@ -158,7 +162,10 @@ pub fn kernels(target: &Target) -> impl Iterator<Item = Kernel> {
     let tilings =
         builds.chain(extended).flat_map(|(sizes, phase)| Tiling::choose(sizes, phase, target));
     let dtypes = [DType::BF16, DType::F16];
-    let hopper = dtypes.into_iter().filter(|_| target.is_hopper()).flat_map(hopper::kernels);
+    let hopper = dtypes
+        .into_iter()
+        .filter(|_| target.is_hopper())
+        .flat_map(|dtype| hopper_prefill::kernels(dtype).chain(hopper_decode::kernels(dtype)));
     tilings.flat_map(move |tiling| dtypes.map(|dtype| kernel(dtype, &tiling))).chain(hopper)
 }
 
@@ -214,8 +221,8 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     for (phase, lengths) in phases {
         let Some(served) = Served::new(problem, common, lengths)? else { continue };
         let fast = match phase {
-            Phase::Decode { .. } => hopper::decode(planner, problem, &served)?,
-            _ => hopper::prefill(planner, problem, head_sizes, &served)?,
+            Phase::Decode { .. } => hopper_decode::plan(planner, problem, &served)?,
+            _ => hopper_prefill::plan(planner, problem, head_sizes, &served)?,
         };
         if let Some(fast) = fast {
             launches.extend(fast);
@@ -259,6 +266,20 @@ fn with_merge(
     let merge =
         (args.splits > 1).then(|| redirect_to_scratch(planner, problem, &mut args)).transpose()?;
     Ok(std::iter::once(attend(&args)).chain(merge).collect())
+}
+
+fn needs_16_bits(problem: &Problem) -> (bool, &'static str) {
+    let operands = [problem.q, problem.k, problem.v];
+    (operands.iter().all(|operand| !operand.dtype().is_fp8()), "16-bit operands")
+}
+
+fn needs_no_additions(problem: &Problem) -> (bool, &'static str) {
+    (!problem.has_additions(), "no mask, spans, chunks or descales")
+}
+
+fn needs_no_bias(problem: &Problem, args: &Args) -> (bool, &'static str) {
+    let is_unbiased = args.softcap == 0.0 && problem.alibi_slopes.is_none() && args.scale > 0.0;
+    (is_unbiased, "a positive scale, and neither a soft cap nor ALiBi")
 }
 
 fn visible_keys(args: &Args, sequence: &Sequence) -> usize {
