@@ -4,6 +4,7 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod python;
 pub mod wgpu;
 
 use std::fmt;

@@ -1,6 +1,5 @@
 //! The Python package, which the binary carries so that adapters work without the wheel.
 
-use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
@@ -8,6 +7,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
 use kernproof_cases::Source;
+pub use kernproof_gpu::python::interpreter;
 use serde::Deserialize;
 use tempfile::TempDir;
 
@@ -70,7 +70,7 @@ impl Package {
         self.0.path()
     }
 
-    /// Runs a module of the package under `KERNPROOF_PYTHON`, or the `python3` on PATH.
+    /// Runs a module of the package under the [`interpreter`].
     pub fn command(&self, module: &str) -> Result<Command> {
         let inherited = std::env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
         let inherited = inherited.iter().flat_map(std::env::split_paths);
@@ -85,10 +85,6 @@ impl Package {
         command.args(["-m", &format!("kernproof.{module}")]);
         Ok(command)
     }
-}
-
-pub fn interpreter() -> OsString {
-    std::env::var_os("KERNPROOF_PYTHON").filter(|name| !name.is_empty()).unwrap_or("python3".into())
 }
 
 /// The text of one of the package's files.

@@ -22,6 +22,7 @@ fn main() {
         a_limit_that_is_exceeded_is_named,
         loops_that_the_driver_cuts_give_no_result,
         a_lost_device_is_an_error,
+        work_that_is_aborted_in_silence_is_a_lost_device,
         an_adapter_that_does_not_exist_is_refused,
     ];
     let trials = tests.map(|(name, test)| {
@@ -134,6 +135,21 @@ fn a_lost_device_is_an_error() {
         let error = format!("{:#}", select(&mut backend, 2, 8).unwrap_err());
         assert!(error.starts_with("the device was lost"), "{error}");
     }
+}
+
+fn work_that_is_aborted_in_silence_is_a_lost_device() {
+    let mut backend = with_small_bindings();
+    let mut abort = |number| {
+        backend.abort_submission(number);
+        select(&mut backend, 10, 20).err().map(|error| format!("{error:#}"))
+    };
+    // The upload, two dispatches, the status and the download.
+    let endings = ["a transfer", "3 of 10 workgroups ended", "7 of 10 workgroups ended"];
+    for (number, ending) in endings.into_iter().chain(["a transfer"; 2]).enumerate() {
+        let error = abort(number).unwrap();
+        assert!(error.starts_with("the device was lost") && error.ends_with(ending), "{error}");
+    }
+    assert_eq!(abort(5), None);
 }
 
 fn an_adapter_that_does_not_exist_is_refused() {

@@ -1,7 +1,9 @@
 // The entry point of every kernel. A kernel defines `Args` and `run_group`.
 
 const LANES = 64u;
-const STATUS_WORD = 0u;
+// The words of the arena's `Status`.
+const CUT_LOOPS_WORD = 0u;
+const FINISHED_GROUPS_WORD = 1u;
 
 struct Launch {
     // A long launch is cut into several dispatches.
@@ -23,6 +25,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     lane = index;
     run_group(launch.first_group + group.x);
     report_cut_loops();
+    // The host takes a count that is short for a lost device.
+    workgroupBarrier();
+    if lane == 0 {
+        add_word(FINISHED_GROUPS_WORD, 1u);
+    }
 }
 
 // Once an invocation has looped 65,535 times, llvmpipe silently leaves each loop after one turn.
@@ -32,7 +39,7 @@ fn report_cut_loops() {
         turns++;
     }
     if turns != launch.probe_turns {
-        store_word(STATUS_WORD, 1u);
+        store_word(CUT_LOOPS_WORD, 1u);
     }
 }
 

@@ -2,18 +2,20 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::ffi::CStr;
 use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute};
-use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaStream};
+use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaStream, result};
 use cudarc::nvrtc::Ptx;
 use kernproof_reference::call::{Call, Graph};
 use kernproof_reference::{Memory, Params, Precision};
 use rayon::prelude::*;
 
 use super::allocation::{Allocation, Scratch, describe};
+use super::nvrtc::{Needs, Release};
 use super::ops::{self, Launch};
 use super::precompile::Precompiler;
 use super::{Capability, Compiler, Kernel, Sources, Target};
@@ -51,11 +53,27 @@ pub fn gpus() -> Result<Vec<Target>> {
     std::iter::once(Ok(first)).chain(others).collect()
 }
 
-fn open_gpu(number: usize) -> Result<(Arc<CudaContext>, Target)> {
+/// A visible GPU's name, and its PCI address if the driver tells it. This takes none of its memory.
+pub fn identity(number: usize) -> Result<(String, Option<String>)> {
+    let device = find_gpu(number)?;
+    let mut text = [0_u8; 32];
+    // SAFETY: the text has room for that many bytes.
+    let status = unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 32, device) };
+    let address = status.result().ok().and_then(|()| CStr::from_bytes_until_nul(&text).ok());
+    let name = result::device::get_name(device).map_err(describe)?;
+    Ok((name, address.map(|address| address.to_string_lossy().into())))
+}
+
+fn find_gpu(number: usize) -> Result<sys::CUdevice> {
     // SAFETY: this only tries to open the library.
     ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver (libcuda) was found");
     let count = CudaContext::device_count().map_err(describe).context("no usable CUDA device")?;
     ensure!(number < count as usize, "there is no GPU {number}: CUDA sees {count}, from 0 on");
+    result::device::get(number as i32).map_err(describe)
+}
+
+fn open_gpu(number: usize) -> Result<(Arc<CudaContext>, Target)> {
+    find_gpu(number)?;
     let context = CudaContext::new(number).map_err(describe).context("no usable CUDA device")?;
     let (major, minor) = context.compute_capability()?;
     let attribute = |attribute| context.attribute(attribute).map(|value| value as usize);
@@ -85,12 +103,12 @@ fn elapsed_ms(start: &CudaEvent, end: &CudaEvent) -> Result<f32> {
     Ok(ms)
 }
 
-/// The major version of the newest CUDA that the driver runs.
-fn newest_cuda() -> Result<i32> {
+/// The newest CUDA that the driver runs.
+fn newest_cuda() -> Result<Release> {
     let mut version = 0;
     // SAFETY: the pointer is valid for writing.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(describe)?;
-    Ok(version / 1000)
+    Ok(Release(version / 1000, version % 1000 / 10))
 }
 
 /// CUDA's own interface tells only which CUDA the driver supports.
@@ -113,8 +131,11 @@ impl Cuda {
         ops::require_baseline(&target)?;
         ops::check_own_configs()?;
         let stream = context.default_stream();
-        let compiler = Compiler::new()?.portable(target.capability != real.capability);
-        compiler.require_fit(target.capability, newest_cuda()?)?;
+        let compiler = Compiler::fitting(Some(Needs {
+            capability: target.capability,
+            driver: newest_cuda()?,
+            is_ptx: target.capability != real.capability,
+        }))?;
         Ok(Self {
             context,
             stream,

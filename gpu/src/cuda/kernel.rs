@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::args;
 use super::cache::Cache;
-use super::nvrtc::Nvrtc;
+use super::nvrtc::{self, Needs, Nvrtc, Release};
 
 static SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
 
@@ -75,45 +75,41 @@ fn paste(sources: &Sources, file: &str, text: &mut String) -> Result<()> {
 
 #[derive(Clone)]
 pub struct Compiler {
-    nvrtc: Nvrtc,
+    nvrtc: &'static Nvrtc,
     sources: Sources,
     cache: Cache,
     hasty: bool,
+    /// It yields PTX, which the driver turns into the machine code of a newer GPU.
     portable: bool,
 }
 
 impl Compiler {
     /// Caches in `KERNPROOF_CACHE`, or in the user's cache folder.
     pub fn new() -> Result<Self> {
+        Self::fitting(None)
+    }
+
+    pub(super) fn fitting(needs: Option<Needs>) -> Result<Self> {
         Ok(Self {
-            nvrtc: Nvrtc::load()?,
+            nvrtc: nvrtc::choose(needs)?,
             sources: embedded_sources(),
             cache: Cache::locate(),
             hasty: false,
-            portable: false,
+            portable: needs.is_some_and(|needs| needs.is_ptx),
         })
     }
 
     /// Optimises less, where NVRTC can, for code that will not be run.
     pub fn hasty(self) -> Self {
-        Self { hasty: !self.nvrtc.version.starts_with("12."), ..self }
-    }
-
-    /// Yields PTX, which the driver turns into the machine code of a newer GPU.
-    pub(super) fn portable(self, portable: bool) -> Self {
-        Self { portable, ..self }
+        Self { hasty: self.nvrtc.release >= Release(13, 0), ..self }
     }
 
     pub fn with_sources(self, sources: Sources) -> Self {
         Self { sources, ..self }
     }
 
-    pub(super) fn require_fit(&self, capability: u32, driver: i32) -> Result<()> {
-        self.nvrtc.require_fit(capability, driver)
-    }
-
-    pub fn version(&self) -> &str {
-        &self.nvrtc.version
+    pub fn version(&self) -> String {
+        self.nvrtc.release.to_string()
     }
 
     /// Machine code for one compute capability.
@@ -140,7 +136,7 @@ impl Compiler {
             "--std=c++17".to_owned(),
         ];
         options.extend(self.hasty.then(|| "--Ofast-compile=max".to_owned()));
-        let key = xxh3_128(format!("{} {options:?}\n{source}", self.nvrtc.version).as_bytes());
+        let key = xxh3_128(format!("{} {options:?}\n{source}", self.nvrtc.release).as_bytes());
         let name = format!("{}-sm{capability}-{key:032x}.cubin", kernel.name);
         Ok(Build { source, options, name })
     }

@@ -9,7 +9,6 @@ mod device;
 mod kernel;
 #[allow(unsafe_code)]
 mod launch;
-#[allow(unsafe_code)]
 mod nvrtc;
 mod ops;
 mod precompile;
@@ -18,6 +17,7 @@ mod target;
 mod tensor_map;
 mod wgmma;
 
+pub(crate) use device::identity;
 pub use device::{Cuda, gpus};
 pub use kernel::{Compiler, Kernel, Sources, embedded_sources};
 pub use ops::{check_support, choose, kernels, workspace_bytes};

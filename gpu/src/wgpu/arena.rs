@@ -1,8 +1,10 @@
 //! The memory of one call: one range of addresses, held by as many storage buffers as it takes.
 
+use std::mem::offset_of;
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use bytemuck::{Pod, Zeroable};
 use kernproof_reference::Memory;
 use wgpu::BufferUsages;
 
@@ -29,6 +31,20 @@ pub struct Arena<'a> {
     plan: &'a LaunchPlan,
     bank_bytes: usize,
     pub banks: Vec<wgpu::Buffer>,
+    /// The counts of the [`Status`], if the GPU has done all that it was given.
+    groups: u32,
+    uploads: u32,
+}
+
+/// The first words of the arena. Metal may abort work without wgpu noticing, and what is missing
+/// would then pass for a wrong result. So the work is counted here, and each read checks the counts.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Status {
+    /// `entry.wgsl` writes this word and the next.
+    has_cut_loops: u32,
+    finished_groups: u32,
+    uploads: u32,
 }
 
 /// Bytes of one of the call's buffers that lie in one bank.
@@ -65,10 +81,10 @@ impl<'a> Arena<'a> {
         let bank =
             |at: usize| gpu.buffer(plan.bytes.saturating_sub(at * bytes).clamp(4, bytes), usage);
         let banks = (0..count).map(bank).collect::<Result<_>>()?;
-        Ok(Self { gpu, plan, bank_bytes: bytes, banks })
+        Ok(Self { gpu, plan, bank_bytes: bytes, banks, groups: 0, uploads: 0 })
     }
 
-    pub fn upload(&self, memory: &Memory) -> Result<()> {
+    pub fn upload(&mut self, memory: &Memory) -> Result<()> {
         for (address, words) in &self.plan.constants {
             self.write(*address, bytemuck::cast_slice(words));
         }
@@ -82,9 +98,21 @@ impl<'a> Arena<'a> {
                     self.write(address + words.len(), &[rest, &[0; 3]].concat()[..4]);
                 }
             }
-            self.gpu.submit(|_| {})?;
+            self.finish_upload()?;
         }
-        Ok(())
+        // Even without buffers, the status must differ from the zeros of a read that never ran.
+        if self.uploads == 0 { self.finish_upload() } else { Ok(()) }
+    }
+
+    fn finish_upload(&mut self) -> Result<()> {
+        self.uploads += 1;
+        self.write(offset_of!(Status, uploads), &self.uploads.to_le_bytes());
+        self.read(&[]).map(drop)
+    }
+
+    /// Notes that this many more workgroups were dispatched.
+    pub fn expect_groups(&mut self, count: usize) {
+        self.groups = self.groups.wrapping_add(count as u32);
     }
 
     /// Inputs come back too, so that a stray write into one is seen.
@@ -94,7 +122,7 @@ impl<'a> Arena<'a> {
                 let address = self.plan.addresses[*buffer] + bytes.start;
                 address..address + bytes.len().next_multiple_of(4)
             };
-            let staged = self.read(&Vec::from_iter(batch.iter().map(range)))?;
+            let (staged, _) = self.read(&Vec::from_iter(batch.iter().map(range)))?;
             let mut rest = &staged[..];
             for Piece { buffer, bytes } in batch {
                 let buffer = &mut memory.buffers_mut()[buffer];
@@ -110,7 +138,7 @@ impl<'a> Arena<'a> {
 
     /// Whether a kernel has found that the driver left its loops early.
     pub fn has_cut_loops(&self) -> Result<bool> {
-        Ok(*self.read(std::slice::from_ref(&(0..4)))? != [0; 4])
+        Ok(self.read(&[])?.1.has_cut_loops != 0)
     }
 
     /// The extents of all buffers, each from the start of a word on.
@@ -148,12 +176,14 @@ impl<'a> Arena<'a> {
     }
 
     /// These ranges of whole words, one after the other. Each lies in one bank.
-    fn read(&self, ranges: &[Range<usize>]) -> Result<wgpu::BufferView> {
+    fn read(&self, ranges: &[Range<usize>]) -> Result<(wgpu::BufferView, Status)> {
+        // The status is copied last, so it vouches for the copies before it.
+        let ranges = [ranges, std::slice::from_ref(&(0..size_of::<Status>()))].concat();
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
         let staging = self.gpu.buffer(ranges.iter().map(Range::len).sum(), usage)?;
-        self.gpu.submit(|encoder| {
+        self.gpu.submit(Some(&staging), |encoder| {
             let mut filled = 0;
-            for range in ranges {
+            for range in &ranges {
                 let bank = range.start / self.bank_bytes;
                 let offset = range.start % self.bank_bytes;
                 let bank = &self.banks[bank];
@@ -161,9 +191,14 @@ impl<'a> Arena<'a> {
                 encoder.copy_buffer_to_buffer(bank, offset as u64, &staging, filled, length);
                 filled += length;
             }
-            // A failure shows when the range is asked for.
-            encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Read, .., drop);
         })?;
-        staging.get_mapped_range(..).context("reading the results back")
+        let lost = "the device was lost: its driver aborted work without an error";
+        let staged = staging.get_mapped_range(..).context("reading the results back")?;
+        let status: Status =
+            bytemuck::pod_read_unaligned(&staged[staged.len() - size_of::<Status>()..]);
+        let (finished, dispatched) = (status.finished_groups, self.groups);
+        ensure!(status.uploads == self.uploads, "{lost}, in a transfer");
+        ensure!(finished == dispatched, "{lost}, and {finished} of {dispatched} workgroups ended");
+        Ok((staged, status))
     }
 }

@@ -1,5 +1,6 @@
 //! The boundary to wgpu: pipelines, dispatches and the device's errors.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -10,11 +11,11 @@ use kernproof_reference::call::Call;
 use kernproof_reference::{Memory, Precision};
 use wgpu::BufferUsages;
 
-use super::adapter;
 use super::arena::{Arena, Banks};
 use super::args::args;
 use super::ops::{self, Launch};
 use super::shader::Shader;
+use super::{adapter, twin};
 use crate::{Backend, Hardware, Unsupported, unsupported};
 
 /// The multiply-adds of one submission: a fraction of a second on an integrated GPU, whose
@@ -37,6 +38,8 @@ pub struct Gpu {
     fault: Arc<Mutex<Option<anyhow::Error>>>,
     /// Why the device is gone for good.
     loss: Arc<OnceLock<String>>,
+    /// Counts down to the submission that a test wants dropped.
+    until_abort: Cell<usize>,
 }
 
 struct Kernel {
@@ -45,7 +48,8 @@ struct Kernel {
 }
 
 impl Wgpu {
-    /// Opens one of the [`adapters`](super::adapters), by default the first.
+    /// Opens one of the [`adapters`](super::adapters), by default the first. Under
+    /// `CUDA_VISIBLE_DEVICES`, that is the first NVIDIA GPU that the variable names.
     pub fn open(device: Option<usize>) -> Result<Self> {
         Self::open_within(device, |_| {})
     }
@@ -56,9 +60,9 @@ impl Wgpu {
         lower: impl FnOnce(&mut wgpu::Limits),
     ) -> Result<Self> {
         let found = adapter::find();
-        let number = device.unwrap_or(0);
         let count = found.len();
-        ensure!(count > 0, "no Vulkan, Metal or DX12 adapter was found");
+        ensure!(count > 0, "no adapter was found; wgpu needs {}", adapter::NEEDS);
+        let number = device.map_or_else(|| twin::default_among(&found), Ok)?;
         ensure!(number < count, "there is no adapter {number}: wgpu sees {count}, from 0 on");
         let hardware = adapter::describe(&found[number].get_info());
         let mut gpu =
@@ -70,6 +74,11 @@ impl Wgpu {
     /// Gives the device up, as a reset of the driver would take it.
     pub fn lose_device(&self) {
         self.gpu.device.destroy();
+    }
+
+    /// Drops a later submission without a word, as Metal does when it aborts a command buffer.
+    pub fn abort_submission(&self, number: usize) {
+        self.gpu.until_abort.set(number + 1);
     }
 
     /// Compiles the kernel if it is new, and gives the words of its arguments.
@@ -111,11 +120,12 @@ impl Backend for Wgpu {
         let arguments = plan.launches.iter().map(|launch| self.prepare(launch, banks));
         let arguments = arguments.collect::<Result<Vec<_>>>()?;
 
-        let arena = Arena::new(&self.gpu, &plan, banks)?;
+        let mut arena = Arena::new(&self.gpu, &plan, banks)?;
         arena.upload(memory)?;
         for (launch, words) in plan.launches.iter().zip(arguments) {
             let pipeline = &self.kernels[&(launch.kernel, banks)].pipeline;
             self.gpu.launch(pipeline, launch, words, &arena.banks)?;
+            arena.expect_groups(launch.groups);
         }
         if arena.has_cut_loops()? {
             unsupported!("the call is past llvmpipe's limit of 65,535 loop turns in an invocation");
@@ -136,7 +146,15 @@ impl Gpu {
         // wgpu's own `poll` panics when the device is lost, and this one does not.
         let core = device.as_core().context("the adapter is not a native one")?;
         let limits = device.limits();
-        let gpu = Self { device, core, limits, queue, fault: Arc::default(), loss: Arc::default() };
+        let gpu = Self {
+            device,
+            core,
+            limits,
+            queue,
+            fault: Arc::default(),
+            loss: Arc::default(),
+            until_abort: 0.into(),
+        };
         let fault = gpu.fault.clone();
         let loss = gpu.loss.clone();
         gpu.device.on_uncaptured_error(Arc::new(move |error| {
@@ -172,10 +190,20 @@ impl Gpu {
         self.check().map(|()| buffer)
     }
 
-    /// Runs the commands and the writes that are queued, and waits for them.
-    pub fn submit(&self, record: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
+    /// Runs the commands and the writes that are queued, and waits for them. `to_read` is then mapped.
+    pub fn submit(
+        &self,
+        to_read: Option<&wgpu::Buffer>,
+        record: impl FnOnce(&mut wgpu::CommandEncoder),
+    ) -> Result<()> {
         let mut encoder = self.device.create_command_encoder(&Default::default());
-        record(&mut encoder);
+        if self.until_abort.replace(self.until_abort.get().saturating_sub(1)) != 1 {
+            record(&mut encoder);
+        }
+        if let Some(buffer) = to_read {
+            // A failure shows when the range is asked for.
+            encoder.map_buffer_on_submit(buffer, wgpu::MapMode::Read, .., drop);
+        }
         self.queue.submit([encoder.finish()]);
         self.check()?;
         let timeout = Some(SUBMISSION_TIMEOUT);
@@ -242,7 +270,7 @@ impl Gpu {
             // `first_group` leads the kernel's `Launch`.
             words[0] = first as u32;
             self.queue.write_buffer(&uniform, 0, bytemuck::cast_slice(&words));
-            self.submit(|encoder| {
+            self.submit(None, |encoder| {
                 let mut pass = encoder.begin_compute_pass(&Default::default());
                 pass.set_pipeline(pipeline);
                 pass.set_bind_group(0, &bindings, &[]);

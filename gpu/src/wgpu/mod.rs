@@ -6,6 +6,8 @@ mod args;
 mod device;
 mod ops;
 mod shader;
+mod twin;
 
-pub use adapter::adapters;
+pub use adapter::{NEEDS, adapters};
 pub use device::{Wgpu, check_support};
+pub use twin::twin_of_cuda;

@@ -28,9 +28,9 @@ pub fn execute(args: &Args) -> Result<Exit> {
 
 fn list_wgpu() {
     let adapters = kernproof_gpu::wgpu::adapters();
-    say(match adapters.is_empty() {
-        true => "\nwgpu has no adapter: it needs a Vulkan, Metal or DX12 driver",
-        false => "\nwgpu numbers its adapters apart from cuda:",
+    say(&match adapters.is_empty() {
+        true => format!("\nwgpu has no adapter: it needs {}", kernproof_gpu::wgpu::NEEDS),
+        false => "\nwgpu numbers its adapters apart from cuda:".into(),
     });
     for (number, Hardware { vendor, name, driver, software, .. }) in adapters.iter().enumerate() {
         let label = if *software { "; software, used only with --backend wgpu" } else { "" };

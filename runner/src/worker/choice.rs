@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use kernproof_gpu::wgpu::twin_of_cuda;
 
 use super::{BackendName, Builtin, Worker};
 
@@ -32,9 +33,10 @@ pub fn all_of_device(
     let is_nvidia = first.hardware.as_ref().is_some_and(|hardware| hardware.vendor == "nvidia");
     let note = match first.name {
         BackendName::Builtin(Builtin::Cuda) => {
-            match twin(&first).and_then(|number| on_gpu(Builtin::Wgpu, Some(number), timeout)) {
+            let twin = twin_of_cuda(first.number.unwrap_or(0));
+            match twin.and_then(|number| on_gpu(Builtin::Wgpu, Some(number), timeout)) {
                 Ok(wgpu) => {
-                    let wgpu = wgpu.at_rest().because("on the GPU of the same name".into());
+                    let wgpu = wgpu.at_rest().because("on the same GPU".into());
                     return Ok((vec![first, wgpu], Vec::new()));
                 }
                 Err(cause) => Some(format!("wgpu was not run: {cause:#}")),
@@ -46,15 +48,6 @@ pub fn all_of_device(
         _ => Some(format!("No GPU was tested, {}", first.reason)),
     };
     Ok((vec![first], note.into_iter().collect()))
-}
-
-/// The number that wgpu gives to cuda's GPU. They count differently, so it is found by name.
-fn twin(cuda: &Worker) -> Result<usize> {
-    let name = &cuda.hardware.as_ref().context("cuda does not name its GPU")?.name;
-    let adapters = kernproof_gpu::wgpu::adapters();
-    let alike = Vec::from_iter((0..adapters.len()).filter(|at| adapters[*at].name == *name));
-    let number = alike.get(cuda.number.unwrap_or_default()).or(alike.last());
-    number.copied().with_context(|| format!("it has no adapter named {name}; is Vulkan installed?"))
 }
 
 fn on_gpu(backend: Builtin, device: Option<usize>, timeout: Duration) -> Result<Worker> {

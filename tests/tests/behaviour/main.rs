@@ -23,6 +23,7 @@ mod pages;
 mod public_paths;
 mod reports;
 mod sparse;
+mod stand_in;
 mod sweep;
 mod verdict;
 mod workers;

@@ -82,7 +82,7 @@ impl Implementation {
     }
 }
 
-/// The alignment of each buffer in the arena. Before the first lies the status word of `entry.wgsl`.
+/// The alignment of each buffer in the arena. Before the first lie the words of its status.
 const ALIGNMENT: usize = 256;
 const MAX_SCRATCH_BYTES: u64 = 16 << 20;
 /// What an item is taken to cost, in multiply-adds.
