@@ -10,6 +10,9 @@ import sys
 import traceback
 from typing import Any
 
+from ._floors import require_torch
+from ._registry import Unavailable
+
 WRONG, NOTHING_JUDGED, INTERRUPTED = 1, 2, 130
 
 
@@ -20,7 +23,10 @@ def main(package: str, options: str, script: str, *arguments: str) -> Any:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sys.argv[:] = [script, *arguments]
     try:
+        require_torch()
         from ._watch import watch
+    except Unavailable as error:
+        return _refuse(str(error))
     except ImportError as error:
         return _refuse(f"{sys.executable}: {error}; install PyTorch there, or set KERNPROOF_PYTHON")
     if not getattr(sys.flags, "safe_path", False):

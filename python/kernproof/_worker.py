@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, BinaryIO
 
 from . import _origin
+from ._floors import require_torch
 from ._load import load
 from ._registry import NUMPY, Kernel, Unavailable
 from ._replies import describe
@@ -74,9 +75,10 @@ def main(target: str) -> None:
 
 def _server(kernel: Kernel) -> Any:
     """The module that makes the kernel's calls. Only the one for torch tensors imports torch."""
-    return importlib.import_module(
-        "._numpy_call" if kernel.device == NUMPY else "._call", __package__
-    )
+    if kernel.device == NUMPY:
+        return importlib.import_module("._numpy_call", __package__)
+    require_torch()
+    return importlib.import_module("._call", __package__)
 
 
 def _release_gpu_memory() -> None:

@@ -1,5 +1,8 @@
 """`pytest --kernproof BACKEND` turns each case into a test. One worker serves them all."""
 
+# pytest loads this into every project's run, and before release 7 it lacks some of the types.
+from __future__ import annotations
+
 import json
 import os
 import shlex
@@ -31,6 +34,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("kernproof") and getattr(pytest, "version_tuple", (0,)) < (7,):
+        raise pytest.UsageError(f"--kernproof needs pytest 7 or later, not {pytest.__version__}")
+
+
 # The older kind of wrapper is used because every version of pluggy has it.
 @pytest.hookimpl(hookwrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, None]:
@@ -54,7 +62,7 @@ class Suite(pytest.Collector):
         self._backend = backend
         self._late_failures: list[str] = []
 
-    def collect(self) -> Iterator["Case"]:
+    def collect(self) -> Iterator[Case]:
         arguments = shlex.split(self.config.getoption("kernproof_args"))
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(

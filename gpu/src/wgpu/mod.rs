@@ -6,6 +6,8 @@ mod args;
 mod device;
 mod ops;
 mod shader;
+#[cfg(test)]
+mod translations;
 mod twin;
 
 pub use adapter::{NEEDS, adapters};

@@ -15,7 +15,7 @@ pub const LANES: usize = 64;
 
 pub struct Shader {
     pub source: String,
-    module: Module,
+    pub module: Module,
 }
 
 impl Shader {
@@ -102,22 +102,28 @@ fn memory_functions(Banks { bytes, count }: Banks) -> String {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
+    use rayon::prelude::*;
+
     use super::*;
 
     #[test]
     fn every_kernel_is_valid_without_optional_features_and_fits_32_kib() {
+        check_each_kernel(|shader| {
+            anyhow::ensure!(shader.workgroup_bytes() <= 32 << 10, "it shares too much memory");
+            Ok(())
+        });
+    }
+
+    pub fn check_each_kernel(check: fn(Shader) -> Result<()>) {
         let kernels = SOURCES.files().filter_map(|file| file.path().file_stem()?.to_str());
         let kernels = Vec::from_iter(kernels);
         assert!(kernels.contains(&"attention"));
-        let faults = kernels.into_iter().filter_map(|kernel| check(kernel).err());
-        let faults = Vec::from_iter(faults.map(|fault| format!("{fault:#}")));
+        let fault = |kernel| {
+            let outcome = Shader::new(kernel, Banks { bytes: 1 << 27, count: 2 }).and_then(check);
+            outcome.err().map(|fault| format!("{kernel}: {fault:#}"))
+        };
+        let faults: Vec<_> = kernels.into_par_iter().filter_map(fault).collect();
         assert!(faults.is_empty(), "{}", faults.join("\n"));
-    }
-
-    fn check(kernel: &str) -> Result<()> {
-        let shader = Shader::new(kernel, Banks { bytes: 1 << 27, count: 2 })?;
-        anyhow::ensure!(shader.workgroup_bytes() <= 32 << 10, "{kernel} shares too much memory");
-        Ok(())
     }
 }

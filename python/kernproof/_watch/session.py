@@ -17,6 +17,7 @@ import torch
 
 from .._arrays import Raw, to_torch
 from .._check import Verdict
+from .._floors import require_torch
 from .._judge import Judge, Message, question
 from . import hooks, sampling
 from .findings import Call, Findings
@@ -61,6 +62,7 @@ class Watch(Findings):
     ) -> None:
         if model is not None and not isinstance(model, torch.nn.Module):
             raise ValueError(f"`model` is a {type(model).__name__}; expected a torch.nn.Module")
+        require_torch()
         super().__init__()
         files = {"save": save, "jsonl": jsonl, "junit": junit, "markdown": markdown, "html": html}
         self._flags = [f"--{flag}={os.fspath(path)}" for flag, path in files.items() if path]
