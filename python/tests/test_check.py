@@ -329,5 +329,7 @@ def test_a_layer_norm_passes_in_each_honest_form_and_fails_in_a_wrong_one(dtype,
         assert verdict(form(x, weight, bias, 1e-5)).ok, verdict(form(x, weight, bias, 1e-5))
     assert not verdict(fused - bias).ok
     assert not verdict((fused - bias) * 1.04 + bias).ok
-    uncentered = torch.nn.functional.rms_norm(x, [width], weight, 1e-5) + bias
+    # PyTorch 2.5 would round each step of a 16-bit norm.
+    uncentered = torch.nn.functional.rms_norm(x.float(), [width], weight.float(), 1e-5)
+    uncentered = uncentered.to(dtype) + bias
     assert "mean-not-subtracted" in str(verdict(uncentered))
