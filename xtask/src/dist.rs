@@ -12,7 +12,7 @@ pub fn build(root: &Path, maturin_arguments: &[OsString]) -> Result<()> {
     let wheel = built.context("scripts/wheel left no wheel")??;
 
     let (dist, unpacked) = (root.join("target/dist"), root.join("target/wheels/unpacked"));
-    run(Command::new("python3")
+    run(Command::new(kernproof_gpu::python::interpreter())
         .args(["-m", "zipfile", "--extract"])
         .arg(wheel.path())
         .arg(&unpacked))?;

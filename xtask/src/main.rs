@@ -23,7 +23,8 @@ enum Task {
     /// Build kernproof and qualify a GPU; takes the arguments of `kernproof qualify`
     #[command(disable_help_flag = true)]
     Qualify(Forwarded),
-    /// Build the binary and the wheel into target/dist; further arguments go to maturin
+    /// Build the binary and the wheel into target/dist; further arguments go to maturin, such as
+    /// `--target aarch64-unknown-linux-gnu`
     Dist(Forwarded),
     /// Build kernproof and time its kernels; takes the arguments of `kernproof bench`
     #[command(disable_help_flag = true)]
