@@ -28,7 +28,9 @@ impl Entries {
         let TunedFile(entries) = kernproof_reference::tuned_files::read(path)?;
         let derive = || {
             ensure!(!entries.is_empty(), "it has no entries");
-            let file = FileName::parse(&path.file_name().unwrap_or_default().to_string_lossy())?;
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            // Such a file tunes the second product of the same layer.
+            let file = FileName::parse(&name.replace("_down.json", ".json"))?;
             let (layer, catalog) = (
                 ExpertLayer { hidden: HIDDEN, top_k: TOP_K.min(file.experts), file },
                 Catalog::load(&[])?,

@@ -106,6 +106,7 @@ fn entry(m: usize, k: usize) -> serde_json::Value {
 #[case(TUNED, json!({"big": entry(16, 64)}).to_string(), 2, "key `big` is not a batch size")]
 #[case(TUNED, r#"{"8": {}, "8": {}}"#.into(), 2, "two entries")]
 #[case(TUNED, "\u{feff}{}".into(), 2, "byte-order mark")]
+#[case("E=4,N=128,device_name=NVIDIA_L4,dtype=fp8_w8a8,block_shape=[128,128]_down.json", json!({"1": entry(16, 128)}).to_string(), 0, "2 pass")]
 #[case(TUNED, "[]".into(), 2, "not a JSON object")]
 #[case(TUNED, "{}".into(), 2, "no entries")]
 #[case("tuned.json", json!({"1": entry(16, 64)}).to_string(), 2, "the name must have the form")]
