@@ -207,7 +207,8 @@ def lines(model_type: str) -> Iterator[Json]:
 
 def known_types(record: list[Json]) -> Iterator[Json]:
     """Each text model that could be observed, with the defaults of the keys that we read."""
-    readers = (TYPES.with_name(f"{name}.rs") for name in ("latent", "layers", "placement"))
+    readers = [TYPES.with_name(f"{name}.rs") for name in ("latent", "layers", "placement")]
+    readers += (file for file in TYPES.parent.glob("kernels/*.rs") if file.stem != "tests")
     source = "".join(file.read_text("utf-8") for file in readers)
     observed = {line["type"] for line in record if line.get("attention")}
     configs = (transformers.CONFIG_MAPPING[name]().get_text_config() for name in observed)

@@ -13,7 +13,7 @@ use crate::recipe::AnyRecipe;
 use crate::segment::{Segment, merge_tables};
 use crate::suite::{Group, Source, Suite};
 use crate::workload::Workloads;
-use crate::{Case, Model, Override, Tier, ops, pattern, released};
+use crate::{Case, KernelList, Model, Override, Tier, ops, pattern, released};
 
 static SUITES: Dir = include_dir!("$CARGO_MANIFEST_DIR/suites");
 
@@ -27,6 +27,8 @@ pub struct Catalog {
     pub(crate) workloads: Vec<Workloads>,
     /// The name of the suite that was derived from a model's config.
     pub(crate) model_file: Option<String>,
+    /// The kernels of that model.
+    pub kernels: Option<KernelList>,
     /// What has been warned of, so that each warning is given once.
     pub(crate) warned: Mutex<HashSet<String>>,
 }
@@ -66,7 +68,8 @@ impl Catalog {
         let added = parse_all(sources)?;
         check_added(&added)?;
 
-        let mut catalog = Self { model_file, ..Self::default() };
+        let kernels = model.map(|model| model.kernels.clone());
+        let mut catalog = Self { model_file, kernels, ..Self::default() };
         for (source, suite) in built_in.iter().chain(&added) {
             catalog.add_segments(source, suite)?;
         }

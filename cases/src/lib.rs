@@ -49,7 +49,7 @@ pub use case::Case;
 pub use catalog::Catalog;
 pub use filter::Filter;
 pub use instance::Instance;
-pub use model::{Caches, Model};
+pub use model::{Caches, CompressedCache, Kernel, KernelList, Model};
 pub use overrides::Override;
 pub use released::is_released_operation;
 pub use schema::suite_schema;

@@ -6,8 +6,8 @@ use clap::{Parser, Subcommand};
 use kernproof_gpu::cuda::Capability;
 
 use crate::commands::{
-    adapters, bench, devices, eval, explain, export, fuzz, init, library, list, pages, probe,
-    pytest, qualify, report, run, shrink, tune, verify, watch,
+    adapters, bench, devices, eval, explain, export, fuzz, init, library, list, model, pages,
+    probe, pytest, qualify, report, run, shrink, tune, verify, watch,
 };
 use crate::report::{check_printed, note};
 use crate::worker::{self, Builtin, Watchdog};
@@ -46,6 +46,8 @@ enum Command {
     Export(export::Args),
     /// Describe a case, with what it catches and what its approximations cost, or a cause
     Explain(explain::Args),
+    /// List each kernel of a model, and the operation that judges it
+    Model(model::Args),
     /// Plan a model's KV cache under each policy of page-size unification
     Pages(pages::Args),
     /// Write a starter adapter for an operation
@@ -103,6 +105,7 @@ pub fn main() -> ExitCode {
         Command::Library(args) => library::execute(&args),
         Command::Export(args) => export::execute(&args),
         Command::Explain(args) => explain::execute(&args),
+        Command::Model(args) => model::execute(&args),
         Command::Pages(args) => pages::execute(&args),
         Command::Init(args) => init::execute(&args),
         Command::Shrink(args) => shrink::execute(&args),

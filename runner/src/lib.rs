@@ -7,6 +7,7 @@ mod commands;
 mod export_stamp;
 mod files;
 mod fitting;
+mod hub;
 mod neighbours;
 mod probing;
 mod python;

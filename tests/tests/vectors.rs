@@ -63,7 +63,7 @@ const MODELS: [(&str, &[&str]); 8] = [
         "nemotron-3-ultra",
         &[
             "nemotron_h-mamba: 8K/256V heads of 128 x 64",
-            "for moe",
+            "moe without attention",
             "nemotron_h-global: 64Q/2KV, head size 128\n",
         ],
     ),

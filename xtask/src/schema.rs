@@ -31,6 +31,10 @@ pub fn update(root: &Path, check: bool) -> Result<ExitCode> {
             pretty(written().into_root_schema_for::<kernproof::Summary>().into()),
         ),
         (
+            "schemas/model.schema.json",
+            pretty(written().into_root_schema_for::<kernproof_cases::KernelList>().into()),
+        ),
+        (
             "schemas/sparse-config.schema.json",
             pretty(written().into_root_schema_for::<SparseConfig>().into()),
         ),

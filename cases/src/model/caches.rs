@@ -7,15 +7,20 @@ use kernproof_reference::planners::kv_cache::layer::{
     CacheType, Kind, Layer as Cache, State, StateType,
 };
 
+use super::compressed_caches::{self, CompressedCache};
 use super::config::Config;
 use super::layers::{Layer, OVER_LAYERS, layers};
 use super::recurrent::{Recurrent, is_recurrent};
 use super::{config_path, shard, types};
 
+const USUAL_BLOCK_SIZE: u64 = 16;
+
 pub struct Caches {
     pub model_type: String,
     /// The layers on one rank, without the layers that keep nothing.
     pub layers: Vec<Cache>,
+    /// The caches of a model with compressed attention, which then has no `layers`.
+    pub compressed: Vec<CompressedCache>,
     /// The longest context, from `max_position_embeddings`.
     pub longest: Option<usize>,
     /// The model has an indexer, whose keys are not among the layers.
@@ -29,19 +34,32 @@ impl Caches {
         path: &Path,
         ranks: usize,
         cache_dtype: CacheType,
-        block_size: u64,
+        block_size: Option<u64>,
     ) -> Result<Self> {
         let path = config_path(path);
         let read = || -> Result<Self> {
             ensure!(ranks > 0, "--tp is 0; there is at least one rank");
             let config = Config::read(&path)?;
-            let attention = Cache { cache_dtype, block_size, ..Cache::new(Kind::Full) };
-            let layers = layers(&config)?;
+            let mut layers = layers(&config)?;
             let selects = layers.iter().any(|(_, layer)| matches!(layer, Layer::Selective(..)));
+            let mut compressed = Vec::new();
+            if config.is_of("deepseek_v4") {
+                let heads = config.required(&["num_attention_heads"])?;
+                ensure!(
+                    heads.is_multiple_of(ranks),
+                    "--tp {ranks} does not divide the {heads} attention heads"
+                );
+                let block_size = block_size.unwrap_or(compressed_caches::USUAL_BLOCK_SIZE);
+                compressed = compressed_caches::read(&config, &layers, cache_dtype, block_size)?;
+                layers.clear();
+            }
+            let block_size = block_size.unwrap_or(USUAL_BLOCK_SIZE);
+            let attention = Cache { cache_dtype, block_size, ..Cache::new(Kind::Full) };
             let layers =
                 layers.into_iter().map(|(_, layer)| cache(&config, layer, ranks, &attention));
             Ok(Self {
                 layers: layers.filter_map(Result::transpose).collect::<Result<_>>()?,
+                compressed,
                 longest: config.size(&["max_position_embeddings"])?,
                 has_indexer: selects || config.has("index_topk"),
                 warning: types::warning(&config),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use kernproof_reference::{Params, typed};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -20,7 +20,8 @@ const MAX_LIST: usize = 8192;
 const MAX_FILE_MIB: u64 = 32;
 /// transformers leaves these out only in a nested config. Elsewhere a missing one is a mistake.
 const MAIN_SIZES: &str = "num_hidden_layers num_layers n_layer n_layers hidden_size d_model n_embd \
-    num_attention_heads attention_heads num_heads n_head n_heads";
+    num_attention_heads attention_heads num_heads n_head n_heads intermediate_size vocab_size \
+    max_position_embeddings";
 
 /// The keys of the text model. A null counts as absent, and a missing key has its type's default.
 #[derive(Clone)]
@@ -31,6 +32,8 @@ pub struct Config {
     of_layer: Value,
     /// The keys that were asked for.
     asked: Rc<RefCell<BTreeSet<String>>>,
+    /// The keys that the file lacks, and that have their type's default.
+    defaulted: Rc<BTreeSet<String>>,
     /// Where the keys are in the file, for errors.
     prefix: &'static str,
     pub model_type: String,
@@ -38,7 +41,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::new(json::parse(&read_text(path, MAX_FILE_MIB)?)?)
+        Self::new(read_json(path)?)
     }
 
     pub fn new(root: Value) -> Result<Self> {
@@ -51,10 +54,11 @@ impl Config {
         let model_type =
             [keys, &root].into_iter().find_map(|keys| keys.get("model_type")?.as_str());
         let model_type = family(model_type.unwrap_or("unknown")).to_owned();
-        let mut keys = keys.clone();
+        let (mut keys, mut defaulted) = (keys.clone(), BTreeSet::new());
         for (key, value) in KnownType::named(&model_type).iter().flat_map(|known| &known.defaults) {
-            if !prefix.is_empty() || !is_among(key, MAIN_SIZES) {
-                keys.entry(key).or_insert_with(|| value.clone());
+            if !keys.contains_key(key) && (!prefix.is_empty() || !is_among(key, MAIN_SIZES)) {
+                keys.insert(key.clone(), value.clone());
+                defaulted.insert(key.clone());
             }
         }
         Ok(Self {
@@ -62,9 +66,36 @@ impl Config {
             keys: Value::Object(keys).into(),
             of_layer: Value::Null,
             asked: Rc::default(),
+            defaulted: defaulted.into(),
             prefix,
             model_type,
         })
+    }
+
+    /// An object within a config, which has no type and no defaults. `prefix` says where it is.
+    pub fn part(keys: Value, prefix: &'static str) -> Result<Self> {
+        ensure!(keys.is_object(), "`{}` is no JSON object", prefix.trim_end_matches('.'));
+        Ok(Self {
+            root: Rc::default(),
+            keys: keys.into(),
+            of_layer: Value::Null,
+            asked: Rc::default(),
+            defaulted: Rc::default(),
+            prefix,
+            model_type: String::new(),
+        })
+    }
+
+    /// Whether the model has one of these types, which spaces divide.
+    pub fn is_of(&self, types: &str) -> bool {
+        is_among(&self.model_type, types)
+    }
+
+    /// Of several names for one setting, the one in the file. A default of another must not hide it.
+    pub fn first_given<'a>(&self, keys: &[&'a str]) -> &'a str {
+        let present = || keys.iter().filter(|key| self.has(key));
+        let given = present().find(|key| !self.defaulted.contains(**key));
+        given.or(present().next()).unwrap_or(&keys[0])
     }
 
     /// The config as one layer sees it.
@@ -153,6 +184,19 @@ impl Config {
         typed::decode(self.value(key)).with_context(|| format!("`{}{key}`", self.prefix))
     }
 
+    /// A key's text in lower case, or `usual` if it is absent.
+    pub fn word(&self, key: &str, usual: &str) -> Result<String> {
+        let word = self.get(&[key], "a string", |value| value.as_str().map(str::to_lowercase))?;
+        Ok(word.unwrap_or(usual.to_owned()))
+    }
+
+    /// Which of these words a key has. If it is absent, that is the first.
+    pub fn one_of(&self, key: &str, words: &[&'static str]) -> Result<&'static str> {
+        let word = self.word(key, words[0])?;
+        let found = words.iter().copied().find(|known| *known == word);
+        found.with_context(|| format!("the `{key}` {word:?} is not understood"))
+    }
+
     pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
         self.get(&[key], "a list of up to 8,192 whole numbers", |value| {
             short_list(value)?.iter().map(count).collect()
@@ -165,6 +209,10 @@ impl Config {
             short_list(value)?.iter().map(word).collect()
         })
     }
+}
+
+pub fn read_json(path: &Path) -> Result<Value> {
+    json::parse(&read_text(path, MAX_FILE_MIB)?)
 }
 
 /// A list is read again for each layer, so its length is limited.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::config::Config;
 use crate::segment::merge;
 
-const V4_ROPE_PAIRS: usize = 32;
+pub const V4_ROPE_PAIRS: usize = 32;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Latent {
@@ -18,7 +18,7 @@ pub struct Latent {
     /// The other keys of the geometry.
     pub keys: Value,
     /// The variant of the packed caches that such a model is served with.
-    packed: &'static str,
+    pub packed: &'static str,
 }
 
 /// The sparse attention of a model, if its type has one or its config speaks of an indexer.
@@ -28,6 +28,17 @@ pub fn lower(config: &Config) -> Result<Option<SparseConfig>> {
     let guess = guess.filter(|_| !config.is("use_dsa", false));
     let algorithm = Algorithm::of_model_type(&config.model_type).or(guess);
     Ok(algorithm.map(|algorithm| algorithm.lower(&config.root)).transpose()?)
+}
+
+/// The layers that run an indexer, if the others reuse their selection.
+pub fn indexer_layers(config: &Config) -> Result<Option<Vec<usize>>> {
+    if let Some(SparseConfig::Dsa { full_indexer_layers, .. }) = lower(config)? {
+        return Ok(Some(full_indexer_layers));
+    }
+    let Some(words) = config.words(&["indexer_types"])? else {
+        return config.counts("index_source_layer_ids");
+    };
+    Ok(Some((0..words.len()).filter(|at| words[*at] != "shared").collect()))
 }
 
 /// `None` for a layer that has only a window of dense attention.
@@ -156,7 +167,13 @@ impl Latent {
         Ok(Self { q_heads: heads / ranks, ..self })
     }
 
-    fn count(&self, param: &str) -> Option<u64> {
+    /// The number of the indexer's heads, and their size.
+    pub fn indexer(&self) -> Option<[usize; 2]> {
+        let size = |key: &str| self.keys[key].as_u64().map(|size| size as usize);
+        Some([size("index_heads")?, size("index_head_size")?])
+    }
+
+    pub fn count(&self, param: &str) -> Option<u64> {
         self.keys["params"][param].as_u64()
     }
 

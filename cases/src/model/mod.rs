@@ -1,16 +1,20 @@
-//! Derives a suite from a Hugging Face config: cases for each kind of layer.
+//! Derives a suite from a Hugging Face config: cases for each kernel of the model.
 
 mod caches;
+mod compressed_caches;
 mod config;
 mod json;
+mod kernels;
 mod latent;
 mod layers;
 mod placement;
+mod quantization;
 mod recurrent;
 #[cfg(test)]
 mod tests;
 mod types;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +22,10 @@ use anyhow::{Context, Result, ensure};
 use crate::segment::is_name_character;
 use crate::suite::Source;
 pub use caches::Caches;
+pub use compressed_caches::CompressedCache;
 use config::Config;
+use kernels::Derived;
+pub use kernels::{Kernel, KernelList};
 use layers::{Geometry, Layer};
 use recurrent::{Recurrent, is_recurrent};
 
@@ -26,6 +33,9 @@ pub struct Model {
     file: String,
     kinds: Vec<Kind>,
     warning: Option<String>,
+    pub kernels: KernelList,
+    /// The geometries of the kernels that are not those of a kind of layer.
+    derived: Vec<Derived>,
 }
 
 /// A kind of layer, on one rank.
@@ -42,11 +52,15 @@ impl Model {
     pub fn read(path: &Path, ranks: usize) -> Result<Self> {
         let path = &config_path(path);
         let file = path.display().to_string();
-        let read = || Self::new(file.clone(), &Config::read(path)?, ranks);
+        let read = || {
+            let config = quantization::with_side_file(Config::read(path)?, path)?;
+            Self::new(file.clone(), &config, ranks)
+        };
         read().with_context(|| file.clone())
     }
 
     fn new(file: String, config: &Config, ranks: usize) -> Result<Self> {
+        ensure!(ranks > 0, "--tp 0 is no number of ranks; there is at least one");
         let letters = config.model_type.chars().filter(|c| is_name_character(*c));
         let suffix = if ranks > 1 { format!("-tp{ranks}") } else { String::new() };
         let model = format!("model-{}{suffix}", String::from_iter(letters.take(40)));
@@ -74,51 +88,100 @@ impl Model {
             };
             kinds.push(Kind { name, layer, numbers: vec![at] });
         }
-        Ok(Self { file, kinds, warning: types::warning(config) })
+        let warning = types::warning(config);
+        let (kernels, derived) = kernels::derive(config, &model, &kinds, ranks);
+        Ok(Self { file, kinds, warning, kernels, derived })
     }
 
     /// A line for each kind of layer, covered or not, and a warning if the model's type is not known.
     pub fn summary(&self) -> Vec<String> {
-        let line = |Kind { name, layer, numbers }: &Kind| {
+        let line = |kind: &Kind| {
+            let Kind { name, numbers, .. } = kind;
             let first: Vec<String> = numbers.iter().take(3).map(usize::to_string).collect();
             let more = if numbers.len() > 3 { ", ..." } else { "" };
-            let what = match layer {
-                Layer::Attention(geometry) => format!("{name}: {}", describe(geometry)),
-                Layer::Latent(latent) => {
-                    format!("{name}: {} heads on {}", latent.q_heads, latent.description)
-                }
-                Layer::Recurrent(layer) => format!("{name}: {}", layer.describe()),
-                Layer::Selective(kind, _) | Layer::Other(kind) => {
-                    format!("no operation for {kind}")
-                }
-            };
-            format!("{} layers ({}{more}): {what}", numbers.len(), first.join(", "))
+            let name = if name.is_empty() { String::new() } else { format!("{name}: ") };
+            let count = numbers.len();
+            format!("{count} layers ({}{more}): {name}{}", first.join(", "), kind.describe())
         };
         self.kinds.iter().map(line).chain(self.warning.clone()).collect()
     }
 
+    /// It is present if the model's type is not known.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+
     pub(crate) fn suite(&self) -> Result<Source> {
         let mut text = "version = 1\n".to_owned();
-        for Kind { name, layer, .. } in &self.kinds {
-            let (keys, ids) = match layer {
-                Layer::Attention(geometry) => (toml::Table::try_from(geometry)?, ids(geometry)),
-                Layer::Latent(latent) => {
-                    let mut keys = toml::Table::try_from(&latent.keys)?;
-                    keys.insert("q_heads".into(), (latent.q_heads as i64).into());
-                    (keys, latent.ids())
-                }
-                Layer::Recurrent(layer) => (layer.keys()?, layer.ids()),
-                Layer::Selective(..) | Layer::Other(_) => continue,
-            };
+        let mut add = |name: &str, keys: toml::Table, ids: Vec<(&str, String)>| {
             text += &format!("[geometry.\"{name}\"]\n");
             keys.iter().for_each(|(key, value)| text += &format!("{key} = {value}\n"));
             for (tier, id) in ids {
-                let (op, rest) = id.split_once(' ').unwrap_or(("attention", &id));
+                let (op, rest) = split_id(&id);
                 text += &format!("[[cases]]\ntier = \"{tier}\"\nids = [\"{op}/{name}/{rest}\"]\n");
             }
+        };
+        for kind in self.kinds.iter().filter(|kind| !kind.name.is_empty()) {
+            add(&kind.name, kind.keys()?, kind.ids());
+        }
+        for Derived { name, cases, .. } in &self.derived {
+            let ids =
+                ["smoke", "full"].into_iter().zip(&cases.ids).filter(|(_, id)| !id.is_empty());
+            let ids = ids.map(|(tier, id)| (tier, format!("{} {id}", cases.op)));
+            add(name, toml::Table::try_from(&cases.keys)?, ids.collect());
         }
         Ok(Source { name: format!("the cases derived from {}", self.file), text })
     }
+}
+
+impl Kind {
+    fn describe(&self) -> String {
+        match &self.layer {
+            Layer::Attention(geometry) => describe(geometry),
+            Layer::Latent(latent) => format!("{} heads on {}", latent.q_heads, latent.description),
+            Layer::Recurrent(layer) => layer.describe(),
+            Layer::Other(kind) if self.is_feed_forward() => format!("{kind} without attention"),
+            Layer::Selective(kind, _) | Layer::Other(kind) => format!("no operation for {kind}"),
+        }
+    }
+
+    /// Whether the layer is only an MLP, or only experts.
+    fn is_feed_forward(&self) -> bool {
+        matches!(&self.layer, Layer::Other(kind) if kind == "mlp" || kind == "moe")
+    }
+
+    fn keys(&self) -> Result<toml::Table> {
+        Ok(match &self.layer {
+            Layer::Attention(geometry) => toml::Table::try_from(geometry)?,
+            Layer::Latent(latent) => {
+                let mut keys = toml::Table::try_from(&latent.keys)?;
+                keys.insert("q_heads".into(), (latent.q_heads as i64).into());
+                keys
+            }
+            Layer::Recurrent(layer) => layer.keys()?,
+            Layer::Selective(..) | Layer::Other(_) => toml::Table::new(),
+        })
+    }
+
+    /// Tiers and ids without their geometry.
+    fn ids(&self) -> Vec<(&'static str, String)> {
+        match &self.layer {
+            Layer::Attention(geometry) => ids(geometry),
+            Layer::Latent(latent) => latent.ids(),
+            Layer::Recurrent(layer) => layer.ids(),
+            Layer::Selective(..) | Layer::Other(_) => Vec::new(),
+        }
+    }
+
+    /// The operations that have cases on its geometry.
+    fn operations(&self) -> BTreeSet<String> {
+        self.ids().iter().map(|(_, id)| split_id(id).0.to_owned()).collect()
+    }
+}
+
+/// The operation of an id that lacks its geometry, and the rest.
+fn split_id(id: &str) -> (&str, &str) {
+    id.split_once(' ').unwrap_or(("attention", id))
 }
 
 /// The last part of a geometry's name.

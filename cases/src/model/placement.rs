@@ -158,14 +158,18 @@ fn flag_of_layer(config: &Config, key: &str, layer: usize) -> Result<Option<bool
     Ok(Some(*flag != 0))
 }
 
+/// Llama 4 and SmolLM3 leave RoPE out of some layers.
+pub fn has_llama4_rope(config: &Config, layer: usize) -> Result<bool> {
+    let period = config.size(&["no_rope_layer_interval"])?.unwrap_or(4);
+    let listed = flag_of_layer(config, "no_rope_layers", layer)?;
+    Ok(listed.unwrap_or(!(layer + 1).is_multiple_of(period)))
+}
+
 /// The kind of a layer in a model whose layers repeat.
 fn by_family(config: &Config, layer: usize) -> Result<Option<&'static str>> {
     let family = config.model_type.as_str();
     let is_last_of = |period: usize| (layer + 1).is_multiple_of(period);
-    let has_rope = || -> Result<bool> {
-        let period = config.size(&["no_rope_layer_interval"])?.unwrap_or(4);
-        Ok(flag_of_layer(config, "no_rope_layers", layer)?.unwrap_or(!is_last_of(period)))
-    };
+    let has_rope = || has_llama4_rope(config, layer);
     let slides = config.is("use_sliding_window", true) && config.has("sliding_window");
     let either = |is_full: bool, other| Ok(Some(if is_full { FULL } else { other }));
     match family {

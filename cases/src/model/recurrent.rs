@@ -118,7 +118,7 @@ impl Recurrent {
         matches!(self.rule, Rule::Scan { .. })
     }
 
-    fn op(&self) -> &'static str {
+    pub fn op(&self) -> &'static str {
         if self.is_scan() { "selective_scan" } else { "gated_delta_rule" }
     }
 

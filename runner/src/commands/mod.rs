@@ -2,6 +2,7 @@
 
 pub mod adapters;
 pub mod bench;
+mod compressed_pages;
 pub mod devices;
 pub mod eval;
 mod execution;
@@ -14,6 +15,7 @@ mod known;
 pub mod library;
 pub mod list;
 mod losses;
+pub mod model;
 mod moe_config;
 pub mod pages;
 pub mod probe;
@@ -41,6 +43,7 @@ use self::rerun::Rerun;
 use self::sweep::Sweep;
 use crate::case_runner::CaseRunner;
 use crate::fitting::{Fitter, OwnKernels};
+use crate::hub;
 use crate::report::{note, say};
 use crate::worker::{BackendName, Builtin, Worker};
 
@@ -79,10 +82,10 @@ pub struct Sources {
     /// Add the suites in a TOML file or a folder of them
     #[arg(long = "cases", value_name = "PATH")]
     suites: Vec<PathBuf>,
-    /// Derive the cases from a Hugging Face config.json, in place of the built-in ones
+    /// Derive the cases from a Hugging Face config.json or a model's name on the hub, in place of the built-in ones
     #[arg(long, value_name = "CONFIG")]
     model: Option<PathBuf>,
-    /// The model's tensor parallelism: cases have the heads of one rank
+    /// The model's tensor parallelism: cases have the sizes of one rank
     #[arg(long, value_name = "RANKS", requires = "model")]
     tp: Option<usize>,
 }
@@ -140,8 +143,8 @@ impl Changes {
 
 impl Sources {
     fn catalog(&self) -> Result<Catalog> {
-        let model =
-            self.model.as_ref().map(|path| Model::read(path, self.tp.unwrap_or(1))).transpose()?;
+        let read = |config| Model::read(&hub::locate(config)?, self.tp.unwrap_or(1));
+        let model = self.model.as_deref().map(read).transpose()?;
         model.iter().flat_map(Model::summary).for_each(|line| note(&line));
         Catalog::load_with(&self.suites, model.as_ref())
     }

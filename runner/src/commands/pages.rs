@@ -12,7 +12,9 @@ use kernproof_reference::planners::kv_cache::unify::Policy;
 use kernproof_reference::typed;
 use serde_json::{Value, json};
 
+use super::compressed_pages;
 use crate::cli::Exit;
+use crate::hub;
 use crate::report::say;
 
 /// The request length for a config that names none.
@@ -32,7 +34,7 @@ const ROWS: [&str; 8] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face config.json, or the folder that holds it
+    /// A Hugging Face config.json, the folder that holds it, or the model's name on the hub
     config: PathBuf,
     /// The attention cache's type, such as bfloat16, fp8 or turboquant_k8v4
     #[arg(long, value_name = "TYPE", default_value = "bfloat16", value_parser = cache_type)]
@@ -46,9 +48,9 @@ pub struct Args {
     /// The tokens of the longest request [default: the config's max_position_embeddings]
     #[arg(long, value_name = "TOKENS")]
     max_model_len: Option<u64>,
-    /// The block size that is asked for
-    #[arg(long, value_name = "TOKENS", default_value_t = 16)]
-    block_size: u64,
+    /// The block size that is asked for [default: 16, or 256 for DeepSeek V4]
+    #[arg(long, value_name = "TOKENS")]
+    block_size: Option<u64>,
     /// The attention kernel takes multiples of this block size
     #[arg(long, value_name = "TOKENS", default_value_t = 16)]
     kernel_block_size: u64,
@@ -84,7 +86,7 @@ fn size(text: &str) -> Result<u64> {
 }
 
 pub fn execute(args: &Args) -> Result<Exit> {
-    let model = Caches::read(&args.config, args.tp, args.kv_cache, args.block_size)?;
+    let model = Caches::read(&hub::locate(&args.config)?, args.tp, args.kv_cache, args.block_size)?;
     model.warning.iter().for_each(|warning| crate::report::note(warning));
     let longest = args.max_model_len.unwrap_or(model.longest.unwrap_or(USUAL_LENGTH) as u64);
     ensure!(longest > 0, "--max-model-len is 0; it must be positive");
@@ -96,7 +98,9 @@ pub fn execute(args: &Args) -> Result<Exit> {
         max_model_len: Some(longest),
         ..PlanKvCache::default()
     };
-    request.expanded().with_context(|| args.config.display().to_string())?;
+    if model.compressed.is_empty() {
+        request.expanded().with_context(|| args.config.display().to_string())?;
+    }
     say(&format!(
         "{} on one of {} ranks: {} bytes, requests of up to {} tokens",
         model.model_type,
@@ -104,6 +108,11 @@ pub fn execute(args: &Args) -> Result<Exit> {
         grouped(args.memory),
         grouped(longest)
     ));
+    if !model.compressed.is_empty() {
+        let in_flight = request.max_in_flight_tokens;
+        compressed_pages::print(&model.compressed, args.memory, longest, in_flight)?;
+        return Ok(Exit::Success);
+    }
     describe(&model.layers)?;
     if model.has_indexer {
         say("the indexer's keys are not counted");

@@ -68,7 +68,8 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let sweeps = workers.iter_mut().map(|worker| sweep.cases_of_whole(worker));
     let (sweeps, sizes): (Vec<_>, Vec<_>) = sweeps.collect::<Result<Vec<_>>>()?.into_iter().unzip();
     let mut run = setup.begin(&workers, sweeps, jsonl)?;
-    let mut summary = Summary::of_qualification(run.plan.clone(), tier, &required, &workers);
+    let summary = Summary::of_qualification(run.plan.clone(), tier, &required, &workers);
+    let mut summary = summary.with_model(catalog.kernels.clone());
     // A sweep that was not made is required all the same, though its size is not known.
     let mut swept = catalog.spaces(&[])?;
     swept.retain(|space| has_tensors(space.op));
@@ -101,6 +102,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
 pub(super) fn conclude(folder: &Folder, summary: &mut Summary, records: &[Record]) -> Result<()> {
     summary.tally(records);
     folder.write(summary, records)?;
+    summary.say_kernels();
     say("verdicts, by operation and geometry:");
     for backend in &summary.backends {
         say(&format!("    {backend}: {}", summary.standings(backend)));

@@ -7,7 +7,7 @@ use super::moe_config::Entries;
 use super::{BackendArgs, Selection, Sweep, count};
 use crate::cli::Exit;
 use crate::files;
-use crate::report::{Documents, JsonLines, Summary};
+use crate::report::{Documents, JsonLines, Summary, counts, say};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -62,6 +62,13 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let outcome = run.run(worker, &illegal);
     let plan = run.plan.clone();
     run.finish(outcome, |records| {
-        args.documents.write(&Summary::of_run(Some(plan), records), records)
+        let summary = Summary::of_run(Some(plan), records).with_model(catalog.kernels.clone());
+        // The last line stays the count of the cases.
+        if summary.model.is_some() && args.selection.filters.is_empty() {
+            say("");
+            summary.say_kernels();
+            say(&counts(records));
+        }
+        args.documents.write(&summary, records)
     })
 }

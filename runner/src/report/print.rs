@@ -42,6 +42,18 @@ pub fn warn(text: &str) {
     note(&format!("warning: {text}"));
 }
 
+/// The lines of a table, each of whose columns is as wide as its longest cell.
+pub fn aligned(headings: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
+    let rows = Vec::from_iter(std::iter::once(headings).chain(rows));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths = Vec::from_iter((0..rows[0].len()).filter_map(width));
+    let padded = |(cell, width): (&String, &usize)| {
+        cell.replace(['\n', '\t'], " ") + &" ".repeat(width + 2 - cell.chars().count())
+    };
+    let line = |row: &Vec<String>| String::from_iter(row.iter().zip(&widths).map(padded));
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+}
+
 /// Escapes control characters, so that a file name or a worker's message cannot steer the terminal.
 pub fn printable(text: &str) -> String {
     escaped(text, |c| c.escape_default().to_string())

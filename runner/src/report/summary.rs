@@ -12,6 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::conditions::Conditions;
+use super::kernels::ModelVerdicts;
 use super::record::is_zero;
 use super::{FORMAT_VERSION, Loose, Record, RunPlan, Status};
 use crate::worker::Worker;
@@ -33,6 +34,9 @@ pub struct Summary {
     /// Which back ends were left out, and why.
     pub notes: Vec<String>,
     pub backends: Vec<BackEnd>,
+    /// With `--model`: each of the model's kernels, those without cases included, and its verdicts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<ModelVerdicts>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -99,6 +103,7 @@ impl Summary {
             finished: false,
             notes: Vec::new(),
             backends,
+            model: None,
         };
         summary.tally(records);
         summary
@@ -128,6 +133,7 @@ impl Summary {
         for backend in &mut self.backends {
             backend.tally(records);
         }
+        self.model.iter_mut().for_each(|model| model.tally(&self.backends));
     }
 
     /// Only a qualification may say "qualified".

@@ -19,6 +19,7 @@ mod garbled;
 mod layers;
 mod linear;
 mod lossy;
+mod models;
 mod pages;
 mod public_paths;
 mod reports;

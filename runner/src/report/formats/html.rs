@@ -40,6 +40,7 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
                 }
                 (filters(summary, failures.len()))
                 main {
+                    (kernels(summary))
                     (matrix(summary))
                     @if !failures.is_empty() {
                         section #failures {
@@ -147,6 +148,34 @@ fn filters(summary: &Summary, failures: usize) -> Markup {
             a href="#matrix" { "Matrix" }
             @if failures > 0 { a.bad href="#failures" { "Failures" } }
             a href="#cases" { "Cases" }
+        }
+    }
+}
+
+fn kernels(summary: &Summary) -> Markup {
+    let Some(model) = &summary.model else { return html! {} };
+    html! {
+        details #kernels open {
+            summary { h2 { "Kernels of " (printable(&model.title())) } }
+            @for backend in &summary.backends {
+                p.hint { (printable(&backend.name)) ": " (model.standings(summary, backend)) }
+            }
+            table {
+                thead { tr {
+                    th { "kernel" } th { "layers" }
+                    @for backend in &summary.backends { th { (printable(&backend.name)) } }
+                    th { "operation" } th { "geometry" }
+                } }
+                tbody { @for one in &model.kernels { tr {
+                    td { (printable(&one.kernel.name)) }
+                    td { (one.kernel.layers_in_short()) }
+                    @for backend in &summary.backends {
+                        td.(class(one.on(backend))) { span.status { (summary.word(one.on(backend))) } }
+                    }
+                    td { (printable(one.kernel.operation.as_deref().unwrap_or_default())) }
+                    td { (printable(&one.kernel.details())) }
+                } } }
+            }
         }
     }
 }

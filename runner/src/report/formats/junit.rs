@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
-use crate::report::{Record, Status, Summary, printable};
+use crate::report::summary::Standing;
+use crate::report::{BackEnd, Record, Status, Summary, printable};
 
 /// A CI system sums the times, so a damaged report must not make them overflow.
 const MAX_SECONDS: f64 = 1e9;
@@ -29,6 +30,7 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
         }
         suite.add_test_cases(backend.own(records).map(test_case));
         report.add_test_suite(suite);
+        report.add_test_suites(kernels(summary, backend, records));
     }
     // Otherwise a run that was stopped early would show as green.
     if !summary.finished {
@@ -39,6 +41,40 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
         report.add_test_suite(suite);
     }
     Ok(report.to_string()?)
+}
+
+/// A test for each kernel of the model. One that is not covered is a skip.
+fn kernels(summary: &Summary, backend: &BackEnd, records: &[Record]) -> Option<TestSuite> {
+    let model = summary.model.as_ref()?;
+    let mut suite =
+        TestSuite::new(printable(&format!("{}: kernels of {}", backend.name, model.title())));
+    for one in &model.kernels {
+        // A known failure does not fail a run, so it must not fail this test.
+        let has_cases = |record: &&Record| {
+            one.kernel
+                .cases
+                .as_ref()
+                .is_some_and(|cases| record.id.starts_with(&format!("{cases}/")))
+        };
+        let fails =
+            || backend.own(records).filter(has_cases).any(|record| record.status.is_failure());
+        let mut status = match one.on(backend) {
+            Standing::Qualified => TestCaseStatus::success(),
+            Standing::Failed if fails() => TestCaseStatus::non_success(NonSuccessKind::Failure),
+            Standing::Failed | Standing::NotCovered => TestCaseStatus::skipped(),
+        };
+        status.set_message(summary.word(one.on(backend)));
+        let name = format!(
+            "{} ({}): {}",
+            one.kernel.name,
+            one.kernel.layers_in_short(),
+            one.kernel.details()
+        );
+        let mut case = TestCase::new(printable(&name), status);
+        case.set_classname(printable(&format!("{}.kernels", backend.name)));
+        suite.add_test_case(case);
+    }
+    Some(suite)
 }
 
 fn test_case(record: &Record) -> TestCase {

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::{failures, refusals};
 use crate::report::groups::Groups;
+use crate::report::kernels::ModelVerdicts;
 use crate::report::summary::{Cell, Standing};
 use crate::report::{BackEnd, Record, Summary, counts, printable};
 
@@ -25,6 +26,7 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
     );
     parts.push(format!("**{}**\n\n{}\n\n", counts(records), facts(summary.facts())));
     parts.extend(summary.backends.iter().map(|backend| back_end(summary, backend)));
+    parts.extend(summary.model.iter().map(|model| kernels(summary, model)));
 
     let failures = failures(records);
     let mut groups = Groups::default();
@@ -97,6 +99,25 @@ fn back_end(summary: &Summary, backend: &BackEnd) -> String {
         summary.word(Standing::Qualified),
         String::from_iter(backend.operations.iter().map(row)),
     )
+}
+
+fn kernels(summary: &Summary, model: &ModelVerdicts) -> String {
+    let cell = |text: &str| code(&text.replace('|', "¦"));
+    let backends = &summary.backends;
+    let mut text = format!("### Kernels of {}\n\n", code(&model.title()));
+    for backend in backends {
+        text += &format!("- {}: {}\n", code(&backend.name), model.standings(summary, backend));
+    }
+    let names = String::from_iter(backends.iter().map(|one| format!(" {} |", cell(&one.name))));
+    let rule = " --- |".repeat(3 + backends.len());
+    text += &format!("\n| kernel | layers |{names} geometry |\n|{rule}\n");
+    for one in &model.kernels {
+        let verdict = |backend| format!(" {} |", summary.word(one.on(backend)));
+        let verdicts = String::from_iter(backends.iter().map(verdict));
+        let [name, details] = [&one.kernel.name, &one.kernel.details()].map(|text| cell(text));
+        text += &format!("| {name} | {} |{verdicts} {details} |\n", one.kernel.layers_in_short());
+    }
+    text + "\n"
 }
 
 /// The verdict of each geometry, folded away.
