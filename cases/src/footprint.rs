@@ -215,7 +215,8 @@ mod tests {
     #[test]
     fn no_listed_case_is_past_a_limit() {
         let catalog = Catalog::load(&[]).unwrap();
-        let workloads = catalog.workloads.iter().map(|workload| &workload.case);
+        let workloads = catalog.workloads_by_peer(&[], true).unwrap();
+        let workloads = workloads.into_iter().map(|workload| &workload.case);
         for case in catalog.select(&[], Tier::Stress).unwrap().iter().chain(workloads) {
             let demand = Demand::of(case.op, &case.description).unwrap();
             demand.check_all().unwrap_or_else(|cause| panic!("{}: {cause:#}", case.id));
