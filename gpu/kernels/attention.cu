@@ -151,9 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attention(const 
             apply_mask(s, args, rows, key, work.keys.length);
         }
         if (LOSSY) {
-            if (args.sparsity_n && work.queries.length > 1) {
-                args.sparsity_m == 4 ? sparsify<4>(s, args, rows, key) : sparsify<8>(s, args, rows, key);
-            }
+            if (work.queries.length > 1) sparsify(s, args, rows, key);
             const bool may_skip = args.log2_skip_threshold > -INFINITY_F32;
             if (may_skip && __syncthreads_and(softmax.is_faint(s, to_log2, args.log2_skip_threshold))) continue;
             const int first_raw = first_raw_key(args, work.keys.length);

@@ -57,7 +57,7 @@ __device__ inline void for_each_run(float (&s)[M][N][4], Visit visit) {
 
 // N:M. Of two equal scores, the earlier wins in a group of 4, and neither in a group of 8.
 template <int GROUP, int M, int N>
-__device__ inline void sparsify(float (&s)[M][N][4], const Args& args, const Row* rows, int first_key) {
+__device__ inline void sparsify_groups(float (&s)[M][N][4], const Args& args, const Row* rows, int first_key) {
     for_each_run(s, [&](float (&run)[8], int row, int first) {
         const int key = first_key + first, distance = rows[row].position - key;
         int beaten[8] = {};
@@ -79,6 +79,30 @@ __device__ inline void sparsify(float (&s)[M][N][4], const Args& args, const Row
 #pragma unroll
         for (int i = 0; i < 8; ++i) run[i] = beaten[i] >= args.sparsity_n ? -INFINITY_F32 : run[i];
     });
+}
+
+// The same for 2:4 where no key is kept dense. A score goes if it loses to two of the other three.
+template <int M, int N>
+__device__ inline void keep_two_of_four(float (&s)[M][N][4]) {
+    for_each_run(s, [](float (&run)[8], int, int) {
+        const auto hide_if_most = [](float& score, bool x, bool y, bool z) { score = (x & y) | (x & z) | (y & z) ? -INFINITY_F32 : score; };
+#pragma unroll
+        for (int first = 0; first < 8; first += 4) {
+            float &a = run[first], &b = run[first + 1], &c = run[first + 2], &d = run[first + 3];
+            const bool ab = b > a, ac = c > a, ad = d > a, bc = c > b, bd = d > b, cd = d > c;
+            hide_if_most(a, ab, ac, ad), hide_if_most(b, !ab, bc, bd), hide_if_most(c, !ac, !bc, cd), hide_if_most(d, !ad, !bd, !cd);
+        }
+    });
+}
+
+// The first of a warp's `rows` has the earliest position.
+template <int M, int N>
+__device__ inline void sparsify(float (&s)[M][N][4], const Args& args, const Row* rows, int first_key) {
+    if (args.sparsity_n == 0) return;
+    const bool has_dense_keys = first_key < args.dense_sink_tokens || rows[0].position - (first_key + 8 * N - 1) < args.dense_recent_tokens;
+    if (args.sparsity_m == 8) sparsify_groups<8>(s, args, rows, first_key);
+    else if (args.sparsity_n != 2 || has_dense_keys) sparsify_groups<4>(s, args, rows, first_key);
+    else keep_two_of_four(s);
 }
 
 // Leaves out the global scale, so that the weights survive their rounding to the element type.

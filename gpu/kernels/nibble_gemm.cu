@@ -4,7 +4,6 @@
 #include "shared_columns.cuh"
 
 constexpr int STEP = 128 * WARPS;
-constexpr int AHEAD = 1, EARLY = 0, WHOLE = 0, ONCE = 0, FOLDS = 1;
 constexpr unsigned BOTH = 0x00010001;
 constexpr unsigned ONES = (IS_BF16 ? 0x3F80 : 0x3C00) * BOTH, NEGATIVE_ZEROS = 0x8000 * BOTH;
 // The least power of two whose last bit counts 1. A code in its low bits needs no conversion.
@@ -27,10 +26,6 @@ struct Run {
     unsigned scale = 0, zero = 0;
 
     __device__ void load_codes(const char* at) {
-        unsigned long long policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        if (ONCE) asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-            : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(at), "l"(policy)); else
         asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
             : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(at));
     }
@@ -127,21 +122,18 @@ __device__ inline void multiply(Sums& sums, const Args& args, const Job& job, Ru
     }
 #pragma unroll 1
     for (; first / 128 * 128 < args.w.depth; first += STEP) {
-        if (AHEAD) prefetch(args.w, job, first + AHEAD * STEP);
+        prefetch(args.w, job, first + STEP);
         uint4 tokens[USED_M][4];
 #pragma unroll
         for (int i = 0; i < 4 * USED_M; ++i) {
             const bool exists = sources[i / 4] && first < args.w.depth;
             tokens[i / 4][i % 4] = exists ? __ldg((const uint4*)(sources[i / 4] + 2 * first) + i % 4) : uint4{};
         }
-        bool can_fold = IS_MXFP4 && FOLDS;
+        bool can_fold = IS_MXFP4;
 #pragma unroll
         for (const Run& run : runs.of_row) can_fold &= run.can_fold();
-        Runs next;
-        if (EARLY) next = load_runs(args.w, job, first + STEP);
-        if (IS_MXFP4 && FOLDS && __all_sync(~0u, can_fold)) multiply_runs<true>(sums, runs, tokens);
+        if (IS_MXFP4 && __all_sync(~0u, can_fold)) multiply_runs<true>(sums, runs, tokens);
         else multiply_runs<false>(sums, runs, tokens);
-        if (EARLY) runs = next; else
         runs = load_runs(args.w, job, first + STEP);
     }
 }
@@ -152,10 +144,6 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void nibble_gemm(c
     if (job.expert < 0) return;
     const int first = threadIdx.x / 32 * 128 + threadIdx.x % 4 * 32;
     const Runs runs = load_runs(args.w, job, first);
-    for (int at = 1; at < AHEAD; ++at) prefetch(args.w, job, first + at * STEP);
-#if __CUDA_ARCH__ == 900
-    if (WHOLE && threadIdx.x < 32) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address(args.w.codes.tensor, job.expert, job.first_row + threadIdx.x)), "r"(args.w.depth / 2) : "memory");
-#endif
     Sums sums = {};
     if (slot_of(args, job.tile, 8) < 0) multiply<1>(sums, args, job, runs, first);
     else multiply<FRAGMENTS_M>(sums, args, job, runs, first);

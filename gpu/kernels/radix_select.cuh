@@ -28,8 +28,9 @@ struct Tally {
     int shift;
 
     __device__ void add(unsigned rank) const {
-        const unsigned digit = (rank ^ prefix) >> shift;
-        if (digit < BINS) atomicAdd(&histogram[digit], 1);
+        // Other ranks go to a bin past the last, which is cheaper than a branch.
+        const unsigned digit = min((rank ^ prefix) >> shift, BINS);
+        atomicAdd(&histogram[digit], 1);
     }
 };
 
@@ -37,13 +38,13 @@ struct Tally {
 template <typename AddRanks>
 __device__ inline Threshold find_threshold(int wanted, AddRanks add_ranks) {
     static_assert(THREADS == 4 * BINS, "a thread clears one bin");
-    __shared__ __align__(16) int histograms[4][BINS];
+    __shared__ __align__(16) int histograms[4][BINS + 4];
     __shared__ Threshold found;
     histograms[threadIdx.x / BINS][threadIdx.x % BINS] = 0;
     __syncthreads();
     Threshold so_far = {0, wanted};
 #pragma unroll 1
-    for (int shift = 24; shift >= 0; shift -= 8) {
+    for (int shift = 24; shift >= 0 && so_far.ties > 0; shift -= 8) {
         add_ranks(Tally{histograms[shift / 8], so_far.rank, shift});
         __syncthreads();
         if (threadIdx.x < 32) {
@@ -57,7 +58,11 @@ __device__ inline Threshold find_threshold(int wanted, AddRanks add_ranks) {
             int missing = so_far.ties - (warp_prefix_sum(total) - total);
 #pragma unroll
             for (int i = 7; i >= 0; missing -= counts[i--]) {
-                if (missing > 0 && counts[i] >= missing) found = {so_far.rank | (lowest + i) << shift, missing};
+                if (missing > 0 && counts[i] >= missing) {
+                    const unsigned least = so_far.rank | (lowest + i) << shift;
+                    // If the whole bin is chosen, its lower digits do not matter.
+                    found = counts[i] == missing && least > NO_CANDIDATE ? Threshold{least - 1, 0} : Threshold{least, missing};
+                }
             }
         }
         __syncthreads();

@@ -5,6 +5,7 @@
 #include "recurrence.cuh"
 #include "reduce.cuh"
 
+constexpr int LOADS = 0, STORES = 0;
 constexpr int WARPS = 4, COLUMNS = 8 * WARPS, QUADS = KEYS / 16;
 
 struct __align__(16) Token {
@@ -24,7 +25,12 @@ __device__ inline void load_state(float (&s)[4 * QUADS], const Args& args, long 
     const char* first = address(from, entry, head, 0, column);
     if (args.has_key_vectors) {
 #pragma unroll
-        for (int at = 0; at < 4 * QUADS; at += 4) *(float4*)&s[at] = __ldcs((const float4*)(first + 4 * key_of(at)));
+        for (int at = 0; at < 4 * QUADS; at += 4) {
+            const float4* from = (const float4*)(first + 4 * key_of(at));
+            if (LOADS == 0) *(float4*)&s[at] = __ldcs(from);
+            if (LOADS == 1) *(float4*)&s[at] = *from;
+            if (LOADS == 2) asm volatile("ld.global.L1::no_allocate.L2::256B.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(s[at]), "=f"(s[at + 1]), "=f"(s[at + 2]), "=f"(s[at + 3]) : "l"(from));
+        }
     } else if (from.dtype == F32) {
 #pragma unroll
         for (int at = 0; at < 4 * QUADS; ++at) {
@@ -45,6 +51,7 @@ __device__ inline void store_state(const float (&s)[4 * QUADS], const Args& args
     if (args.has_key_vectors) {
 #pragma unroll
         for (int at = 0; at < 4 * QUADS; at += 4) {
+            if (STORES == 1) *(float4*)(first + 4 * key_of(at)) = float4{s[at], s[at + 1], s[at + 2], s[at + 3]}; else
             __stcs((float4*)(first + 4 * key_of(at)), float4{s[at], s[at + 1], s[at + 2], s[at + 3]});
         }
         return;

@@ -9,7 +9,6 @@
 #include "linear.cuh"
 #include "overlap.cuh"
 
-constexpr int ONCE = 1;
 constexpr int TILE_N = 128, TILE_K = 128, STAGES = TILE_M > 64 ? 5 : 8;
 
 typedef float Sums[TILE_M / 8][4];
@@ -57,8 +56,13 @@ __device__ inline void produce(Shared& shared, const Args& args, const TensorMap
         for (int i = 0; i < CODE_TURNS; ++i) sources[i] = sorted[16 * i + threadIdx.x / 8];
 #pragma unroll
         for (int i = 0; i < SCALE_TURNS; ++i) slots[i] = sorted[min(128 * i + threadIdx.x, TILE_M - 1)];
+        // Null stands for padding.
+        const char *codes[CODE_TURNS], *scales[SCALE_TURNS];
+        const auto row_of = [&](const Tensor& t, int slot) { return slot < args.slots ? address(t, slot / args.slots_per_row) : nullptr; };
 #pragma unroll
-        for (int& source : sources) source = source < args.slots ? source / args.slots_per_row : -1;
+        for (int i = 0; i < CODE_TURNS; ++i) codes[i] = row_of(args.a, sources[i]);
+#pragma unroll
+        for (int i = 0; i < SCALE_TURNS; ++i) scales[i] = row_of(args.a_scale, slots[i]);
 
 #pragma unroll 1
         for (int step = 0; step < steps; ++step, ++turn) {
@@ -67,20 +71,18 @@ __device__ inline void produce(Shared& shared, const Args& args, const TensorMap
             Stage& stage = shared.stages[turn % STAGES];
             if (threadIdx.x == 0) {
                 full.expect(sizeof stage.w);
-                if (!ONCE) copy_box(stage.w.piece(0, 0), w, full, step * TILE_K, first_row, expert); else
-                copy_box_once(stage.w.piece(0, 0), w, full, step * TILE_K, first_row, expert);
+                copy_box(stage.w.piece(0, 0), w, full, step * TILE_K, first_row, expert);
                 copy_float(stage.w_scale, address(args.w_scale, expert, row_block, block), true);
             }
 #pragma unroll
             for (int i = 0; i < CODE_TURNS; ++i) {
-                const bool exists = sources[i] >= 0 && column < args.depth;
-                copy_async(stage.a.piece(16 * i + threadIdx.x / 8, piece), address(args.a, sources[i]) + column, exists);
+                copy_async(stage.a.piece(threadIdx.x / 8, piece) + 16 * i * TILE_K, codes[i] + column, codes[i] && column < args.depth);
             }
 #pragma unroll
             for (int i = 0; i < SCALE_TURNS; ++i) {
                 const int token = 128 * i + threadIdx.x, slot = slots[i];
                 if (token >= TILE_M) break;
-                copy_float(stage.a_scales[token], address(args.a_scale, slot / args.slots_per_row, block), slot < args.slots);
+                copy_float(stage.a_scales[token], scales[i] + 4 * block, scales[i]);
                 if (step + 1 < steps) continue;
                 stage.slots[token] = slot;
                 if (!args.topk_weights.data) stage.weights[token] = 1.0f;
@@ -112,7 +114,9 @@ __device__ inline void store_sums(const Sums& sums, const Stage& last, const Arg
 
 __device__ inline void consume(Shared& shared, const Args& args) {
     const int warp = warp_index() - 4;
+    const Turns<2> turns{warp / 4};
     unsigned turn = 0;
+    turns.begin();
     for_own_tiles(args, [&](int, int first_row, int steps) {
         Sums sums = {};
 #pragma unroll 1
@@ -121,7 +125,9 @@ __device__ inline void consume(Shared& shared, const Args& args) {
             publish_to_async();
             const Stage& stage = shared.stages[turn % STAGES];
             Sums part;
+            turns.await();
             start_dots(part, stage.w, warp / 4 * 64, stage.a);
+            turns.pass();
             const float w_scale = stage.w_scale;
             await_product(part);
 #pragma unroll

@@ -113,25 +113,34 @@ __device__ inline void store_tile(Results (&results)[2], const Sums (&sums)[2], 
 
 __device__ inline void consume(Shared& shared, const Args& args, const TensorMap& out) {
     const int warp = warp_index() - 4, group_token = warp / 4 * 128;
-    unsigned turn = 0, scale_turn = 0;
+    const Turns<2> turns{warp / 4};
+    const auto first_a = describe(shared.stages[0].a, group_token), first_w = describe(shared.stages[0].w, 0);
+    unsigned turn = 0, scale_turn = 0, stage_offset = 0;
+    turns.begin();
     for_own_tiles(args, [&](int first_token, int first_row, int steps) {
         Sums sums[2] = {};
+        shared.ring.await(turn);
         for (int first = 0; first < steps; first += SCALE_STEPS, ++scale_turn) {
             shared.scale_ring.await(scale_turn);
 #pragma unroll 1
             for (int step = 0; step < min(SCALE_STEPS, steps - first); ++step, ++turn) {
-                const float4 four = shared.scales[scale_turn % 2][step][threadIdx.x / 4 - 32];
-                const float scales[2][2] = {{four.x, four.y}, {four.z, four.w}};
-                shared.ring.await(turn);
-                const Stage& stage = shared.stages[turn % STAGES];
+                const auto a_at = advance(first_a, stage_offset), w_at = advance(first_w, stage_offset);
 #pragma unroll
                 for (int side = 0; side < 2; ++side) {
                     Sums part;
-                    start_dots(part, stage.a, group_token + 64 * side, stage.w);
+                    turns.await();
+                    start_described_dots<TILE_M, TILE_N, TILE_K>(part, advance(a_at, side * 64 * TILE_K), w_at);
+                    turns.pass();
+                    // All that can be done while the product runs is done here.
+                    const float2 scales = ((const float2*)&shared.scales[scale_turn % 2][step][threadIdx.x / 4 - 32])[side];
+                    if (side == 1) {
+                        stage_offset = stage_offset == (STAGES - 1) * sizeof(Stage) ? 0 : stage_offset + sizeof(Stage);
+                        if (first + step + 1 < steps) shared.ring.await(turn + 1);
+                    }
                     await_product(part);
                     if (side == 1) shared.ring.release(turn);
 #pragma unroll
-                    for (int i = 0; i < TILE_N / 2; ++i) sums[side][i / 4][i % 4] += part[i / 4][i % 4] * scales[side][i % 4 / 2];
+                    for (int i = 0; i < TILE_N / 2; ++i) sums[side][i / 4][i % 4] += part[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
                     pin(sums[side]);
                 }
             }

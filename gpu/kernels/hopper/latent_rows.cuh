@@ -66,26 +66,41 @@ __device__ inline void copy_part(Rows& tile, Part part, const char* found, int w
     }
 }
 
+// Forms the weights `p` of a tile. Unless it is the first, the product of the tile before runs ahead of its own.
+template <bool IS_FIRST, typename Mask>
+__device__ inline void lead_tile(HalfSums& o, Weights& p, Softmax<1>& softmax, LatentRows& rows, int tile, float scale, Mask mask) {
+    constexpr int STEPS = 4 * VALUE_PANELS;
+    PartStream own{rows, LEADERS}, other{rows, FOLLOWERS};
+    float s[1][BLOCK_KEYS / 8][4];
+    if (!IS_FIRST) start_values(o, p, rows.kv[(tile - 1) % 2u]);
+    const auto q_at = describe(rows.q, 0), k_at = describe(own.await(tile), 0);
+    const auto multiply = [&](int step) {
+        wgmma(s[0], advance(q_at, step_offset<64>(step)), advance(k_at, step_offset<64>(step)), step);
+    };
+    start_product<STEPS + 4>([&](int at) { multiply(at < STEPS ? at : at + STEPS); });
+    if (!IS_FIRST) await_product<1>(o), own.release(tile - 1);
+    other.await(tile);
+    start_product<STEPS>([&](int at) { multiply(STEPS + at); });
+    if (LAGS && !IS_FIRST) rows.handover.announce();
+    await_product(s[0]);
+    mask(s, tile);
+    const Shrink shrink = weigh(softmax, s, scale * LOG2_E);
+    round_weights(p, s[0]);
+    rows.handover.put(tile, shrink.factors, &p);
+    if (!LAGS) rows.handover.announce();
+    shrink.apply(o);
+}
+
 // `mask(s, tile)` hides keys among the products.
 template <typename Mask>
 __device__ inline void lead(HalfSums& o, Softmax<1>& softmax, LatentRows& rows, int tiles, float scale, Mask mask) {
-    PartStream own{rows, LEADERS}, other{rows, FOLLOWERS};
-    for (int tile = 0; tile < tiles; ++tile) {
-        float s[1][BLOCK_KEYS / 8][4];
-        const auto q_at = describe(rows.q, 0), k_at = describe(own.await(tile), 0);
-        const auto multiply = [&](int step) {
-            wgmma(s[0], advance(q_at, step_offset<64>(step)), advance(k_at, step_offset<64>(step)), step);
-        };
-        constexpr int STEPS = 4 * VALUE_PANELS;
-        start_product<STEPS + 4>([&](int at) { multiply(at < STEPS ? at : at + STEPS); });
-        other.await(tile);
-        start_product<STEPS>([&](int at) { multiply(STEPS + at); });
-        if (LAGS && tile > 0) rows.handover.announce();
-        await_product(s[0]);
-        mask(s, tile);
-        lead_tile<!LAGS>(o, softmax, s, scale, rows.handover, tile, own, tile);
-    }
-    if (LAGS && tiles > 0) rows.handover.announce();
+    if (tiles == 0) return;
+    Weights p;
+    lead_tile<true>(o, p, softmax, rows, 0, scale, mask);
+    for (int tile = 1; tile < tiles; ++tile) lead_tile<false>(o, p, softmax, rows, tile, scale, mask);
+    if (LAGS) rows.handover.announce();
+    start_values(o, p, rows.kv[(tiles - 1) % 2u]);
+    await_product(o);
 }
 
 // `factors` are those that the leader gives at its end.

@@ -27,10 +27,6 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared 
 
 typedef float Scores[1][BLOCK_KEYS / 8][4];
 
-// Each group has a named barrier, which the other opens.
-__device__ inline void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-__device__ inline void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
-
 // One warp's 16 rows of a job.
 struct Walk {
     Shared& shared;
@@ -59,10 +55,10 @@ struct Walk {
 
         for (int tile = 1; tile < tiles.count; ++tile, ++turn) {
             const auto& k = shared.k.await(turn + 1);
-            await_turn(warp / 4);
+            Turns<2>{warp / 4}.await();
             start_dots(s[0], q, warp / 4 * 64, k);
             start_values(o, p, shared.v.await(turn));
-            pass_turn(warp / 4);
+            Turns<2>{warp / 4}.pass();
             await_product<1>(s[0]);
             shared.k.release(turn + 1);
             const Shrink shrink = weigh_tile(s, tile);
@@ -94,10 +90,7 @@ struct Walk {
         if (tile + 1 >= tiles.first_biased && tile + 1 < tiles.count) rel_logits.fetch(tile + 1);
 #endif
         job.mask(s, args, 16 * warp, tiles, tile);
-        if (LOSSY && args.sparsity_n && job.queries > 1) {
-            const Row* rows = job.rows + 16 * warp;
-            args.sparsity_m == 4 ? sparsify<4>(s, args, rows, tiles.key(tile)) : sparsify<8>(s, args, rows, tiles.key(tile));
-        }
+        if (LOSSY && job.queries > 1) sparsify(s, args, job.rows + 16 * warp, tiles.key(tile));
         const Shrink shrink = weigh(softmax, s, scale * LOG2_E);
         if (LOSSY && args.p_global > 0.0f) quantize_weights(s, args);
         return shrink;
@@ -127,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER_DIMS
         produce(shared, args, k, v);
     } else {
         grow_registers<232>();
-        if (warp >= 4) pass_turn(1);
+        Turns<2>{warp / 4}.begin();
         unsigned turn = 0, q_turn = 0;
 #if REL_LOGITS
         RelLogits rel_logits{rel, shared.rel_boxes[warp], shared.rel_arrivals[warp]};

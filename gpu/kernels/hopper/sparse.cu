@@ -19,11 +19,9 @@ struct Codes {
     float2 scales;
 
     __device__ void fetch(const char* row, int part, int scales_start) {
-        *this = {};
-        if (!row) return;
 #pragma unroll
-        for (int at = 0; at < VALUE_PANELS; ++at) codes[at] = __ldg((const uint2*)row + 8 * (VALUE_PANELS * part + at) + threadIdx.x % 8);
-        scales = __ldg((const float2*)(row + scales_start) + part);
+        for (int at = 0; at < VALUE_PANELS; ++at) codes[at] = row ? __ldg((const uint2*)row + 8 * (VALUE_PANELS * part + at) + threadIdx.x % 8) : uint2{};
+        scales = row ? __ldg((const float2*)(row + scales_start) + part) : float2{};
     }
 
     __device__ void dequantize(Rows& tile, int part, int row) const {
@@ -71,11 +69,11 @@ __device__ inline void gather(Shared& shared, const Args& args, const Share& sha
                 copy_panels<1>(stage, own_row(i), LAST_PANEL, row ? row + cache.rest : nullptr, cache.width);
             }
 #pragma unroll
-            for (int i = 0; i < 4 * PACKED; ++i) {
-                codes[part][i].dequantize(stage, part, own_row(i));
-                codes[part][i].fetch(own_source(next, i), part, next_cache.scales_start);
-            }
+            for (int i = 0; i < 4 * PACKED; ++i) codes[part][i].dequantize(stage, part, own_row(i));
             full.arrive_with_copies();
+            // A warp that waits for one load may have to wait for later ones too, so none starts among their uses.
+#pragma unroll
+            for (int i = 0; i < 4 * PACKED; ++i) codes[part][i].fetch(own_source(next, i), part, next_cache.scales_start);
         }
         found = next;
     }

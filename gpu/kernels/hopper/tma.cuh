@@ -32,12 +32,6 @@ __device__ inline unsigned long long read_once_policy() {
     return policy;
 }
 
-__device__ inline void copy_box_once(unsigned to, const TensorMap& map, Barrier& arrival, int i, int j, int k) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %4, 0}], [%5], %6;" ::"r"(to), "l"(&map), "r"(i), "r"(j), "r"(k), "r"(arrival.at()), "l"(read_once_policy())
-                 : "memory");
-}
-
 // Starts a copy out of shared memory. What would land outside the tensor is left out.
 __device__ inline void store_box(unsigned from, const TensorMap& map, int i, int j) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, 0, 0}], [%3]; cp.async.bulk.commit_group;" ::"l"(&map),

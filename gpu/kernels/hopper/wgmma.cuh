@@ -47,14 +47,19 @@ __device__ inline void await_product(float (&c)[N][4]) {
     pin(c);
 }
 
+// c = A B^T, from the descriptors of their first rows.
+template <int A_ROWS, int B_ROWS, int ROW_BYTES, int N>
+__device__ inline void start_described_dots(float (&c)[N][4], unsigned long long a_at, unsigned long long b_at) {
+    start_product<ROW_BYTES / 32>([&](int step) {
+        wgmma(c, advance(a_at, step_offset<A_ROWS>(step)), advance(b_at, step_offset<B_ROWS>(step)), step);
+    });
+}
+
 // c = A B^T, for 64 rows of A from `a_row` on and 8 N rows of B from `b_row` on.
 template <int N, int A_ROWS, int B_ROWS, int ROW_BYTES>
 __device__ inline void start_dots(float (&c)[N][4], const SwizzledTile<A_ROWS, ROW_BYTES>& a, int a_row,
                                   const SwizzledTile<B_ROWS, ROW_BYTES>& b, int b_row = 0) {
-    const auto a_at = describe(a, a_row), b_at = describe(b, b_row);
-    start_product<ROW_BYTES / 32>([&](int step) {
-        wgmma(c, advance(a_at, step_offset<A_ROWS>(step)), advance(b_at, step_offset<B_ROWS>(step)), step);
-    });
+    start_described_dots<A_ROWS, B_ROWS, ROW_BYTES>(c, describe(a, a_row), describe(b, b_row));
 }
 
 // o += P V, for 8 D columns of 16-bit V from `panel` on.
