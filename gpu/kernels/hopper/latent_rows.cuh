@@ -73,12 +73,14 @@ __device__ inline void lead_tile(HalfSums& o, Weights& p, Softmax<1>& softmax, L
     PartStream own{rows, LEADERS}, other{rows, FOLLOWERS};
     float s[1][BLOCK_KEYS / 8][4];
     if (!IS_FIRST) start_values(o, p, rows.kv[(tile - 1) % 2u]);
-    const auto q_at = describe(rows.q, 0), k_at = describe(own.await(tile), 0);
+    // The offset is 0. Without it the compiler would keep a register for each of Q's 36 descriptors.
+    const auto q_at = advance(describe(rows.q, 0), tile >> 30 << 4), k_at = describe(own.await(tile), 0);
+    if (!IS_FIRST && !HAS_ROOM) await_product(o), own.release(tile - 1);
     const auto multiply = [&](int step) {
         wgmma(s[0], advance(q_at, step_offset<64>(step)), advance(k_at, step_offset<64>(step)), step);
     };
     start_product<STEPS + 4>([&](int at) { multiply(at < STEPS ? at : at + STEPS); });
-    if (!IS_FIRST) await_product<1>(o), own.release(tile - 1);
+    if (!IS_FIRST && HAS_ROOM) await_product<1>(o), own.release(tile - 1);
     other.await(tile);
     start_product<STEPS>([&](int at) { multiply(STEPS + at); });
     if (LAGS && !IS_FIRST) rows.handover.announce();

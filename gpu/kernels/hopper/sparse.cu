@@ -1,6 +1,7 @@
 // Attention over listed cache rows. A block takes 64 heads of one query row, and one split of its
 // lists. One group of warps gathers the rows, and dequantizes them if they are PACKED.
 constexpr int BLOCK_HEADS = 64;
+constexpr bool HAS_ROOM = !PACKED;
 
 #include "hopper/latent_rows.cuh"
 #include "sparse_share.cuh"
