@@ -28,13 +28,13 @@ pub struct Common {
     /// The steps are captured in CUDA graphs, and replayed this number of times with other lengths.
     #[schemars(range(max = 16))]
     pub replays: usize,
-    /// Another number draws other values.
+    /// Set another number to get other random values for the same case.
     #[schemars(range(max = MAX_TOKENS))]
     pub draw: usize,
     /// A list of `{ q, k, count, k_step }`: `count` sequences of `q` queries, with `k`, `k + k_step`, ...
     /// keys. The queries are the newest tokens.
     pub batch: Vec<Sequences>,
-    /// The batch is meant to have no queries, as on an idle rank. Otherwise that is refused as a slip.
+    /// The batch is meant to have no queries, as on an idle rank. Without this key, such a batch is refused as a mistake.
     pub no_tokens: bool,
     /// Only this number of tokens is judged, spread over the call. Without it, all are.
     #[schemars(range(min = 1, max = MAX_TOKENS))]

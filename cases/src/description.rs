@@ -163,11 +163,11 @@ impl Description {
         self.check_names()?;
         ensure!(
             self.common.decode_steps == 0 || self.common.replays == 0,
-            "`decode_steps` and `replays` exclude each other"
+            "`decode_steps` and `replays` cannot be used together"
         );
         let mut ways = Vec::from_iter(self.pipelines().map(|pipeline| pipeline.switch));
         ways.extend((!self.common.steps.is_empty()).then_some("steps"));
-        ensure!(ways.len() <= 1, "`{}` exclude each other", ways.join("` and `"));
+        ensure!(ways.len() <= 1, "`{}` cannot be used together", ways.join("` and `"));
         let steps = self.steps_unjoined(op);
         ensure!(steps.iter().any(|step| step.recipe.name() == op), "`steps` does not include {op}");
         special::check(&self.common, ops::recipe(op)?.operation)?;

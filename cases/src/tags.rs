@@ -67,36 +67,45 @@ impl Tag {
         Self::HugeScores,
     ];
 
-    /// Completes "right, but ...", for a kernel that fails only with this demand.
+    /// Completes "the kernel ...", for one that fails only with this demand.
     pub fn shortcoming(self) -> &'static str {
         match self {
-            Self::StaleMemory => "reads stale memory: NaN in unused slots reaches the result",
-            Self::OddStrides => "assumes packed tensors: it fails on strided views",
+            Self::StaleMemory => "reads stale memory, so NaN in unused slots reaches the result",
+            Self::OddStrides => "fails on strided views, but passes the same values when packed",
             Self::Streamed => {
-                "not when the tokens arrive in pieces (if it keeps no state, declare supports stream None)"
+                "fails when the tokens arrive in pieces (if it keeps no state, put `stream: None` in `supports`)"
             }
-            Self::Graph => "not when it is replayed from a CUDA graph with other lengths",
+            Self::Graph => "fails when it is replayed from a CUDA graph with other lengths",
             Self::Fenced => {
-                "reads past the end of a tensor, which faults where an unmapped page follows"
+                "reads past the end of a tensor, which crashes where an unmapped page follows"
             }
             Self::HugeOffsets => "fails on offsets past 2^31",
             Self::Lossy => {
-                "not when it should quantize or sparsify (if it cannot, declare supports lossy false)"
+                "fails when it should quantize or sparsify (if it cannot, put `lossy: False` in `supports`)"
             }
             Self::GarbageParts => "needs an empty part of a merge to hold zeros and an LSE of -inf",
-            Self::MaskedLogits => {
-                "not with logits of -inf in a row's range, which it must not choose"
+            Self::MaskedLogits => "fails when a row has logits of -inf, which it must not choose",
+            Self::WildLists => {
+                "fails on lists of keys with repeats, or with entries or lengths out of range"
             }
-            Self::WildLists => "not on lists with repeats, or with entries or lengths out of range",
-            Self::NanLogits => "not when a router's logit is NaN or +inf",
-            Self::EmptyRows => "not when a query sees no key",
-            Self::NoTokens => "not when a call has no tokens at all",
-            Self::Unaligned => "not on rows that start at an odd address",
+            Self::NanLogits => "fails when a router's logit is NaN or +inf",
+            Self::EmptyRows => "fails when a query sees no key",
+            Self::NoTokens => "fails when a call has no tokens at all",
+            Self::Unaligned => "fails on rows that are aligned only to the size of an element",
             Self::HugeScores => {
-                "not on scores past 2^24, where a fused multiply-add in the softmax can overflow"
+                "fails on scores past 2^24, where a fused multiply-add in the softmax can overflow"
             }
             Self::NanRequest => "lets a NaN in one request spoil the results of others",
         }
+    }
+
+    /// Whether an inference engine makes this demand in ordinary use. A kernel that fails it can garble
+    /// a served model, so a report does not suggest skipping it.
+    pub fn is_routine(self) -> bool {
+        matches!(
+            self,
+            Self::StaleMemory | Self::OddStrides | Self::HugeOffsets | Self::Graph | Self::Fenced
+        )
     }
 
     fn marks_any(self, variants: &[Case]) -> bool {

@@ -12,7 +12,7 @@
 //! call.clone().output("out", Array::from_slice(&[1, 1, 1], &[2.0_f32])?).assert_conforms();
 //!
 //! let verdict = call.output("out", Array::from_slice(&[1, 1, 1], &[2.02_f32])?).judge()?;
-//! assert!(verdict.to_string().contains("expected 2.000000e0"));
+//! assert!(verdict.to_string().contains("is 2.02, expected 2 ± "));
 //! # Ok::<(), kernproof_judge::Error>(())
 //! ```
 //!

@@ -215,11 +215,27 @@ impl Measure {
         };
         let worst = match (self.budgeted, self.bound_used) {
             (false, _) => format!("is {got:?}, expected exactly {expected:?}"),
-            (true, f64::INFINITY) => format!("is {got:.6e}, expected {expected:.6e} ± {bound:.2e}"),
-            (true, used) => format!(
-                "is {got:.6e}, expected {expected:.6e} ± {bound:.2e} ({used:.1} times the budget)"
-            ),
+            (true, used) => {
+                let [got, expected] = [got, expected].map(|value| digits(*value, 7));
+                let text =
+                    format!("is {got}, expected {expected} ± {}", digits(f64::from(*bound), 3));
+                match used {
+                    f64::INFINITY => text,
+                    _ => format!("{text} ({} times the budget)", digits(used, 3)),
+                }
+            }
         };
         Some(format!("`{name}`: {what}\nworst: {name}{index:?} {worst}"))
+    }
+}
+
+/// Rounds to `count` significant digits. Only a very large or very small number gets an exponent.
+fn digits(value: f64, count: usize) -> String {
+    let with_exponent = format!("{value:.*e}", count - 1);
+    match with_exponent.parse::<f64>() {
+        Ok(rounded) if rounded == 0.0 || (1e-4..1e6).contains(&rounded.abs()) => {
+            rounded.to_string()
+        }
+        _ => with_exponent,
     }
 }

@@ -20,7 +20,7 @@ pub struct Verdict {
     /// The precision that a [`Check`](crate::Check) was judged under.
     #[doc(hidden)]
     pub precision: Precision,
-    /// Present if a [`Check`](crate::Check) judged only so many chosen tokens.
+    /// Present if a [`Check`](crate::Check) judged only a sample of the tokens: its size.
     #[doc(hidden)]
     pub judged_tokens: Option<usize>,
     /// What else the reader of a [`Check`](crate::Check) should know, a line each.

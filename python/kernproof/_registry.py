@@ -102,7 +102,7 @@ def results(returned: Any, offered: dict[str, Any]) -> dict[str, Any]:
         raise Misfit(f"the adapter returned a {type(returned).__name__}, not a dict like {example}")
     for name in returned or {}:
         if name not in offered:
-            raise Misfit(f"`{name}` is no output; the outputs are {', '.join(offered)}")
+            raise Misfit(f"`{name}` is not an output; the outputs are {', '.join(offered)}")
     return {name: value for name, value in (returned or {}).items() if value is not None}
 
 

@@ -88,7 +88,7 @@ class _Call:
             written = torch.unravel_index(places, new.shape) if check["in_place"] else ...
             old[written] = new[written]
         if not all(buffers[index].equal(untouched[index]) for index in buffers):
-            faults.append("stray write: memory that is no output has changed")
+            faults.append("stray write: memory that is not an output has changed")
         return faults or self.verify(
             self.views(self.buffers(torch.device("cpu")), "inputs"), results
         )

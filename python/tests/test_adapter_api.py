@@ -26,7 +26,7 @@ IDS = [
         ("out = out.bool()", "wrong", ["has type torch.bool"]),
         ("out = out.tolist()", "wrong", ["is a list, not a tensor"]),
         ("return out", "wrong", ['not a dict like {"out": tensor}']),
-        ("return {'output': out}", "wrong", ["`output` is no output"]),
+        ("return {'output': out}", "wrong", ["`output` is not an output"]),
         ("return None", "wrong", ["`out` is missing"]),
         ("tensors['k'][3, 1, 7] = 99", "wrong", ["in the input `k`, at [3, 1, 7]"]),
         ("print('my clue'); out *= 2", "wrong", ["it printed:", "my clue"]),
@@ -162,7 +162,7 @@ def test_an_adapter_is_found_as_a_file_or_a_module(judge, adapter, monkeypatch):
 def test_a_kernel_that_only_reads_stale_memory_is_told_so(judge, adapter):
     backend = adapter("out += 0 * tensors['v_cache'].mean()")
     cases = [f"attention/4q2kv-d64/decode-5/bf16/paged16/{x}normal" for x in ("", "nan/")]
-    run = judge(backend, *cases).expect(1, "right, but reads stale memory")
+    run = judge(backend, *cases).expect(1, "the kernel reads stale memory")
     assert [record.get("tags") for record in run.records] == [None, ["stale-memory"]]
     judge(backend, *cases, "--skip-tag", "stale-memory").expect(0, "1 pass")
 
@@ -193,7 +193,9 @@ def test_a_read_past_a_fenced_input_is_a_crash(judge, adapter):
         keywords="device='cpu'",
     )
     case = "attention/4q2kv-d64/prefill-5/bf16/fenced/normal"
-    assert judge(backend, case).expect(1, "why: fenced: right, but").statuses == ["crash"]
+    assert judge(backend, case).expect(1, "why: fenced: the kernel reads past").statuses == [
+        "crash"
+    ]
 
 
 def test_an_adapter_on_a_gpu_names_it_and_its_driver(monkeypatch):

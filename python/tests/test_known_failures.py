@@ -50,7 +50,7 @@ def test_an_entry_can_name_cases_a_cause_and_a_library(judge, adapter, keys, sta
         ("case = []", "`case` is empty"),
         ("case = 3", "a filter, or a list of filters"),
         ("case = 'cast'\nlibrary = '>=0.36'", "names no library"),
-        ("case = 'cast'\nlibrary = 'vllm ~0.36'", "is no version"),
+        ("case = 'cast'\nlibrary = 'vllm ~0.36'", "is not a version"),
         ("case = 'cast'\ncause = ' '", "`cause` is empty"),
     ],
 )

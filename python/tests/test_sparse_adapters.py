@@ -37,7 +37,7 @@ def test_lengths_kept_from_the_capture_are_blamed_on_the_graph(judge):
     )
     backend = selecting(f"return right(params, tensors | {{'k_end': {keep}[1]}})")
     run = judge(backend, "topk/latent-1h/decode-3from200/paged64/replay2/normal")
-    run.expect(1, "holds 1 entries; it should hold 100", "why: graph: right, but")
+    run.expect(1, "holds 1 entries; it should hold 100", "why: graph: the kernel fails when")
 
 
 def test_a_wrong_selection_shrinks_to_a_script(command):

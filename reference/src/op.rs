@@ -20,7 +20,7 @@ pub trait Op {
     const INPUTS: &'static [&'static str];
     /// The names of all output tensors, optional ones included.
     const OUTPUTS: &'static [&'static str];
-    /// The known misreadings, by which a wrong result is diagnosed.
+    /// Common ways to misread the operation. A wrong result is compared with each, to name its cause.
     const CONFUSIONS: &'static [Confusion];
     /// The optional features that give up accuracy.
     const APPROXIMATIONS: &'static [Approximation];
@@ -28,7 +28,7 @@ pub trait Op {
     const PROBE: Option<Probe>;
     /// The features that came after the operation's first release.
     const ADDITIONS: &'static [Addition] = &[];
-    /// Whether no step rounds on a tight case. One that always does, such as a norm, makes it false.
+    /// Whether a tight case needs no rounding at all. It is false if a step always rounds, as a norm does.
     const IS_EXACT_WHEN_TIGHT: bool = true;
     /// Whether the probes always note `intermediates`. A measured precision then starts from f32.
     const MEASURES_INTERMEDIATES: bool = false;
@@ -109,26 +109,26 @@ impl Approximation {
 pub struct Addition {
     /// The key by which a kernel's `supports` names it.
     pub name: &'static str,
-    /// The inputs that bring it.
+    /// The inputs that turn it on.
     pub inputs: &'static [&'static str],
-    /// The parameters that bring it when they leave their defaults.
+    /// The parameters that turn it on when they leave their defaults.
     pub params: &'static [&'static str],
     /// If the parameter `name` is older than the addition, and gained values: those that it had before.
     pub older_values: &'static [&'static str],
 }
 
 impl Addition {
-    /// One that these inputs bring.
+    /// A feature that a call uses if it has one of these inputs.
     pub(crate) const fn of_inputs(name: &'static str, inputs: &'static [&'static str]) -> Self {
         Self { name, inputs, params: &[], older_values: &[] }
     }
 
-    /// One that these parameters bring. It has the name of the first.
+    /// A feature that a call uses if it sets one of these parameters. It is named after the first.
     pub(crate) const fn of_params(params: &'static [&'static str]) -> Self {
         Self { name: params[0], inputs: &[], params, older_values: &[] }
     }
 
-    /// One that every value of a parameter brings, but for these.
+    /// A feature that a call uses if the parameter has any value other than these.
     pub(crate) const fn of_values(
         name: &'static str,
         older_values: &'static [&'static str],

@@ -22,7 +22,7 @@ pub(crate) const ROUNDING_RMS: f64 = 0.43;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Precision {
-    /// What P is rounded to before it meets V. Default: the type of `q`.
+    /// The type that the softmax weights, P, are rounded to before they multiply V. Default: the type of `q`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub p: Option<DType>,
     /// What Q is rounded to, such as the FP8 type of the cache. Default: its own type.

@@ -334,8 +334,10 @@ impl CaseRunner {
                 }
             }
             self.blamed_tags.insert(key);
-            let explanation =
-                format!("right, but {}; --skip-tag {tag} leaves such cases out", tag.shortcoming());
+            let mut explanation = format!("the kernel {}", tag.shortcoming());
+            if !tag.is_routine() {
+                explanation += &format!("; if no caller needs that, pass --skip-tag {tag}");
+            }
             return Ok(Some(Cause::new(tag.to_string(), explanation)));
         }
         Ok(None)

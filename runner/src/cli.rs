@@ -20,8 +20,9 @@ struct Cli {
     command: Command,
 }
 
-const EXIT_CODES: &str =
-    "Exit codes: 0 nothing failed; 1 a case failed; 2 bad input or usage, or no case was judged.";
+const EXIT_CODES: &str = "To test a kernel of your own, start with `kernproof init attention`.
+
+Exit codes: 0 nothing failed; 1 a case failed; 2 bad input or usage, or no case was judged.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -29,7 +30,7 @@ enum Command {
     Run(run::Args),
     /// Run each back end of a GPU, and write a folder that says what can be trusted there
     Qualify(qualify::Args),
-    /// Measure a kernel's arithmetic, and print the precision to declare
+    /// Measure how a kernel rounds, and print the precision to declare
     Probe(probe::Args),
     /// Compare two reports, or join the shards of one
     #[command(subcommand)]
@@ -44,19 +45,19 @@ enum Command {
     Watch(watch::Args),
     /// Write the inputs of cases as tensor files, for `verify`
     Export(export::Args),
-    /// Describe a case, with what it catches and what its approximations cost, or a cause
+    /// Describe a case, or a cause that a report names
     Explain(explain::Args),
     /// List each kernel of a model, and the operation that judges it
     Model(model::Args),
     /// Plan a model's KV cache under each policy of page-size unification
     Pages(pages::Args),
-    /// Write a starter adapter for an operation
+    /// Write a Python adapter for an operation, to put your kernel in
     Init(init::Args),
     /// Find the smallest case that fails like this one, and write a script that shows it
     Shrink(shrink::Args),
-    /// Draw legal cases beyond the suites until one fails, then shrink and save it
+    /// Run random cases, and shrink and save one failure of each kind
     Fuzz(fuzz::Args),
-    /// Check, then time, each workload beside its peer
+    /// Check and time kernproof's own kernels, beside those of other libraries
     Bench(bench::Args),
     /// List the GPUs, the kernels chosen for each operation, and why others were refused
     Devices(devices::Args),
@@ -93,7 +94,12 @@ pub enum Exit {
 }
 
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let command = Cli::parse().command;
+    #[cfg(target_os = "linux")]
+    if matches!(command, Command::Devices(_) | Command::Qualify(_)) {
+        crate::headless::restart_without_display();
+    }
+    let outcome = match command {
         Command::Run(args) => run::execute(&args),
         Command::Qualify(args) => qualify::execute(&args),
         Command::Probe(args) => probe::execute(&args),

@@ -7,6 +7,8 @@ mod commands;
 mod export_stamp;
 mod files;
 mod fitting;
+#[cfg(target_os = "linux")]
+mod headless;
 mod hub;
 mod neighbours;
 mod probing;

@@ -160,7 +160,7 @@ fn heads(config: &Config, slides: bool, layer: usize) -> Result<(usize, usize)> 
     };
     ensure!(
         q_heads % kv_heads == 0,
-        "{q_heads} attention heads are no multiple of `num_key_value_heads` {kv_heads}"
+        "{q_heads} attention heads are not a multiple of `num_key_value_heads` {kv_heads}"
     );
     Ok((q_heads, kv_heads))
 }

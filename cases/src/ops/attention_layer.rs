@@ -154,7 +154,7 @@ impl AttentionLayer {
 pub fn check_groups(q_heads: usize, kv_heads: usize) -> Result<()> {
     ensure!(
         q_heads.is_multiple_of(kv_heads),
-        "`q_heads` is {q_heads}, no multiple of `kv_heads` {kv_heads}"
+        "`q_heads` is {q_heads}, not a multiple of `kv_heads` {kv_heads}"
     );
     Ok(())
 }

@@ -165,7 +165,7 @@ impl KvCache {
         }
         ensure!(
             self.descales == Descales::None || !self.v_in_k,
-            "`descales` does not go with `v_in_k`"
+            "`descales` cannot be used with `v_in_k`"
         );
         self.layer.check(common)
     }

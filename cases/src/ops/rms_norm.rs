@@ -29,7 +29,7 @@ pub struct RmsNorm {
     /// D, the channels that share a mean.
     #[schemars(range(min = 1, max = MAX_WIDTH))]
     in_features: usize,
-    /// H. Without it, `x` is a matrix.
+    /// The number of heads, H. Without it, `x` is a matrix.
     #[schemars(range(min = 1, max = MAX_WIDTH))]
     norm_heads: Option<usize>,
     /// The input `weight`: `"shared"` by all heads, `"per_head"` or `"none"`.

@@ -191,7 +191,9 @@ fn values_of(op: &Operation, param: &str) -> Result<Vec<String>> {
         Value::Array(words) => Some(words.clone()),
         _ => (described["type"] == "boolean").then(|| vec![false.into(), true.into()]),
     };
-    let values = values.with_context(|| format!("`{param}` is no flag or word"))?.into_iter();
+    let values = values
+        .with_context(|| format!("`{param}` is neither a boolean nor a choice of names"))?
+        .into_iter();
     let older =
         op.additions().iter().find(|addition| addition.name == param).map(|own| own.older_values);
     let is_old = |value: &Value| {

@@ -30,7 +30,7 @@ impl Request {
     fn in_the_middle(common: &Common) -> Result<Self> {
         let lengths = common.lengths();
         let active = Vec::from_iter((0..lengths.len()).filter(|at| lengths[*at].q > 0));
-        ensure!(active.len() > 1, "NaN in one request needs a `batch` of several");
+        ensure!(active.len() > 1, "NaN in one request needs a `batch` of several requests");
         let sequence = active[active.len() / 2];
         let packing = Packing::new(lengths.iter().map(|lengths| lengths.q));
         let tokens = packing.offsets[sequence]..packing.offsets[sequence + 1];
@@ -51,7 +51,7 @@ impl Case {
     pub fn nan_request(&self, call: &Call, memory: &Memory) -> Result<Option<NanRequest>> {
         let common = self.description.common();
         let Some(Special { tensors, kind: Values::Nan }) = &common.values else { return Ok(None) };
-        ensure!(common.then.is_empty(), "NaN in one request does not go with `then`");
+        ensure!(common.then.is_empty(), "NaN in one request cannot be used with `then`");
         let request = Request::in_the_middle(common)?;
         for (name, view) in &call.outputs {
             let is_by_token = view.shape.first() == Some(&request.all_tokens);

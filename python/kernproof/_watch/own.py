@@ -32,7 +32,7 @@ def watched(
 
     layout: "bhsd" or "bshd", for attention with a batch axis.
     names: the operation's name for each argument that has another.
-    params: the parameters that are no arguments.
+    params: parameters that the function does not take as arguments, such as causal=True.
     """
     if not isinstance(op, str):
         raise ValueError('name the operation: @kernproof.watched("attention")')

@@ -60,7 +60,11 @@ impl Op for Cast {
         if format == Format::E2M1 {
             for (at, x) in input.to_vec().into_iter().enumerate() {
                 let held = if name == "x" { !x.is_nan() } else { x < 16.0 };
-                require!(held, "`{name}`{:?} is {x}, which e2m1 lacks", input.view.index_of(at));
+                require!(
+                    held,
+                    "`{name}`{:?} is {x}, which e2m1 cannot hold",
+                    input.view.index_of(at)
+                );
             }
         }
         Ok(Problem { settings, format, input })

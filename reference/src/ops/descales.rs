@@ -97,7 +97,7 @@ impl<'a> Descale<'a> {
         if let Some(groups) = groups {
             require!(
                 groups > 0 && channels.is_multiple_of(groups),
-                "`{name}` has {groups} scales for a head, which do not divide its {channels} channels"
+                "`{name}` has {groups} scales for a head, and that does not divide its {channels} channels"
             );
             require!(
                 !is_nvfp4 || groups * BLOCK == channels,

@@ -121,7 +121,7 @@ impl Params {
         require_finite("up_offset", self.up_offset)?;
         require!(
             self.alpha == 1.0 || self.activation == Activation::Silu,
-            "`alpha` is {}; only the `activation` silu has one",
+            "`alpha` is {}; it applies only to the `activation` silu",
             self.alpha
         );
         Ok(())

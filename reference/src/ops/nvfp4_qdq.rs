@@ -94,7 +94,7 @@ impl Op for Nvfp4Qdq {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// Whose order of operations is followed.
+    /// The library whose order of operations is followed.
     pub recipe: Recipe,
     /// The magnitude that sets the global scale. Null is the largest in `x`.
     pub global_amax: Option<f64>,

@@ -70,7 +70,7 @@ impl Op for RopeFrequencies {
         require!(
             size.is_multiple_of(2) && (1..=head_dim).contains(&rotated),
             "`head_dim` {head_dim} and `partial_rotary_factor` {share} give {size} channels; \
-             their number must be even, and those that turn from 2 to `head_dim`"
+             that must be even, and between 2 and `head_dim` channels must rotate"
         );
         let context = match settings.rope_type {
             RopeType::Llama3 | RopeType::Yarn => {
@@ -111,21 +111,21 @@ pub struct Params {
     pub factor: f64,
     /// The context that the model was first trained on. Required by `llama3` and `yarn`.
     pub original_max_position_embeddings: Option<u64>,
-    /// `llama3`: a pair with fewer turns in that context is fully scaled.
+    /// `llama3`: a pair that makes fewer turns than this in the original context is fully scaled.
     pub low_freq_factor: f64,
-    /// `llama3`: a pair with more turns is not scaled.
+    /// `llama3`: a pair that makes more turns than this in the original context is not scaled.
     pub high_freq_factor: f64,
-    /// `yarn`: a pair with more turns is not scaled.
+    /// `yarn`: a pair that makes more turns than this in the original context is not scaled.
     pub beta_fast: f64,
-    /// `yarn`: a pair with fewer turns is fully scaled.
+    /// `yarn`: a pair that makes fewer turns than this in the original context is fully scaled.
     pub beta_slow: f64,
     /// `yarn`: the blend starts and ends at whole pairs.
     pub truncate: bool,
-    /// `yarn`: the output of this name. Without it, that follows from `factor`.
+    /// `yarn`: sets the output `attention_factor`, which otherwise follows from `factor`.
     pub attention_factor: Option<f64>,
     /// `yarn`: with `mscale_all_dim`, sets the numerator of the attention factor.
     pub mscale: Option<f64>,
-    /// `yarn`: with `mscale`, sets its denominator.
+    /// `yarn`: with `mscale`, sets the denominator of the attention factor.
     pub mscale_all_dim: Option<f64>,
 }
 

@@ -49,7 +49,7 @@ impl Packing {
             Self::Awq => format == WeightFormat::Int4,
             Self::CompressedTensors => format.is_integer() || format == WeightFormat::Nvfp4,
         };
-        require!(is_known, "the `packing` {self} does not hold the `format` {format}");
+        require!(is_known, "the `packing` {self} cannot be used with the `format` {format}");
         Ok(())
     }
 

@@ -63,7 +63,7 @@ impl Quantizer {
         let format = format.stored_as();
         let is_needed = format == WeightFormat::Nvfp4;
         require!(global_inv.is_some() || !is_needed, "input `{name}` is missing; nvfp4 needs it");
-        require!(global_inv.is_none() || is_needed, "`{name}` is given, but only nvfp4 has one");
+        require!(global_inv.is_none() || is_needed, "`{name}` is given, but only nvfp4 uses it");
         let shape = global_inv.map_or(&[1][..], |given| given.shape());
         require!(shape == [1], "`{name}` has shape {shape:?}; expected [1]");
         let global_inv = global_inv.map_or(1.0, |given| given.get(0) as f32);

@@ -36,7 +36,7 @@ pub struct Options {
     /// Run this number of cases at once, each in a worker of its own on the same device
     #[arg(long, short, value_name = "COUNT", default_value_t = 1, value_parser = super::jobs())]
     jobs: u16,
-    /// Judge each call under the precision that the kernel declares, or under the arithmetic that probes measure
+    /// Allow the rounding that the kernel declares, or the rounding that kernproof measures in it
     #[arg(long, value_name = "SOURCE", value_enum, default_value_t)]
     precision: PrecisionSource,
     /// Also run each case's first request alone, and report whether its bits stay the same
@@ -48,13 +48,13 @@ pub struct Options {
     /// Count an unsupported case as a failure
     #[arg(long)]
     deny_unsupported: bool,
-    /// Draw other inputs for the same cases
+    /// The seed of the random inputs
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Run the cases on this number of seeds, from --seed on
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = super::count())]
     pub seeds: u16,
-    /// Run this case first in each worker process, unjudged, to expose state that it leaves; may be repeated
+    /// Run this case first, without judging it, to reproduce a failure that needs an earlier call; may be repeated
     #[arg(long, value_name = "ID")]
     after: Vec<String>,
     /// Print every case, not only the failures

@@ -21,6 +21,7 @@ pub struct Args {
     id: String,
     #[command(flatten)]
     sources: Sources,
+    /// The seed of the inputs on which the cost of an approximation is measured
     #[arg(long, default_value_t = 0)]
     seed: u64,
 }
@@ -41,7 +42,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let case = &args.sources.one_case(&args.id)?;
     say(&case.id);
     if !case.purpose.is_empty() {
-        say(&format!("tier: {}\ndesigned to catch: {}", case.tier, case.purpose));
+        say(&format!("tier: {}\npurpose: {}", case.tier, case.purpose));
     }
     case.tags().iter().for_each(|tag| say(&format!("tag: {tag}")));
     say("\nsettings:");

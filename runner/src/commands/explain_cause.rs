@@ -21,7 +21,7 @@ pub fn all() -> Vec<(String, String)> {
         add(
             cause.name,
             format!(
-                "Coarse arithmetic, and no fault: the kernel {what}. Probes measured that on the path of the \
+                "Coarse arithmetic, not a fault: the kernel {what}. Probes measured that on the path of the \
              failing call, and the result passes once it is allowed for. To accept it, declare the key `{}` \
              of the precision, or run with --precision measured. `kernproof probe` prints the line to paste.",
                 cause.key
@@ -45,11 +45,15 @@ pub fn all() -> Vec<(String, String)> {
         }
     }
     for tag in Tag::ALL {
+        let advice = match tag.is_routine() {
+            true => "Inference engines make such calls, so this can spoil a served model's output.",
+            false => "Not every caller needs this.",
+        };
         add(
             &tag.to_string(),
             format!(
-                "The kernel {}. The case passes with the same values once that demand is lifted. If the kernel \
-             never promised it, --skip-tag {tag} leaves such cases out.",
+                "The kernel {}. It passed the same values without that demand. {advice} If yours never \
+                 does, --skip-tag {tag} leaves such cases out.",
                 tag.shortcoming()
             ),
         );

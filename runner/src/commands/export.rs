@@ -24,7 +24,7 @@ pub struct Args {
     /// The folder to write to
     #[arg(long, short, value_name = "DIR")]
     output: PathBuf,
-    /// Draw other inputs for the same cases
+    /// The seed of the random inputs
     #[arg(long, default_value_t = 0)]
     seed: u64,
 }

@@ -12,7 +12,7 @@ pub struct KnownArgs {
     /// A TOML file of the cases that are expected to fail, where, and why; it replaces a ready adapter's own
     #[arg(long, value_name = "FILE")]
     pub known_failures: Option<PathBuf>,
-    /// Let a ready adapter fail on the faults of its library that are already known
+    /// Report a library's known faults as failures, with their diagnosis
     #[arg(long, conflicts_with = "known_failures")]
     no_known_failures: bool,
 }

@@ -53,10 +53,10 @@ const MAX_JOBS: i64 = 256;
 
 #[derive(clap::Args)]
 pub struct Selection {
-    /// Whole leading segments of case ids (`attention/inkling-local`), or a glob ('*/ladder')
+    /// The start of a case id, such as attention or attention/llama3-8b, or a glob such as '*/ladder'
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
-    /// smoke, full or stress; each includes the one before
+    /// How many cases to take: smoke, full or stress. Each tier includes the one before
     #[arg(long, default_value_t)]
     tier: Tier,
     #[command(flatten)]
@@ -68,10 +68,10 @@ pub struct Selection {
 /// Fits cases to what a kernel serves.
 #[derive(clap::Args, Default)]
 pub struct Changes {
-    /// Derive the cases again with one setting or parameter replaced, such as page_size=64
+    /// Change one setting or parameter in every case, such as page_size=64
     #[arg(long = "set", value_name = "KEY=VALUE")]
     overrides: Vec<Override>,
-    /// Leave out cases that ask for more than the maths, such as stale-memory, odd-strides or huge-offsets
+    /// Leave out the cases that make one extra demand, such as no-tokens or huge-scores; `explain TAG` describes it
     #[arg(long = "skip-tag", value_name = "TAG", value_delimiter = ',')]
     skipped_tags: Vec<Tag>,
 }
@@ -92,7 +92,7 @@ pub struct Sources {
 
 #[derive(clap::Args)]
 pub struct BackendArgs {
-    /// cpu, cuda, wgpu, python:FILE_OR_MODULE, exec:COMMAND, or a ready adapter such as sdpa-flash
+    /// The kernels to test: python:FILE_OR_MODULE, exec:COMMAND, a name from `kernproof adapters`, or the built-in cpu, cuda or wgpu
     #[arg(long, value_name = "NAME")]
     backend: Option<BackendName>,
     /// The GPU for cuda or wgpu, by its number in `kernproof devices`

@@ -37,7 +37,7 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Also show what is no coarser than the default
+    /// Also show the rounding that needs no declaration
     #[arg(long, short)]
     verbose: bool,
 }

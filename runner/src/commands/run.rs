@@ -15,7 +15,7 @@ pub struct Args {
     selection: Selection,
     #[command(flatten)]
     backend: BackendArgs,
-    /// Check each entry of a tuned MoE config for legality and right results, in place of the suites
+    /// Check that each entry of a tuned MoE config can launch and gives right results, in place of the usual cases
     #[arg(long, value_name = "FILE", conflicts_with_all = ["filters", "tier", "overrides", "suites", "model"])]
     moe_config: Option<PathBuf>,
     /// Write one line of JSON per case

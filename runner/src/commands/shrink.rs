@@ -27,7 +27,7 @@ pub struct Args {
     output: PathBuf,
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Settle for the smallest case found by then
+    /// Stop after this time, with the smallest case found so far
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     max_time: Duration,
 }
@@ -57,7 +57,10 @@ pub(super) fn save(
     folder: &Path,
 ) -> Result<()> {
     let (record, instance) = runner.attempt(smallest, false)?;
-    ensure!(record.status.is_failure(), "the failure does not repeat; it may be a race");
+    ensure!(
+        record.status.is_failure(),
+        "the failure does not repeat; it may be a race, which `run --repeat 20` can show"
+    );
     let suite = folder.join("case.toml");
     let script_path = folder.join("repro.py");
     std::fs::create_dir_all(folder)

@@ -15,7 +15,7 @@ use crate::worker::Worker;
 
 #[derive(clap::Args)]
 pub struct SweepArgs {
-    /// Leave out the sweep, the many small cases that `full` has beside the listed ones
+    /// Leave out the sweep, the thousands of small generated cases in `full`
     #[arg(long)]
     no_sweep: bool,
 }

@@ -18,7 +18,7 @@ pub struct Args {
     /// Tensor files, or folders that are searched for *.safetensors
     #[arg(required = true, value_name = "FILE_OR_FOLDER")]
     paths: Vec<PathBuf>,
-    /// Declare the kernel's arithmetic, over what each file declares: p=e4m3,scores=bf16, or JSON
+    /// Declare how the kernel rounds, as in p=e4m3,scores=bf16, or as JSON. This overrides each file's declaration
     #[arg(long, value_name = "KEYS", value_parser = precision)]
     precision: Option<Params>,
     #[command(flatten)]

@@ -41,11 +41,11 @@ impl Undeclared {
 
     pub fn paragraph(&self, op: &str) -> String {
         let mut lines = vec![format!(
-            "{} of the failures of {op} are only arithmetic that was not declared, and no faults.",
+            "{} of the failures of {op} are not faults, but only arithmetic that was not declared.",
             self.causes.values().sum::<usize>()
         )];
         lines.extend(self.causes.iter().map(|(cause, count)| format!("{count:>5} x {cause}")));
-        lines.push(format!("        first: {}", self.first));
+        lines.push(format!("        for example: {}", self.first));
         lines.push("    To accept it, run with --precision measured, or declare".to_owned());
         lines.push(format!("        {}", self.declaration));
         lines.join("\n")

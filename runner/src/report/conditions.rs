@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::arithmetic::{self, Undeclared};
+use super::print::counted;
 use super::{Loose, Record, Status};
 
 /// A longer list of operations is cut short in a line of text.
@@ -131,8 +132,20 @@ impl Conditions {
         }
     }
 
-    /// A few lines for a reader, each with its label. Operations that are alike share one.
+    /// For each operation that fails by undeclared arithmetic, what it is and how to accept it.
+    pub fn arithmetic(&self) -> Vec<String> {
+        self.0.iter().filter_map(|(op, own)| Some(own.undeclared.as_ref()?.paragraph(op))).collect()
+    }
+
+    /// A few lines for a reader, each with its label.
     pub fn lines(&self) -> Vec<(&'static str, String)> {
+        let arithmetic = self.arithmetic().into_iter().map(|text| ("coarse arithmetic", text));
+        arithmetic.chain(self.terms()).collect()
+    }
+
+    /// What the verdicts rest on and leave out, each with its label. Operations that are alike share
+    /// a line.
+    pub fn terms(&self) -> Vec<(&'static str, String)> {
         let mut lines = Vec::new();
         let mut add = |label, texts: Vec<String>| {
             lines.extend(texts.into_iter().map(|text| (label, text)));
@@ -168,13 +181,10 @@ impl Conditions {
         }
         for (_, cases) in self.cases_by_name(|own| [(String::new(), own.always_loose)].into()) {
             let text = format!(
-                "{cases} would pass with an error of {error} even with no declaration, and count neither way"
+                "{cases} would pass with an error of {error} even with no declaration, so such a pass counts neither for nor against the kernel"
             );
             add("too loose", vec![text]);
         }
-        let paragraphs =
-            self.0.iter().filter_map(|(op, own)| Some(own.undeclared.as_ref()?.paragraph(op)));
-        add("coarse arithmetic", paragraphs.collect());
         let compared =
             self.0.iter().filter_map(|(op, own)| Some((op, own.batch_invariance.as_ref()?)));
         let (same, changed): (Vec<_>, Vec<_>) = compared.partition(|(_, own)| own.changed == 0);
@@ -211,8 +221,7 @@ impl Conditions {
             }
         }
         let describe = |(name, (total, ops)): (String, (usize, Vec<&str>))| {
-            let noun = if total == 1 { "case" } else { "cases" };
-            (name, format!("{total} {noun} of {}", list(&ops)))
+            (name, format!("{} of {}", counted(total, "case"), list(&ops)))
         };
         totals.into_iter().map(describe).collect()
     }
@@ -232,7 +241,7 @@ impl BatchInvariance {
         let Self { compared, changed, example } = self;
         let example = example.as_deref().unwrap_or_default();
         format!(
-            "{op}: a request has other bits alone in {changed} of {compared} cases, such as {example}"
+            "{op}: a request gives other bits alone than in its batch, in {changed} of {compared} cases, such as {example}"
         )
     }
 }
@@ -273,7 +282,7 @@ fn show(value: &Value) -> String {
     }
 }
 
-fn list(operations: &[&str]) -> String {
+pub fn list(operations: &[&str]) -> String {
     match operations.len() {
         ..=MOST_NAMED => operations.join(", "),
         count => {

@@ -230,10 +230,10 @@ impl Comparison {
             "<=" => &[Less, Equal],
             ">" => &[Greater],
             ">=" => &[Greater, Equal],
-            other => bail!("`{other}` is no comparison; expected <, <=, =, >= or >"),
+            other => bail!("`{other}` is not a comparison; expected <, <=, =, >= or >"),
         };
         let version = numbers(digits.trim()).with_context(|| {
-            format!("`{text}` is no version; a range looks like \">=570, <580.95\"")
+            format!("`{text}` is not a version; a range looks like \">=570, <580.95\"")
         })?;
         Ok(Self { allowed, version })
     }

@@ -4,14 +4,17 @@ pub mod arithmetic;
 mod conditions;
 mod formats;
 mod groups;
+mod harm;
 mod journal;
 mod kernels;
 mod known;
 mod plan;
 mod print;
 mod record;
+mod refusals;
 mod stored;
 mod summary;
+mod table;
 mod terminal;
 
 use std::collections::HashSet;

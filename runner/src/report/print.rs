@@ -54,6 +54,11 @@ pub fn aligned(headings: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 
+/// A number with its noun, as in "1 case" and "2 cases".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Escapes control characters, so that a file name or a worker's message cannot steer the terminal.
 pub fn printable(text: &str) -> String {
     escaped(text, |c| c.escape_default().to_string())

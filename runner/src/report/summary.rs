@@ -146,14 +146,14 @@ impl Summary {
         }
     }
 
+    /// A qualification is about a GPU, and a plain run about one back end.
     pub fn title(&self) -> String {
         let kind = if self.tier.is_some() { "qualification" } else { "run" };
-        match self.backends.first() {
-            Some(first) => {
-                let name = first.hardware.as_ref().map_or(&first.device, |own| &own.name);
-                format!("kernproof {kind}: {name}").trim_end_matches([':', ' ']).to_owned()
-            }
-            None => format!("kernproof {kind}"),
+        let Some(first) = self.backends.first() else { return format!("kernproof {kind}") };
+        match (&first.hardware, self.tier) {
+            (Some(gpu), Some(_)) => format!("kernproof {kind}: {}", gpu.name),
+            (Some(gpu), None) => format!("kernproof {kind}: {} on {}", first.name, gpu.name),
+            (None, _) => format!("kernproof {kind}: {}", first.name),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The progress bar, failures as they happen, and the summary by operation.
+//! The progress bar, failures as they happen, and the summary.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +6,13 @@ use indicatif::{ProgressBar, ProgressStyle};
 use kernproof_judge::describe_sensitivity;
 
 use super::conditions::Conditions;
-use super::groups::Groups;
-use super::{Record, Status, printable, say};
+use super::groups::{Failures, Gathered, Groups, cases_in};
+use super::print::counted;
+use super::refusals::refusals;
+use super::{Record, Status, printable, say, table};
 
-/// The number of reasons for a refusal that the summary spells out.
-const MAX_REFUSALS: usize = 30;
+/// The summary spells out this many reasons for a refusal, and any that a flag would lift.
+const MAX_REFUSALS: usize = 10;
 
 pub struct Terminal {
     bar: ProgressBar,
@@ -92,92 +94,102 @@ impl Terminal {
         }
     }
 
-    /// Prints the summary of one back end's records.
+    /// Prints the summary of one back end's records. It opens with what is wrong, and ends with the
+    /// counts.
     pub fn finish<'a>(self, records: impl IntoIterator<Item = &'a Record>) {
         let records = Vec::from_iter(records);
         self.bar.finish_and_clear();
-        self.failures.summary().iter().for_each(|line| say(line));
-        say_refusals(&records);
+        let failures = Failures::of(records.iter().copied());
+        let conditions = Conditions::of(records.iter().copied());
+        say_faults(&failures.faults);
+        conditions
+            .arithmetic()
+            .iter()
+            .for_each(|text| say(&format!("\ncoarse arithmetic: {text}")));
+        say_known(&failures.known);
+        say_refusals(&records, self.verbose);
 
         let mut by_operation: BTreeMap<&str, Vec<&Record>> = BTreeMap::new();
         for record in &records {
             by_operation.entry(&record.op).or_default().push(record);
         }
-        let statuses = statuses_of(&records);
-        let conditions = Conditions::of(records.iter().copied());
-        say_table(&by_operation, &columns(&statuses), &conditions);
+        say(&format!("\n{}", table::render(&by_operation, &conditions, self.verbose)));
         by_operation.iter().for_each(|(op, records)| say_widened(op, records));
-
-        let swept = records.iter().filter(|record| record.sweep).count();
-        if swept > 0 {
-            say(&format!(
-                "{swept} cases are the sweep, which keeps to what the kernel serves; --no-sweep leaves it out"
-            ));
-        }
-        let sampled = passed(&records).filter(|record| record.judged_tokens.is_some()).count();
-        if sampled > 0 {
-            say(&format!(
-                "{sampled} large cases were judged on chosen tokens; `judgeN` in an id is their number"
-            ));
-        }
-        let planned = passed(&records).filter(|record| record.own_planner).count();
-        if planned > 0 {
-            say(&format!(
-                "{planned} cases have no tensors: they held kernproof's own planner to its goldens and rules, and ran no kernel"
-            ));
-        }
-        conditions.lines().iter().for_each(|(label, text)| say(&format!("{label}: {text}")));
-        if statuses.iter().all(|status| *status == Status::Unsupported) {
+        say_kinds_of_case(&records);
+        conditions.terms().iter().for_each(|(label, text)| say(&format!("{label}: {text}")));
+        if records.iter().all(|record| record.status == Status::Unsupported) {
             say("no case was judged");
         }
-        say(&last_line(&statuses));
+        say(&counts(records));
     }
-}
-
-fn statuses_of(records: &[&Record]) -> Vec<Status> {
-    records.iter().map(|record| record.status).collect()
 }
 
 fn passed<'a>(records: &[&'a Record]) -> impl Iterator<Item = &'a Record> {
     records.iter().copied().filter(|record| record.status == Status::Pass)
 }
 
-fn say_refusals(records: &[&Record]) {
-    let mut refusals: BTreeMap<&str, usize> = BTreeMap::new();
-    for record in records.iter().filter(|record| record.status == Status::Unsupported) {
-        *refusals.entry(record.reason.as_deref().unwrap_or_default()).or_default() += 1;
+fn say_faults(faults: &[Gathered]) {
+    // A single failure has just been shown in full.
+    if cases_in(faults) < 2 {
+        return;
     }
-    if !refusals.is_empty() {
-        say("\nunsupported:");
-    }
-    let mut refusals = Vec::from_iter(refusals);
-    refusals.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-    let (shown, rare) = refusals.split_at(refusals.len().min(MAX_REFUSALS));
-    shown.iter().for_each(|(reason, count)| say(&format!("{count:>5} x {reason}")));
-    if !rare.is_empty() {
-        let count: usize = rare.iter().map(|(_, count)| count).sum();
-        say(&format!("{count:>5} x {} rarer reasons, which --jsonl has", rare.len()));
+    say("\nfailures by cause, the worst first (--verbose shows each):");
+    for group in faults {
+        say(&format!("{:>5} x {}", group.records.len(), group.what));
+        say(&format!("        harm: {}", group.harm()));
+        if !group.shared.is_empty() {
+            say(&format!("        all have: {}", group.shared));
+        }
+        say(&format!("        for example: {}", group.worst().title()));
     }
 }
 
-fn say_table(
-    by_operation: &BTreeMap<&str, Vec<&Record>>,
-    columns: &[Status],
-    conditions: &Conditions,
-) {
-    let row = |cell: &dyn Fn(Status) -> String| {
-        let width = |status: Status| 9.max(status.to_string().len() + 2);
-        String::from_iter(
-            columns.iter().map(|&status| format!("{:>1$}", cell(status), width(status))),
-        )
-    };
-    let headings = row(&|status| status.to_string());
-    say(&format!("\n{:<24}{headings}  budget used  error caught", "operation"));
-    for (op, records) in by_operation {
-        let statuses = statuses_of(records);
-        let counts = row(&|status| count(&statuses, status).to_string());
-        let used = passed(records).filter_map(Record::budget_used).fold(0.0, f64::max);
-        say(format!("{op:<24}{counts}{used:>13.2}  {}", conditions.error_caught(op)).trim_end());
+fn say_known(known: &[Gathered]) {
+    if !known.is_empty() {
+        say("\nknown failures (--no-known-failures shows their diagnosis):");
+    }
+    known.iter().for_each(|group| say(&format!("{:>5} x {}", group.records.len(), group.what)));
+}
+
+fn say_refusals(records: &[&Record], verbose: bool) {
+    let refusals = refusals(records.iter().copied());
+    if !refusals.is_empty() {
+        say("\nunsupported, and so not judged:");
+    }
+    let mut rare = Vec::new();
+    for (at, (count, reason)) in refusals.iter().enumerate() {
+        let is_last = at + 1 == refusals.len();
+        match verbose || at < MAX_REFUSALS || is_last || reason.contains("; --set ") {
+            true => say(&format!("{count:>5} x {reason}")),
+            false => rare.push(*count),
+        }
+    }
+    if !rare.is_empty() {
+        let (cases, reasons) = (rare.iter().sum::<usize>(), counted(rare.len(), "rarer reason"));
+        say(&format!("{cases:>5} x {reasons}, which --verbose shows"));
+    }
+}
+
+fn say_kinds_of_case(records: &[&Record]) {
+    let swept = records.iter().filter(|record| record.sweep).count();
+    if swept > 0 {
+        say(&format!(
+            "{swept} cases are the sweep, which is generated from what the kernel supports; --no-sweep leaves it out"
+        ));
+    }
+    let sampled = passed(records).filter(|record| record.judged_tokens.is_some()).count();
+    if sampled > 0 {
+        let cases = counted(sampled, "large case");
+        say(&format!(
+            "in {cases}, only a sample of the tokens was judged (`judgeN` in an id is its size)"
+        ));
+    }
+    let planned = passed(records).filter(|record| record.own_planner).count();
+    if planned > 0 {
+        let cases = counted(planned, "case");
+        say(&format!(
+            "{cases} without tensors ran no kernel, and only tested kernproof's own planners"
+        ));
     }
 }
 
@@ -191,6 +203,6 @@ fn say_widened(op: &str, records: &[&Record]) {
     let elements: f64 = outputs.iter().map(|output| output.elements as f64).sum();
     let share = 100.0 * widened / elements;
     say(&format!(
-        "{op}: where a code or a selection could go either way, {share:.1}% of the budgets were widened"
+        "{op}: {share:.1}% of the budgets were widened, because a rounding or a selection could go either way"
     ));
 }

@@ -124,10 +124,10 @@ impl Worker {
 fn refusal(Addition { name, older_values, .. }: &Addition) -> Outcome {
     let reason = match older_values {
         [] => {
-            format!("`{name}` makes no difference to it; if it should, name `{name}` in `supports`")
+            format!("the kernel ignores `{name}`; to have that judged, name `{name}` in `supports`")
         }
         older => format!(
-            "it shows no sign of serving a `{name}` other than {}; if it does, list the values in `supports`",
+            "the kernel seems to know no `{name}` other than {}; to have the others judged, list them in `supports`",
             older.join(", ")
         ),
     };

@@ -18,7 +18,7 @@ pub(super) fn best(device: Option<usize>, timeout: Duration) -> Result<Worker> {
         Err(cause) => cause,
     };
     if let Some(number) = device {
-        bail!("--device {number} is no usable GPU: {no_cuda:#}; and {no_wgpu:#}");
+        bail!("--device {number} is not a usable GPU: {no_cuda:#}; and {no_wgpu:#}");
     }
     let cpu = Worker::start(Some(&BackendName::Builtin(Builtin::Cpu)), timeout)?;
     Ok(cpu.because(format!("since {no_cuda:#}; and {no_wgpu:#}")))
@@ -54,7 +54,7 @@ fn on_gpu(backend: Builtin, device: Option<usize>, timeout: Duration) -> Result<
     let worker = Worker::start_on(Some(&BackendName::Builtin(backend)), device, timeout)?;
     ensure!(
         !worker.hardware.as_ref().is_some_and(|hardware| hardware.software),
-        "{0} has a software adapter there, which only --backend {0} uses",
+        "{0} found only a software adapter, which runs only with --backend {0}",
         worker.name
     );
     Ok(worker)

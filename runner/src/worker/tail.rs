@@ -35,6 +35,8 @@ impl Tail {
     /// The end of what was written since the last call.
     pub fn take(&mut self) -> String {
         let bytes = self.writer.write_all(MARK).ok().and_then(|()| self.marked.recv().ok());
-        String::from_utf8_lossy(&bytes.unwrap_or_default()).trim_end().to_owned()
+        let bytes = bytes.unwrap_or_default();
+        // Python colours its tracebacks, and a report would show the codes as escapes.
+        console::strip_ansi_codes(&String::from_utf8_lossy(&bytes)).trim_end().to_owned()
     }
 }

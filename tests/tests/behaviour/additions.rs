@@ -17,7 +17,7 @@ fn a_kernel_that_overlooks_a_feature_is_neither_accused_nor_passed(
     #[case] name: &str,
 ) {
     let run = run_model(&MASKED.replace("masked", variant), "", "{}");
-    let run = run.expect(2, &[&format!("`{name}` makes no difference to it")]);
+    let run = run.expect(2, &[&format!("the kernel ignores `{name}`")]);
     assert_eq!(run.statuses(), ["unsupported"]);
 }
 
@@ -48,5 +48,5 @@ fn a_kernel_that_fails_on_a_new_format_has_not_shown_that_it_serves_it() {
         r#"quant="none""#,
         "{}",
     );
-    run.expect(2, &["no sign of serving a `quant` other than none, fp8_w8a8, fp8_w8a16"]);
+    run.expect(2, &["seems to know no `quant` other than none, fp8_w8a8, fp8_w8a16"]);
 }

@@ -49,7 +49,7 @@ fn a_bad_file_is_refused(#[case] content: &str, #[case] phrase: &str) {
 )]
 #[case("routing = 'all'", "prefill-4", "`routing`: unknown value")]
 #[case("kv_heads = 0", "prefill-4", "`kv_heads` is 0")]
-#[case("kv_heads = 3", "prefill-4", "no multiple")]
+#[case("kv_heads = 3", "prefill-4", "not a multiple")]
 #[case("dtype = 'i32'", "prefill-4", "`q` has type i32")]
 #[case("steps = [{ op = 'kv_cache_write' }]", "prefill-4", "does not include attention")]
 #[case("", "prefill-4/write", "needs a `page_size`")]

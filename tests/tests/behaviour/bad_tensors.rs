@@ -73,7 +73,7 @@ fn endless() -> File {
 #[case(small_attention().with("in.k", BF16, &[3, 1, 2], &[0.0]), "Dk is 1 from `q`")]
 #[case(small_attention().with("in.k", BF16, &[3, 1], &[0.0]), "expected [Tk, Hkv, Dk]")]
 #[case(small_attention().with("in.k", U8, &[3, 1, 1], &[0.0]), "`k` has type u8")]
-#[case(small_attention().with("in.k", BF16, &[3, 2, 1], &[0.0]).with("in.v", BF16, &[3, 2, 1], &[0.0]), "no multiple")]
+#[case(small_attention().with("in.k", BF16, &[3, 2, 1], &[0.0]).with("in.v", BF16, &[3, 2, 1], &[0.0]), "not a multiple")]
 #[case(small_attention().with("in.v", BF16, &[3, 1, 0], &[0.0]), "Dv is 0")]
 #[case(small_attention().with("in.v", BF16, &[3, 1, 1], &[0.0, f64::NAN]), "`v`[1, 0, 0] is NaN")]
 #[case(small_attention().with("in.seq_lens_k", I32, &[1], &[3.0]), "give one")]

@@ -30,7 +30,7 @@ fn set_gives_ids_that_say_what_runs(#[case] set: &str, #[case] from: &str, #[cas
 #[case("page_size", "KEY=VALUE")]
 #[case("page_size=0", "`page_size` is 0")]
 #[case("dtype=fp16", "did you mean `f16`?")]
-#[case("kv_heads=3", "no multiple")]
+#[case("kv_heads=3", "not a multiple")]
 fn a_bad_set_is_refused(#[case] set: &str, #[case] phrase: &str) {
     kernproof!("list", "attention", "--set", set).finish().expect(2, &[phrase]);
 }

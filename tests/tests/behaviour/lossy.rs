@@ -96,8 +96,7 @@ fn serving_crosses_a_block_and_a_page_in_decode() {
 #[test]
 fn explain_shows_the_purpose_and_what_each_approximation_costs() {
     let id = "attention/inkling-local/mixed-short/bf16/paged16/nvfp4/2of4/recent16/normal";
-    let run =
-        kernproof!("explain", id).finish().expect(0, &["designed to catch: ", "window_left = 511"]);
+    let run = kernproof!("explain", id).finish().expect(0, &["purpose: ", "window_left = 511"]);
     let cost = |name: &str| -> f64 {
         let line = run.stdout.lines().find_map(|line| line.trim().strip_prefix(name)).unwrap();
         line.split('%').next().unwrap().trim().parse().unwrap()

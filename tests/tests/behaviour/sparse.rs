@@ -128,7 +128,10 @@ fn a_graph_is_captured_on_short_sequences_and_replayed_on_others() {
 )]
 #[case("topk/llama3-8b/decode-9/normal", "parameter `k` is missing")]
 #[case("topk/latent-4h/decode-9/k=-3/normal", "`params.k`: invalid value: integer `-3`")]
-#[case("kpool_select/glm-53-flash/decode-9/topk=7/normal", "`topk` is 7, no multiple of `pool` 4")]
+#[case(
+    "kpool_select/glm-53-flash/decode-9/topk=7/normal",
+    "`topk` is 7, not a multiple of `pool` 4"
+)]
 #[case(
     "kpool_expand/glm-53-flash/decode-9/width2050/normal",
     "`width` is 2050; the limits are 2051"
@@ -177,7 +180,7 @@ fn an_outside_planner_is_judged(
 fn a_built_in_back_end_says_that_no_kernel_planned() {
     let run = crate::run(&["split_plan/heads32/25*"], "cpu")
         .report()
-        .expect(0, &["2 cases have no tensors"]);
+        .expect(0, &["2 cases without tensors"]);
     assert_eq!(run.records[0]["own_planner"], true);
 }
 

@@ -58,7 +58,7 @@ fn what_a_kernel_refuses_or_a_flag_skips_is_replaced_not_dropped() {
 fn an_input_that_came_later_goes_only_to_a_kernel_that_knows_of_it() {
     let id = "merge_attention_states/2q1kv-d64/prefill-3/bf16/last-apart/normal";
     let older = model("-last_out,-last_lse", "{}");
-    run(&[id], &older).finish().expect(2, &["`last_apart` makes no difference to it"]);
+    run(&[id], &older).finish().expect(2, &["the kernel ignores `last_apart`"]);
     run(&[id], &model("", "{}")).finish().expect(0, &["1 pass"]);
 }
 

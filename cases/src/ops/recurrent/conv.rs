@@ -28,7 +28,7 @@ pub struct Conv {
     /// W, the taps of each channel.
     #[schemars(range(min = 2, max = 64))]
     conv_width: usize,
-    /// The inputs that a slot has room for, beyond those that the call needs.
+    /// The number of past inputs that a slot has room for, beyond those that the call needs.
     #[schemars(range(max = 64))]
     spare_inputs: usize,
     /// Adds the input `bias`.

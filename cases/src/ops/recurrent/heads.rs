@@ -31,10 +31,10 @@ pub struct Heads {
     /// Hv, or the heads of the scan: a multiple of `key_heads`.
     #[schemars(range(min = 1, max = MAX_WIDTH))]
     pub value_heads: usize,
-    /// Dk, or the scan's Ds.
+    /// The channels of a key, Dk. For the scan it is the state size, Ds.
     #[schemars(range(min = 1, max = MAX_WIDTH))]
     pub key_size: usize,
-    /// Dv, or the scan's P.
+    /// The channels of a value, Dv. For the scan it is the head size, P.
     #[schemars(range(min = 1, max = MAX_WIDTH))]
     pub value_size: usize,
     /// About the mean of -γ. Each head has a rate of its own.
@@ -109,7 +109,7 @@ impl Heads {
         let Self { key_heads, value_heads, decay, .. } = *self;
         ensure!(
             value_heads.is_multiple_of(key_heads),
-            "`value_heads` is {value_heads}, which is no multiple of the {key_heads} `key_heads`"
+            "`value_heads` is {value_heads}, which is not a multiple of the {key_heads} `key_heads`"
         );
         ensure!(decay >= 0.0, "`decay` is {decay}; it must not be negative");
         self.states.check(common)

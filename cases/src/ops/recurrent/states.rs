@@ -70,10 +70,13 @@ impl States {
             ensure!(self.pooled || !is_set, "`{key}` needs `pooled`");
         }
         let has_rounds = common.decode_steps + common.replays > 0;
-        ensure!(self.pieces == 1 || !has_rounds, "`pieces` excludes `decode_steps` and `replays`");
+        ensure!(
+            self.pieces == 1 || !has_rounds,
+            "`pieces` cannot be used with `decode_steps` or `replays`"
+        );
         ensure!(
             !self.speculative || common.decode_steps == 0,
-            "`speculative` excludes `decode_steps`"
+            "`speculative` cannot be used with `decode_steps`"
         );
         Ok(())
     }

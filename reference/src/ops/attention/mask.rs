@@ -153,7 +153,7 @@ pub(super) fn bind_spans(
     for (at, &[start, end]) in spans.to_vec().as_chunks().0.iter().enumerate() {
         require!(
             (0.0..=end).contains(&start),
-            "`spans`[{}, {}] is from {start} to {end}; it must start from 0 to its end",
+            "`spans`[{}, {}] is from {start} to {end}; its start must lie between 0 and its end",
             at / count,
             at % count
         );

@@ -143,7 +143,7 @@ impl Op for Attention {
         let grouped = q_heads % kv_heads == 0;
         require!(
             grouped,
-            "`q` has {q_heads} heads, which is no multiple of the {kv_heads} KV heads"
+            "`q` has {q_heads} heads, which is not a multiple of the {kv_heads} KV heads"
         );
 
         let per_token = binder.get("sinks").is_some_and(|sinks| sinks.shape().len() == 2);

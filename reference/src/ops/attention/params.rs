@@ -15,11 +15,11 @@ use crate::params::{parse_params, require_finite, within};
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// Multiplies q·k only. Null is 1/sqrt(Dk).
+    /// Multiplies q·k, but no bias or mask. Null is 1/sqrt(Dk).
     pub scale: Option<f64>,
     /// Hides the keys after the query's position.
     pub causal: bool,
-    /// Query i is at i + Lk - Lq, or with `top_left` at i. Windows and biases follow it too.
+    /// Puts query i at position i + Lk - Lq, or with `top_left` at i. Windows and biases use that position too.
     pub causal_align: Align,
     /// Keys visible before the position; -1 is no limit. A model's window of W tokens is W - 1.
     pub window_left: i64,

@@ -135,13 +135,13 @@ pub struct Params {
     pub block_shape: [usize; 2],
     /// One of the four FP8 formats.
     pub format: Format,
-    /// What a cell's largest magnitude is scaled to. Default: the format's largest value.
+    /// What the largest of the values that share a scale is mapped to. Default: the format's largest value.
     pub fp8_max: Option<f64>,
-    /// The floor of a cell's largest magnitude.
+    /// A lower limit on the largest magnitude of the values that share a scale.
     pub eps: f64,
-    /// The floor of a scale.
+    /// The smallest scale that is used.
     pub min_scale: f64,
-    /// The ceiling of a cell's largest magnitude.
+    /// An upper limit on the largest magnitude of the values that share a scale.
     pub amax_limit: Option<f64>,
     /// Scales are rounded up to a power of two.
     pub pow2_scale: bool,

@@ -9,7 +9,7 @@ use crate::probe::sums::{Column, Sum, measure_product, measure_rounding};
 use crate::probe::weights::{Layer, measure_int8_activations, reset_scales, write_weights};
 use crate::weights::{ActivationFormat, WeightFormat};
 
-/// A scale that is no multiple of 1/4096 of the largest one, 1. The nearest multiple is 0.
+/// A scale that is not a multiple of 1/4096 of the largest one, 1. The nearest multiple is 0.
 const SMALL_SCALE: f64 = 1.0 / 16_384.0;
 
 /// The first output of one token.

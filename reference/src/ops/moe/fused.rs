@@ -162,7 +162,10 @@ fn bind_floats<'a>(
             names.scale
         );
         for name in [names.zero, names.group, names.global] {
-            require!(binder.get(name).is_none(), "`{name}` is given, but this `quant` has none");
+            require!(
+                binder.get(name).is_none(),
+                "`{name}` is given, but this `quant` does not use it"
+            );
         }
         Weights::new(names.codes, w, scale, settings.block_shape, arithmetic)
             .map(ExpertWeights::Floats)

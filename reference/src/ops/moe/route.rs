@@ -103,7 +103,7 @@ pub struct Params {
     pub scoring: Scoring,
     /// The chosen weights are divided by their sum, unless that is 0.
     pub renormalize: bool,
-    /// The last factor of the weights.
+    /// Multiplies the chosen weights, after any renormalization.
     pub routed_scale: f64,
     /// The experts form this number of equal groups of neighbours.
     pub num_groups: usize,
@@ -190,8 +190,8 @@ impl<'a> Problem<'a> {
     fn require_compatible(&self) -> Result<()> {
         let Params { scoring, renormalize, num_shared, num_groups, .. } = self.settings;
         let (has_groups, has_table) = (num_groups > 1, self.hashing.is_some());
-        require!(!has_table || self.bias.is_none(), "`hash_table` excludes `bias`");
-        require!(!has_table || !has_groups, "`hash_table` excludes `num_groups`");
+        require!(!has_table || self.bias.is_none(), "`hash_table` cannot be used with `bias`");
+        require!(!has_table || !has_groups, "`hash_table` cannot be used with `num_groups`");
         if num_shared == 0 {
             return Ok(());
         }
@@ -203,7 +203,7 @@ impl<'a> Problem<'a> {
             ("expert_scale", self.expert_scale.is_some()),
         ];
         match others.iter().find(|(_, is_used)| *is_used) {
-            Some((name, _)) => refuse!("`num_shared` excludes `{name}`"),
+            Some((name, _)) => refuse!("`num_shared` cannot be used with `{name}`"),
             None => Ok(()),
         }
     }

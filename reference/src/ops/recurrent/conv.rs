@@ -114,7 +114,7 @@ impl Op for CausalConv1d {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// What follows the sum and the bias.
+    /// The activation that is applied after the convolution and its bias.
     pub activation: ConvActivation,
     /// The axes of a state: inputs and channels, or channels and inputs.
     pub conv_layout: ConvLayout,

@@ -72,7 +72,7 @@ impl Op for GatedDeltaRule {
         let [key_size, value_size] = [binder.width("Dk")?, binder.width("Dv")?];
         require!(
             heads.is_multiple_of(key_heads),
-            "`v` has {heads} heads, which is no multiple of the {key_heads} of `k`"
+            "`v` has {heads} heads, which is not a multiple of the {key_heads} of `k`"
         );
         let is_by_channel = binder.any_shape("g", FLOAT)?.shape().len() > 2;
         let axes: &[&str] = if is_by_channel { &["T", "Hv", "Dk"] } else { &["T", "Hv"] };
@@ -121,7 +121,7 @@ pub struct Params {
     pub scale: Option<f64>,
     /// Each head of q and k becomes x / sqrt(Σ x² + eps).
     pub qk_l2norm: bool,
-    /// Keeps that root above 0.
+    /// Is added under the root of `qk_l2norm`.
     pub eps: f64,
     /// How `g` gives γ, the logarithm of the decay.
     pub gate: Gate,
@@ -129,7 +129,7 @@ pub struct Params {
     pub gate_lower_bound: f64,
     /// The input `beta` is a logit.
     pub beta_sigmoid: bool,
-    /// The last factor of β.
+    /// Multiplies β, after any sigmoid.
     pub beta_scale: f64,
     /// The axes of one head's state: keys and values, or values and keys.
     pub state_layout: StateLayout,

@@ -70,7 +70,7 @@ impl Op for SelectiveScan {
         let [groups, heads] = [binder.width("G")?, binder.width("H")?];
         require!(
             heads.is_multiple_of(groups),
-            "`x` has {heads} heads, which is no multiple of the {groups} groups of `b`"
+            "`x` has {heads} heads, which is not a multiple of the {groups} groups of `b`"
         );
         let is_by_channel = binder.get("d").is_some_and(|d| d.shape().len() > 1);
         let gates = Gates {

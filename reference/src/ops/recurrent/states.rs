@@ -66,7 +66,7 @@ impl<'a> States<'a> {
         let is_pool = binder.get("state").is_some();
         let (tensor, sequences) = if is_pool {
             let has_both = binder.get("initial_state").is_some();
-            require!(!has_both, "`initial_state` and the pool `state` exclude each other");
+            require!(!has_both, "`initial_state` and the pool `state` cannot be used together");
             let pool = binder.required("state", FLOAT, &[&["N"], axes].concat())?;
             (Some(pool), in_a_pool(binder, tokens, null_slot, drafts)?)
         } else {
@@ -148,7 +148,7 @@ fn in_a_pool(
         binder.optional("has_initial_state", FLAGS, &["B"])?.map(|flags| flags.to_vec());
     require!(
         accepted.is_none() || continues.is_none(),
-        "`has_initial_state` and `num_accepted` exclude each other"
+        "`has_initial_state` and `num_accepted` cannot be used together"
     );
     let has_columns = accepted.is_some() && drafts == Drafts::InSlotsOfTheirOwn;
     let axes: &[&str] = if has_columns { &["B", "M"] } else { &["B"] };

@@ -96,7 +96,7 @@ impl Op for KpoolSelect {
     fn bind<'a>(settings: Params, binder: &mut Binder<'a, '_>) -> Result<Problem<'a>> {
         let pool = pool_size(settings.pool)?;
         let topk = within("topk", required("topk", settings.topk)?, 1..=MAX_LIST)?;
-        require!(topk.is_multiple_of(pool), "`topk` is {topk}, no multiple of `pool` {pool}");
+        require!(topk.is_multiple_of(pool), "`topk` is {topk}, not a multiple of `pool` {pool}");
         let queries = Queries::bind(settings.scale, binder)?;
         binder.define("C", queries.width, "`q`");
         let pooling = pool::Params { ratio: Some(pool), ..pool::Params::default() };

@@ -101,7 +101,7 @@ impl Op for TurboquantAttention {
         let scale = settings.scale.unwrap_or((slot.width as f64).sqrt().recip());
         require!(
             q_heads.is_multiple_of(heads),
-            "`query` has {q_heads} heads, no multiple of `num_kv_heads` {heads}"
+            "`query` has {q_heads} heads, not a multiple of `num_kv_heads` {heads}"
         );
         require_finite("scale", scale)?;
         let problem = Problem {

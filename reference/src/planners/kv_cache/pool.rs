@@ -14,7 +14,7 @@ use crate::{Params, Result};
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct PlanKvCache {
-    /// Required. Each stands for `count` consecutive ones.
+    /// Required. The model's layers. An entry stands for `count` consecutive layers.
     pub layers: Option<Vec<Layer>>,
     /// The number of times that the whole list of layers occurs in the model.
     pub repeat: u64,
@@ -30,7 +30,7 @@ pub struct PlanKvCache {
     pub max_model_len: Option<u64>,
     /// Tokens that are scheduled and not yet settled. A sliding window keeps them too.
     pub max_in_flight_tokens: u64,
-    /// A state keeps a second block.
+    /// With prefix caching, each recurrent state keeps a second block.
     pub prefix_caching: bool,
     /// The number of further blocks that a state keeps for speculative decoding.
     pub num_speculative_blocks: u64,

@@ -20,7 +20,7 @@ pub(crate) struct LowerSparseConfig {
     config: Option<Params>,
     /// `auto` goes by `model_type`.
     algorithm: Algorithm,
-    /// Only one engine has these algorithms.
+    /// The inference engine to plan for.
     engine: Engine,
 }
 

@@ -19,9 +19,9 @@ const LARGEST: u64 = 1 << 30;
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SplitPlan {
-    /// Required. Query rows; at least 1 is planned for.
+    /// Required. The number of query rows. 0 counts as 1.
     pub rows: Option<i64>,
-    /// Required. Entries of both lists together; at least 1 is planned for.
+    /// Required. The total number of entries in the main and the extra list of keys. 0 counts as 1.
     pub width: Option<i64>,
     /// The most chunks for a row, clamped to 1 to 256.
     pub max_chunks: i64,
@@ -42,9 +42,9 @@ pub struct ScratchPlan {
     pub heads: Option<u64>,
     /// Required. Query rows.
     pub rows: Option<u64>,
-    /// Required. Entries of both lists together.
+    /// Required. The total number of entries in the main and the extra list of keys.
     pub width: Option<u64>,
-    /// The entries among them that are mapped through a page table. Null is `width`.
+    /// The number of entries of `width` that are mapped through a page table. Null is `width`.
     pub indexed_width: Option<u64>,
     /// Partial results for each row.
     pub chunks_per_row: u64,
@@ -70,9 +70,9 @@ pub(crate) struct ScratchEnvelope {
     heads: Option<u64>,
     /// Required. The largest batch, in query rows.
     max_rows: Option<u64>,
-    /// Required. Entries of both lists together.
+    /// Required. The total number of entries in the main and the extra list of keys.
     width: Option<u64>,
-    /// The entries among them that are mapped through a page table. Null is `width`.
+    /// The number of entries of `width` that are mapped through a page table. Null is `width`.
     indexed_width: Option<u64>,
     /// The most chunks for a row. Null is one for every 64 entries.
     max_chunks: Option<i64>,

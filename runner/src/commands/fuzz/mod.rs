@@ -41,7 +41,7 @@ pub struct Args {
     changes: Changes,
     #[command(flatten)]
     known: KnownArgs,
-    /// Judge each call under the precision that the kernel declares, or under the arithmetic that probes measure
+    /// Allow the rounding that the kernel declares, or the rounding that kernproof measures in it
     #[arg(long, value_name = "SOURCE", value_enum, default_value_t)]
     precision: PrecisionSource,
     /// How long to draw cases

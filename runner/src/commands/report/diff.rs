@@ -15,9 +15,9 @@ const LOOSER_FACTOR: f64 = 2.0;
 pub struct Args {
     /// The earlier report: a JSONL file, or a folder from `qualify`
     a: PathBuf,
-    /// The later one
+    /// The later report
     b: PathBuf,
-    /// The share of its budget that a passing case must gain to be listed
+    /// List a passing case if its error grew by this share of its budget
     #[arg(long, value_name = "SHARE", default_value = "0.1", value_parser = share)]
     threshold: f64,
     /// Fail if a case is no longer judged, or is judged less strictly

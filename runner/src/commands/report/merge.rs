@@ -88,7 +88,7 @@ fn joint_plan(parts: &[Stored]) -> Result<Option<RunPlan>> {
     if parts.len() == 1 && first.records.iter().all(|record| record.run.is_none()) {
         ensure!(
             first.qualification.is_none(),
-            "{}: its lines have no key `run`",
+            "{}: its lines have no key `run`, so they do not say which run they are from",
             first.path.display()
         );
         return Ok(None);

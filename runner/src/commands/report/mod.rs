@@ -9,7 +9,7 @@ use crate::cli::Exit;
 
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// Show what broke, what was mended and what moved toward its limit from A to B
+    /// Show which cases broke, were fixed or became less accurate from A to B
     Diff(diff::Args),
     /// Join the shards of a run, or write one whole report in other formats
     Merge(merge::Args),

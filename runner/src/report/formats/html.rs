@@ -1,23 +1,28 @@
 //! One self-contained HTML page. It is complete without its script, which only filters and sorts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
-use kernproof_judge::{describe_sensitivity, percent};
+use kernproof_judge::percent;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{failures, plot, refusals};
+use super::failures;
+use crate::report::groups::{Failures, cases_in};
+use crate::report::print::counted;
+use crate::report::refusals::{missing_kernel, refusals};
 use crate::report::summary::{Cell, Standing};
-use crate::report::{BackEnd, Groups, Record, Status, Summary, counts, printable};
+use crate::report::{BackEnd, Record, Status, Summary, counts, printable};
 
 /// The page loads nothing, wherever it is served from.
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
-const OPEN_FAILURES: usize = 3;
 
 pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
     let title = printable(&summary.title());
-    let (failures, sweeps) = failures_to_show(records);
+    let failed =
+        Vec::from_iter(summary.backends.iter().map(|own| (own, Failures::of(own.own(records)))));
+    let groups = failed.iter().flat_map(|(_, own)| own.all());
+    let shown = Vec::from_iter(groups.flat_map(failures::shown));
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -35,53 +40,23 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
                     (facts(summary.facts()))
                     @for caveat in summary.caveats(records) { p.caveat { (printable(&caveat)) } }
                     div.cards {
-                        @for backend in &summary.backends { (card(summary, backend, records)) }
+                        @for (backend, own) in &failed { (card(summary, backend, own, records)) }
                     }
                 }
-                (filters(summary, failures.len()))
+                (filters(summary, failed.iter().any(|(_, own)| !own.faults.is_empty())))
                 main {
+                    (failures::sections(&failed))
                     (kernels(summary))
+                    (unsupported(summary, records))
+                    (terms(summary))
                     (matrix(summary))
-                    @if !failures.is_empty() {
-                        section #failures {
-                            h2 { "Failures " span.shown {} }
-                            (sweep_failures(sweeps))
-                            @for (at, record) in failures.iter().enumerate() { (failure(at, record)) }
-                        }
-                    }
-                    (unsupported(records))
-                    (cases(records, &failures))
+                    (cases(records, &shown))
                 }
                 script { (PreEscaped(include_str!("page.js"))) }
             }
         }
     };
     Ok(page.into_string())
-}
-
-/// One fault can fail thousands of a sweep's cases, so only the first of each kind is shown in full.
-fn failures_to_show(records: &[Record]) -> (Vec<&Record>, BTreeMap<&str, Groups>) {
-    let mut sweeps: BTreeMap<&str, Groups> = BTreeMap::new();
-    let mut shown = failures(records);
-    shown.retain(|record| {
-        !record.sweep || sweeps.entry(record.backend_name()).or_default().add(record)
-    });
-    (shown, sweeps)
-}
-
-fn sweep_failures(sweeps: BTreeMap<&str, Groups>) -> Markup {
-    html! {
-        @if !sweeps.is_empty() {
-            p.hint { "The failures of the sweep, by cause. The first of each is shown below." }
-            table #causes {
-                thead { tr { th.number { "cases" } th { "back end" } th { "cause" } th { "all have" } } }
-                tbody { @for (backend, groups) in sweeps { @for group in groups.gathered() { tr {
-                    td.number { (group.count) } td { (printable(backend)) }
-                    td { (printable(&group.what)) } td { (printable(&group.shared)) }
-                } } } }
-            }
-        }
-    }
 }
 
 /// The class that gives a verdict its colour and sign, and that the script filters by.
@@ -107,27 +82,50 @@ fn facts(facts: Vec<(&str, String)>) -> Markup {
     }
 }
 
-fn card(summary: &Summary, backend: &BackEnd, records: &[Record]) -> Markup {
+fn card(summary: &Summary, backend: &BackEnd, failed: &Failures, records: &[Record]) -> Markup {
+    let cases = |wanted| backend.own(records).filter(|own| class_of(own.status) == wanted).count();
+    // A qualification gives its verdicts to geometries, and a plain run to cases.
+    let tiles = Standing::ALL.map(|standing| match (summary.tier, standing) {
+        (Some(_), _) => (backend.count(standing), format!("geometries {}", summary.word(standing))),
+        (None, Standing::NotCovered) => (cases(class(standing)), "cases not judged".to_owned()),
+        (None, _) => (cases(class(standing)), format!("cases {}", summary.word(standing))),
+    });
     html! {
         section.card {
-            h2 { (printable(&backend.name)) }
-            p.hint { "Geometries:" }
+            h2 { (printable(&backend.name)) ": " (answer(failed, cases(class(Standing::Qualified)))) }
             div.totals {
-                @for standing in Standing::ALL {
-                    @let count = backend.count(standing);
-                    div.(class(standing)).none[count == 0] { b { (count) } (summary.word(standing)) }
+                @for (standing, (count, label)) in Standing::ALL.into_iter().zip(tiles) {
+                    div.(class(standing)).none[count == 0] { b { (count) } (label) }
                 }
             }
             (facts(backend.facts()))
             p.hint { "Cases: " (counts(backend.own(records))) }
-            @for (label, text) in backend.conditions.lines() {
-                p.condition { b { (label) ": " } (printable(&text)) }
-            }
         }
     }
 }
 
-fn filters(summary: &Summary, failures: usize) -> Markup {
+/// The result of one back end, in a sentence.
+fn answer(failed: &Failures, passed: usize) -> String {
+    let [faults, arithmetic, known] =
+        [&failed.faults, &failed.arithmetic, &failed.known].map(|groups| cases_in(groups));
+    let mut parts = vec![match (faults, passed + arithmetic + known) {
+        (0, 0) => "no case was judged".to_owned(),
+        (0, _) if known > 0 => "no new fault was found".to_owned(),
+        (0, _) => "no fault was found".to_owned(),
+        _ => format!(
+            "{} of fault, in {}",
+            counted(failed.faults.len(), "kind"),
+            counted(faults, "case")
+        ),
+    }];
+    parts.extend(
+        (arithmetic > 0).then(|| format!("coarse arithmetic in {}", counted(arithmetic, "case"))),
+    );
+    parts.extend((known > 0).then(|| counted(known, "known failure")));
+    parts.join("; ")
+}
+
+fn filters(summary: &Summary, has_faults: bool) -> Markup {
     html! {
         form #filters hidden {
             input name="text" type="search" aria-label="Filter"
@@ -145,8 +143,8 @@ fn filters(summary: &Summary, failures: usize) -> Markup {
                 }
             }
             button type="reset" { "Clear" }
-            a href="#matrix" { "Matrix" }
-            @if failures > 0 { a.bad href="#failures" { "Failures" } }
+            @if has_faults { a.bad href="#failures" { "Faults" } }
+            a href="#matrix" { "Operations" }
             a href="#cases" { "Cases" }
         }
     }
@@ -181,8 +179,14 @@ fn kernels(summary: &Summary) -> Markup {
 }
 
 fn matrix(summary: &Summary) -> Markup {
-    let operations =
-        BTreeSet::from_iter(summary.backends.iter().flat_map(|backend| backend.operations.keys()));
+    let with = |has: fn(&Cell) -> bool| {
+        let all = summary.backends.iter().flat_map(|backend| &backend.operations);
+        BTreeSet::from_iter(all.filter(|(_, cells)| cells.values().any(has)).map(|(op, _)| op))
+    };
+    let failed = with(|cell| cell.verdict == Standing::Failed);
+    let judged = with(|cell| cell.passed > 0 || cell.failed > 0);
+    let operations = failed.iter().chain(judged.difference(&failed)).copied();
+    let unjudged = Vec::from_iter(with(|_| true).difference(&judged).map(|op| op.as_str()));
     html! {
         section #matrix {
             h2 { "Operations and geometries " span.shown {} }
@@ -190,7 +194,7 @@ fn matrix(summary: &Summary) -> Markup {
                 @if let Some(tier) = summary.tier {
                     "A geometry is qualified only if all of its cases in the tier " (tier) " ran and passed. "
                 }
-                "Choose a geometry to see its cases. \"Error caught\" is the smallest relative error of "
+                "A geometry is a set of sizes, often those of a published model. Choose one to see its cases. \"Error caught\" is the smallest relative error of "
                 "the main output that would fail a case: the median over the passing cases, and the worst."
             }
             table {
@@ -204,7 +208,7 @@ fn matrix(summary: &Summary) -> Markup {
                     th scope="row" { (printable(op)) }
                     @for backend in &summary.backends {
                         td data-backend=(printable(&backend.name)) {
-                            @for (name, cell) in backend.operations.get(op).into_iter().flatten() {
+                            @for (name, cell) in failed_first(backend, op) {
                                 (chip(summary, op, name, cell))
                             }
                             @let caught = backend.conditions.error_caught(op);
@@ -213,79 +217,62 @@ fn matrix(summary: &Summary) -> Markup {
                     }
                 } } }
             }
+            @if !unjudged.is_empty() {
+                p.hint { b { "Not covered, since no case was judged: " } (printable(&unjudged.join(", "))) }
+            }
         }
     }
+}
+
+fn failed_first<'a>(backend: &'a BackEnd, op: &str) -> Vec<(&'a String, &'a Cell)> {
+    let mut cells = Vec::from_iter(backend.operations.get(op).into_iter().flatten());
+    cells.sort_by_key(|(_, cell)| cell.verdict != Standing::Failed);
+    cells
 }
 
 fn chip(summary: &Summary, op: &str, geometry: &str, cell: &Cell) -> Markup {
     let word = summary.word(cell.verdict);
     let used = cell.budget_used;
-    let counted = cell.passed.saturating_sub(cell.loose);
+    let passed = cell.passed.saturating_sub(cell.loose);
     html! {
         button.item.(class(cell.verdict)) data-cell=(printable(&format!("{op}/{geometry}/")))
             title=(format!("{word}: {}; budget used {used:.2}", cell.describe())) {
             (printable(geometry))
-            @if cell.verdict != Standing::Qualified { small { (counted) "/" (cell.cases) } }
+            @if cell.verdict != Standing::Qualified { small { (passed) "/" (cell.cases) } }
         }
     }
 }
 
-fn cell_of(record: &Record) -> String {
+pub fn cell_of(record: &Record) -> String {
     printable(&format!("{}/{}/", record.op, record.cell_name()))
 }
 
-fn failure(at: usize, record: &Record) -> Markup {
-    let diagnosis = &record.diagnosis;
-    let backend = printable(record.backend_name());
+fn unsupported(summary: &Summary, records: &[Record]) -> Markup {
+    let cases = records.iter().filter(|record| record.status == Status::Unsupported).count();
     html! {
-        details.item.bad id={ "failure-" (at) } open[at < OPEN_FAILURES]
-            data-backend=(backend) data-cell=(cell_of(record)) {
-            summary {
-                span.status { (record.status) }
-                span.id { (printable(&record.title())) }
-                span.hint {
-                    (backend)
-                    @if let Some(cause) = diagnosis.causes.first() { " · " (printable(&cause.name)) }
+        @if cases > 0 {
+            details #unsupported {
+                summary { h2 { "Not judged: " (counted(cases, "unsupported case")) } }
+                table {
+                    thead { tr { th.number { "cases" } th { "back end" } th { "reason" } } }
+                    tbody { @for backend in &summary.backends {
+                        @for (count, reason) in refusals(backend.own(records)) { tr {
+                            td.number { (count) } td { (printable(&backend.name)) } td { (printable(&reason)) }
+                        } }
+                    } }
                 }
-            }
-            div.finding {
-                dl {
-                    @if let Some(known) = &record.known { dt { "known" } dd { (printable(known)) } }
-                    @if let Some(step) = &record.failed_step { dt { "step" } dd { (printable(step)) } }
-                    @if let Some(reason) = &record.reason { dt { "what" } dd { (printable(reason)) } }
-                    @if !diagnosis.pattern.is_empty() {
-                        dt { "where" } dd { (printable(&diagnosis.pattern.join("; "))) }
-                    }
-                    @for (at, cause) in diagnosis.causes.iter().enumerate() {
-                        dt { @if at == 0 { "why" } @else { "or" } }
-                        dd { b { (printable(&cause.name)) } ": " (printable(&cause.explanation)) }
-                    }
-                    @if let Some(line) = describe_sensitivity(&record.outputs) {
-                        dt { "budget" } dd { (printable(&line)) }
-                    }
-                    @if !record.log.is_empty() { dt { "printed" } dd { (printable(&record.log)) } }
-                    @if let Some(rerun) = &record.rerun {
-                        dt { "rerun" } dd { code.rerun { (printable(rerun)) } }
-                    }
-                }
-                @if let Some(map) = &diagnosis.heat_map { (plot::heat_map(map)) }
             }
         }
     }
 }
 
-fn unsupported(records: &[Record]) -> Markup {
-    let refusals = refusals(records);
+fn terms(summary: &Summary) -> Markup {
     html! {
-        @if !refusals.is_empty() {
-            details #unsupported {
-                summary { h2 { "Why cases are unsupported" } }
-                table {
-                    thead { tr { th.number { "cases" } th { "back end" } th { "reason" } } }
-                    tbody { @for ((backend, reason), count) in refusals { tr {
-                        td.number { (count) } td { (printable(backend)) } td { (printable(reason)) }
-                    } } }
-                }
+        @for backend in &summary.backends {
+            @let terms = backend.conditions.terms();
+            @if !terms.is_empty() {
+                h2 { "What the verdicts of " (printable(&backend.name)) " rest on" }
+                @for (label, text) in terms { p.condition { b { (label) ": " } (printable(&text)) } }
             }
         }
     }
@@ -293,13 +280,14 @@ fn unsupported(records: &[Record]) -> Markup {
 
 fn cases(records: &[Record], failures: &[&Record]) -> Markup {
     let is_shown_above = |record: &&Record| class_of(record.status) == class(Standing::Failed);
-    let others = records.iter().filter(|record| !record.sweep && !is_shown_above(record));
+    let is_listed = |record: &&Record| !record.sweep && missing_kernel(record).is_none();
+    let others = records.iter().filter(|record| is_listed(record) && !is_shown_above(record));
     let swept = records.iter().filter(|record| record.sweep).count();
     html! {
         section #cases {
             h2 { "Cases " span.shown {} }
             p.hint {
-                "The largest error as a share of its bound, and the RMS error as a share of its limit. "
+                "The columns give the largest error as a share of its bound, and the RMS error as a share of its limit. "
                 "Either fails above 1. A correctly rounded tie uses nearly all of its bound, and an "
                 "exact output none. Choose a heading to sort."
                 @if swept > 0 {
@@ -313,15 +301,15 @@ fn cases(records: &[Record], failures: &[&Record]) -> Markup {
                     }
                 } }
                 tbody {
-                    @for (at, record) in failures.iter().enumerate() { (case(record, Some(at))) }
-                    @for record in others { (case(record, None)) }
+                    @for record in failures { (case(record, true)) }
+                    @for record in others { (case(record, false)) }
                 }
             }
         }
     }
 }
 
-fn case(record: &Record, failure: Option<usize>) -> Markup {
+fn case(record: &Record, is_failure: bool) -> Markup {
     let outputs = &record.outputs;
     let backend = printable(record.backend_name());
     html! {
@@ -338,7 +326,7 @@ fn case(record: &Record, failure: Option<usize>) -> Markup {
             }
             td { (backend) }
             td {
-                @if let Some(at) = failure { a.status href={ "#failure-" (at) } { (record.status) } }
+                @if is_failure { a.status href={ "#" (failures::anchor(record)) } { (record.status) } }
                 @else { span.status { (record.status) } }
             }
             (share(outputs.iter().map(|output| output.bound_used).reduce(f64::max)))

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::{failures, refusals};
-use crate::report::groups::Groups;
+use crate::report::groups::{Failures, Gathered};
 use crate::report::kernels::ModelVerdicts;
+use crate::report::print::counted;
+use crate::report::refusals::refusals;
 use crate::report::summary::{Cell, Standing};
 use crate::report::{BackEnd, Record, Summary, counts, printable};
 
@@ -25,41 +26,54 @@ pub fn render(summary: &Summary, records: &[Record]) -> Result<String> {
         summary.caveats(records).iter().map(|text| format!("> **Note:** {}\n\n", code(text))),
     );
     parts.push(format!("**{}**\n\n{}\n\n", counts(records), facts(summary.facts())));
+    // The failures may take half of the room, so that they cannot crowd out the verdicts.
+    let failures = summary.backends.iter().flat_map(|backend| failures(backend, records));
+    parts.push(fit(&Vec::from_iter(failures), MAX_BYTES / 2));
     parts.extend(summary.backends.iter().map(|backend| back_end(summary, backend)));
     parts.extend(summary.model.iter().map(|model| kernels(summary, model)));
 
-    let failures = failures(records);
-    let mut groups = Groups::default();
-    let shown =
-        Vec::from_iter(failures.iter().filter(|record| groups.add(record)).take(MAX_LISTED));
-    if !failures.is_empty() {
-        let shown = shown.len();
-        let all = failures.len();
-        parts.push(format!("### Failures\n\n{shown} of {all} are shown, one for each cause.\n\n"));
-    }
-    parts.extend(shown.iter().map(|record| block(&record.describe())));
-
-    let refusals = refusals(records);
-    if !refusals.is_empty() {
-        parts.push("### Unsupported\n\n".to_owned());
-    }
-    let refusal = |((backend, reason), count): &((&str, &str), usize)| {
-        format!("- {count} on {}: {}\n", code(backend), code(reason))
-    };
-    parts.extend(refusals.iter().take(MAX_LISTED).map(refusal));
-    if refusals.len() > MAX_LISTED {
-        parts.push(format!("- {} more reasons\n", refusals.len() - MAX_LISTED));
-    }
+    parts.extend(summary.backends.iter().map(|backend| unsupported(backend, records)));
     parts.extend(summary.backends.iter().map(|backend| geometries(summary, backend)));
-    Ok(fit(&parts))
+    Ok(fit(&parts, MAX_BYTES))
 }
 
-/// As many whole parts as a comment takes.
-fn fit(parts: &[String]) -> String {
+/// The worst case of each cause, in full.
+fn failures(backend: &BackEnd, records: &[Record]) -> Vec<String> {
+    let failures = Failures::of(backend.own(records));
+    let show = |group: &Gathered| {
+        let cases = counted(group.records.len(), "case");
+        format!(
+            "**{cases}: {}.** For example:\n\n{}",
+            group.harm(),
+            block(&group.worst().describe())
+        )
+    };
+    let mut parts = Vec::from_iter(failures.all().map(show));
+    if !parts.is_empty() {
+        parts.insert(0, format!("### Failures of {}, by cause\n\n", code(&backend.name)));
+    }
+    parts
+}
+
+fn unsupported(backend: &BackEnd, records: &[Record]) -> String {
+    let refusals = refusals(backend.own(records));
+    let line = |(count, reason): &(usize, String)| format!("- {count} x {}\n", code(reason));
+    let mut list = String::from_iter(refusals.iter().take(MAX_LISTED).map(line));
+    if refusals.len() > MAX_LISTED {
+        list += &format!("- {} more reasons\n", refusals.len() - MAX_LISTED);
+    }
+    match list.is_empty() {
+        true => list,
+        false => format!("### Unsupported on {}\n\n{list}\n", code(&backend.name)),
+    }
+}
+
+/// As many whole parts as fit in this many bytes.
+fn fit(parts: &[String], room: usize) -> String {
     let mut text = String::new();
     for part in parts {
-        if text.len() + part.len() > MAX_BYTES {
-            return text + "\nThe rest does not fit in a comment. The HTML page has more.\n";
+        if text.len() + part.len() > room {
+            return text + "\nThe rest does not fit in a comment. The HTML page has more.\n\n";
         }
         text += part;
     }

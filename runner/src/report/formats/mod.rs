@@ -1,16 +1,16 @@
 //! The documents that are made of a run's results, and the folder that holds them all.
 
+mod failures;
 mod html;
 mod junit;
 mod markdown;
 mod plot;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{JsonLines, Record, Status, Summary, stored};
+use super::{JsonLines, Record, Summary, stored};
 use crate::files::{self, AtomicFile};
 
 type Render = fn(&Summary, &[Record]) -> Result<String>;
@@ -130,22 +130,4 @@ impl Record {
     pub(crate) fn write_all(path: &Path, records: &[Self]) -> Result<()> {
         AtomicFile::write_whole(path, stored::lines(records)?.as_bytes())
     }
-}
-
-/// What needs a reader's attention: what fails the run, and then the known failures.
-fn failures(records: &[Record]) -> Vec<&Record> {
-    let new = records.iter().filter(|record| record.status.is_failure());
-    new.chain(records.iter().filter(|record| record.status == Status::KnownFailure)).collect()
-}
-
-/// Each back end and reason for a refusal, the commonest first, with its count.
-fn refusals(records: &[Record]) -> Vec<((&str, &str), usize)> {
-    let mut counts = BTreeMap::new();
-    for record in records.iter().filter(|record| record.status == Status::Unsupported) {
-        let reason = record.reason.as_deref().unwrap_or_default();
-        *counts.entry((record.backend_name(), reason)).or_default() += 1;
-    }
-    let mut counts = Vec::from_iter(counts);
-    counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-    counts
 }

@@ -27,7 +27,12 @@ function filter() {
       item.hidden = !(named && isOnBackend(item) && hasVerdict(item));
     }
     const shown = items.filter((item) => !item.hidden).length;
-    section.querySelector(".shown").textContent = shown < items.length ? `${shown} of ${items.length}` : shown;
+    section.querySelector(".shown").textContent = shown < items.length ? `${shown} of ${items.length} shown` : "";
+  }
+  for (const group of all(".group")) {
+    const [worst, ...others] = all(".item", group);
+    group.hidden = worst.hidden && others.every((item) => item.hidden);
+    for (const more of all(".more", group)) more.open = worst.hidden;
   }
   for (const column of all("#matrix [data-backend]")) column.hidden = !isOnBackend(column);
   for (const row of all("#matrix tbody tr")) row.hidden = !row.querySelector(".item:not([hidden])");
@@ -63,6 +68,6 @@ document.addEventListener("click", ({ target }) => {
     document.querySelector("#matrix").scrollIntoView();
   }
   if (heading) sortBy(heading);
-  if (link) document.querySelector(link.hash).open = true;
+  for (let own = link && document.querySelector(link.hash); own; own = own.parentElement.closest("details")) own.open = true;
 });
 filter();

@@ -42,7 +42,7 @@ pub fn heat_map(map: &HeatMap) -> Markup {
             }
             figcaption {
                 "The worst error in each block of " code { (printable(&map.output)) }
-                ", as a multiple of its bound. Down: " (printable(&map.down)) "."
+                ", as a multiple of its bound. Vertical axis: " (printable(&map.down)) "."
                 span.legend {
                     @for (level, (_, name)) in HeatMap::LEVELS.iter().enumerate() {
                         span { i class={ "level" (level) } {} (name) }

@@ -135,21 +135,23 @@ const USUAL_SIZE: f64 = 64.0;
 fn describe(key: &str, served: &[Served]) -> String {
     let is_off = |value: &Value| value.is_null() || *value == false || *value == "none";
     let sentence = match served {
-        [] => format!("it serves no value of `{key}`"),
-        [Served::Value(value)] if is_off(value) => format!("it does not serve cases with `{key}`"),
-        [Served::Value(Value::Bool(true))] => format!("it serves only cases with `{key}`"),
-        [only] => format!("it needs `{key}` to be {}", only.words()),
+        [] => format!("`supports` lists no value for `{key}`"),
+        [Served::Value(value)] if is_off(value) => format!("the kernel does not support `{key}`"),
+        [Served::Value(Value::Bool(true))] => {
+            format!("the kernel supports only cases with `{key}`")
+        }
+        [only] => format!("the kernel needs `{key}` to be {}", only.words()),
         [Served::Value(_), last] => {
-            format!("it needs `{key}` to be {} or {}", served[0].words(), last.words())
+            format!("the kernel needs `{key}` to be {} or {}", served[0].words(), last.words())
         }
         [others @ .., last] => {
             let others = Vec::from_iter(others.iter().map(Served::words)).join(", ");
-            format!("it needs `{key}` to be {others}, or {}", last.words())
+            format!("the kernel needs `{key}` to be {others}, or {}", last.words())
         }
     };
     let is_derivable = key.ends_with("_size") || key == "dtype";
     match served.iter().find_map(Served::example).filter(|_| is_derivable) {
-        Some(example) => format!("{sentence}; --set {key}={example} derives cases for it"),
+        Some(example) => format!("{sentence}; --set {key}={example} makes cases that fit"),
         None => sentence,
     }
 }
@@ -195,24 +197,24 @@ mod tests {
         for (supports, reason) in [
             (
                 json!({"head_size": [{"multiple_of": 64, "at_most": 256}, 512]}),
-                "it needs `head_size` to be a multiple of 64 and at most 256, or 512; \
-                 --set head_size=64 derives cases for it",
+                "the kernel needs `head_size` to be a multiple of 64 and at most 256, or 512; \
+                 --set head_size=64 makes cases that fit",
             ),
             (
                 json!({"head_size": [{"at_least": 97, "multiple_of": 8}]}),
-                "it needs `head_size` to be a multiple of 8 and at least 97; \
-                 --set head_size=104 derives cases for it",
+                "the kernel needs `head_size` to be a multiple of 8 and at least 97; \
+                 --set head_size=104 makes cases that fit",
             ),
             (
                 json!({"page_size": [{"at_most": 32}]}),
-                "it needs `page_size` to be at most 32; --set page_size=1 derives cases for it",
+                "the kernel needs `page_size` to be at most 32; --set page_size=1 makes cases that fit",
             ),
             (
                 json!({"q_dtype": [{"same_as": "kv_dtype"}]}),
-                "it needs `q_dtype` to be the same as `kv_dtype`",
+                "the kernel needs `q_dtype` to be the same as `kv_dtype`",
             ),
-            (json!({"alibi": [false]}), "it does not serve cases with `alibi`"),
-            (json!({"causal": [true]}), "it serves only cases with `causal`"),
+            (json!({"alibi": [false]}), "the kernel does not support `alibi`"),
+            (json!({"causal": [true]}), "the kernel supports only cases with `causal`"),
         ] {
             assert_eq!(refusal(supports).unwrap().as_deref(), Some(reason));
         }

@@ -86,7 +86,7 @@ fn a_case_that_is_loose_for_any_kernel_counts_neither_way(
     scratch.file("suite.toml", format!("version = 1\n[[cases]]\nids = {ids}"));
     let mut command = kernproof!("qualify", "attention/3q1kv-d64", "--no-sweep", "--backend=cpu");
     command.args(["--cases=suite.toml", "-o", "q"]).current_dir(scratch.path(""));
-    command.finish().expect(0, &["count neither way"]);
+    command.finish().expect(0, &["counts neither for nor against"]);
     let attention = &scratch.summary("q")["backends"][0]["operations"]["attention"];
     assert_eq!(attention["3q1kv-d64"]["verdict"], verdict);
 }

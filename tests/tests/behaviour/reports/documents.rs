@@ -11,6 +11,7 @@ use crate::Scratch;
 
 const MARKUP: &str =
     "<img src=x onerror=\"document.title='hacked'\">]]></script>&amp; `a` ``` | [b](c) @d";
+const SAYING: &str = "exec:sh -c 'cat said; exec cat >/dev/null'";
 const CONTROLS: &str = "\u{0}\u{1b}[31m\u{7f}\u{ffff}\n```\n# e";
 
 #[test]
@@ -53,7 +54,7 @@ fn run_saying(scratch: &Scratch, text: &str) -> String {
     let hardware = json!({"vendor": text, "name": text, "driver": text, "compiler": text});
     let greeting = json!({"protocol": 1, "device": text, "hardware": hardware});
     scratch.file("said", format!("{greeting}\n{}\n", json!({"status": "failed", "reason": text})));
-    let backend = "--backend=exec:sh -c 'cat said; exec cat >/dev/null'";
+    let backend = format!("--backend={SAYING}");
     let mut command = kernproof!("run", "attention/3q1kv-d8/prefill-3/bf16/normal", backend);
     command.args(["jsonl", "junit", "markdown", "html"].map(|name| format!("--{name}={name}")));
     command.current_dir(scratch.path("")).finish().expect(1, &[]).stdout
@@ -134,6 +135,6 @@ fn the_page_shows_markup_as_text() {
     run_saying(&scratch, MARKUP);
     let expression = "[document.title, document.querySelector('.finding dd').textContent,
                        document.images.length, document.scripts.length]";
-    let expected = json!([format!("kernproof run: {MARKUP}"), MARKUP, 0, 2]);
+    let expected = json!([format!("kernproof run: {SAYING} on {MARKUP}"), MARKUP, 0, 2]);
     assert_eq!(in_page(&scratch, "html", expression), expected);
 }

@@ -49,7 +49,7 @@ fn a_known_failure_is_not_qualified() {
 #[rstest]
 #[case("case = 'cast'\nvendro = 'amd'", 2, "did you mean `vendor`?")]
 #[case("case = 'cast'\nbackend = 'cdua'", 2, "did you mean `cuda`")]
-#[case("case = 'cast'\ndriver = '570-580'", 2, "is no version")]
+#[case("case = 'cast'\ndriver = '570-580'", 2, "is not a version")]
 #[case("case = 'cast'\ndriver = 570.80", 2, "expected a string")]
 #[case("case = 'cast'\nstatus = 'pass'", 2, "expected wrong, crash or timeout")]
 #[case("case = ''", 2, "`case` is empty")]

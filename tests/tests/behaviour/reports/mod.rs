@@ -1,5 +1,6 @@
 //! Qualification, and what is done with reports.
 
+mod answers;
 mod comparing;
 mod conditions;
 mod devices;
