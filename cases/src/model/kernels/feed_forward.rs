@@ -135,7 +135,11 @@ pub fn activation(config: &Config) -> Result<Activation> {
 fn placement(config: &Config, layer: usize) -> Result<FeedForward> {
     use FeedForward::{Dense, Hashed, Routed};
     let either = |is_routed| Ok(if is_routed { Routed } else { Dense });
-    let first = |keys: &[&str], usual| Ok::<_, anyhow::Error>(config.typed(keys)?.unwrap_or(usual));
+    // Here 0 is a number of layers, and does not stand for "absent".
+    let first = |keys: &[&str], usual| match keys.iter().any(|key| config.has(key)) {
+        true => config.size(keys).map(Option::unwrap_or_default),
+        false => Ok(usual),
+    };
     let ends_period =
         |key| Ok::<_, anyhow::Error>((layer + 1).is_multiple_of(config.size(&[key])?.unwrap_or(1)));
     if config.is_of(WITHOUT_EXPERTS) {

@@ -9,6 +9,7 @@ use crate::model::config::Config;
 use crate::model::types::is_among;
 
 const FREQUENCIES: &str = "rope_frequencies";
+const CONTEXT: &str = "original_max_position_embeddings";
 const TYPES: &str = "default linear llama3 yarn proportional";
 /// The keys of `rope_parameters` that `rope_frequencies` takes.
 const KEYS: &str = "attention_factor beta_fast beta_slow factor high_freq_factor low_freq_factor mscale \
@@ -106,6 +107,9 @@ fn parameters(config: &Config, is_local: bool) -> Result<Params> {
     let mut own: Params =
         config.typed(&[&of_kind, "rope_scaling", "rope_parameters"])?.unwrap_or_default();
     own.retain(|_, value| !value.is_null());
+    // Some tools write a whole number with a point.
+    let length = own.get(CONTEXT).and_then(Value::as_f64).filter(|length| length.fract() == 0.0);
+    own.extend(length.map(|length| (CONTEXT.to_owned(), json!(length as i64))));
 
     let mut theta = config.number("rope_theta")?;
     if config.is_of("gemma3") {
@@ -133,9 +137,9 @@ fn parameters(config: &Config, is_local: bool) -> Result<Params> {
     let share = config.number("partial_rotary_factor")?.or(share);
     usual.extend(share.map(|share| ("partial_rotary_factor", json!(share))));
     if kind == "yarn" || kind == "llama3" {
-        let key = "original_max_position_embeddings";
-        usual
-            .extend(config.size(&[key, "max_position_embeddings"])?.map(|size| (key, json!(size))));
+        usual.extend(
+            config.size(&[CONTEXT, "max_position_embeddings"])?.map(|size| (CONTEXT, json!(size))),
+        );
     }
     usual.extend((is_v4 && kind == "yarn").then(|| ("attention_factor", json!(1))));
     for (key, value) in usual {

@@ -200,6 +200,15 @@ fn a_kernel_has_the_sizes_of_one_rank(
     assert!(found.iter().any(|details| details.contains(phrase)), "{found:?}");
 }
 
+#[test]
+fn a_whole_number_may_have_a_point() {
+    let plain = published("deepseek-v4-flash.json");
+    let mut pointed = plain.clone();
+    pointed["num_hash_layers"] = 3.0.into();
+    pointed["rope_scaling"]["original_max_position_embeddings"] = 65536.0.into();
+    assert_eq!(read(pointed, 1).kernels.kernels, read(plain, 1).kernels.kernels);
+}
+
 #[rstest]
 #[case(json!({"model_type": "new"}), "the modules of the model type \"new\" are not known")]
 #[case(json!({"hidden_act": "xielu"}), "`hidden_act` \"xielu\"")]

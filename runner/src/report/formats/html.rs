@@ -98,6 +98,9 @@ fn card(summary: &Summary, backend: &BackEnd, failed: &Failures, records: &[Reco
                     div.(class(standing)).none[count == 0] { b { (count) } (label) }
                 }
             }
+            @if let Some(model) = &summary.model {
+                p.condition { b { "The model's kernels: " } (model.standings(summary, backend)) }
+            }
             (facts(backend.facts()))
             p.hint { "Cases: " (counts(backend.own(records))) }
         }
@@ -153,11 +156,8 @@ fn filters(summary: &Summary, has_faults: bool) -> Markup {
 fn kernels(summary: &Summary) -> Markup {
     let Some(model) = &summary.model else { return html! {} };
     html! {
-        details #kernels open {
-            summary { h2 { "Kernels of " (printable(&model.title())) } }
-            @for backend in &summary.backends {
-                p.hint { (printable(&backend.name)) ": " (model.standings(summary, backend)) }
-            }
+        div #kernels {
+            h2 { "Kernels of " (printable(&model.title())) }
             table {
                 thead { tr {
                     th { "kernel" } th { "layers" }
