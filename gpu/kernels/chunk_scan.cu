@@ -7,7 +7,6 @@
 #include "hopper/tma.cuh"
 #endif
 
-constexpr int DECAY = 0;
 constexpr int THREADS = 128, COLUMNS = 64;
 // So many chunks are on their way before the first is used.
 constexpr int AHEAD = BUFFERS > 1 ? BUFFERS - 1 : 1;
@@ -116,11 +115,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void chunk_scan(const __grid
 #if IS_HOPPER
         stage.arrival.wait(chunk / BUFFERS % 2);
 #endif
-        if (DECAY == 0) decay_state(s, stage.operands);
         if (!IS_SCAN) start_by_rows<false>(predicted, state, stage.operands.k_read, false);
         start_by_rows<false>(o, state, stage.operands.q, false);
         if (BUFFERS > 1) start(chunk + AHEAD);
-        if (DECAY == 1) decay_state(s, stage.operands);
+        decay_state(s, stage.operands);
 #pragma unroll
         for (int n = 0; n < 4; ++n) load_fragments_transposed(v[n], stage.v.piece(16 * n + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
         if (!IS_SCAN) await_product<1>(predicted);
@@ -132,7 +130,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void chunk_scan(const __grid
         }
         start_by_rows<true>(w, unpredicted, stage.operands.t, false);
         await_product(w);
-        if (DECAY == 2) decay_state(s, stage.operands);
         round_weights(written, w);
         start_by_rows<true>(o, written, stage.operands.p, true);
         start_values(s, written, stage.operands.k_write);

@@ -1,5 +1,6 @@
 // A block takes one token.
 #include "row_writer.cuh"
+#include "sigmoid.cuh"
 
 // The values of `Args::activation`.
 constexpr int SILU = 0, GELU = 1;

@@ -2,15 +2,16 @@
 #include "channel_run.cuh"
 #include "linear.cuh"
 #include "overlap.cuh"
+#include "sigmoid.cuh"
 
 // The values of `ExpertActivation`.
 constexpr int SILU = 0, GELU = 1, RELU2 = 3;
 
 __device__ inline float activated(const Args& args, float g) {
-    if (args.activation == SILU) return g / (1.0f + expf(-args.alpha * g));
+    if (args.activation == SILU) return g * sigmoid(args.alpha * g);
     if (args.activation == GELU) return g * (0.5f + 0.5f * erff(g * 0.70710678f));
     // (1 + tanh(z)) / 2 is sigmoid(2 z).
-    return g / (1.0f + expf(-1.59576912f * g * (1.0f + 0.044715f * g * g)));
+    return g * sigmoid(1.59576912f * g * (1.0f + 0.044715f * g * g));
 }
 
 __device__ inline float gated(const Args& args, float gate, float up) {

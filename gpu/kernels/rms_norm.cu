@@ -1,5 +1,6 @@
 // A block takes one token and head. The row waits in shared memory for its mean square.
 #include "row_writer.cuh"
+#include "sigmoid.cuh"
 
 __device__ void apply_gate(const Args& args, int token, int head, int channel, float (&h)[8]) {
     const Eight gate = load_eight(args.gate, token, head, channel, args.width);

@@ -1,5 +1,5 @@
 // Split-KV decode from a stream of tokens. A stage holds 16 keys, then their values.
-constexpr int BLOCK_ROWS = 16, BLOCK_KEYS = 16, DEPTH = 384;
+constexpr int BLOCK_ROWS = 16, BLOCK_KEYS = 16;
 
 #include "hopper/token_stream.cuh"
 #include "work.cuh"
@@ -8,7 +8,7 @@ constexpr int BLOCK_ROWS = 16, BLOCK_KEYS = 16, DEPTH = 384;
 constexpr int PITCH = STREAM_HEADS * DK + 16;
 
 struct Shared {
-    TokenStream<2 * STREAM_HEADS * DK, 2 * PITCH, DEPTH / DK> stream;
+    TokenStream<2 * STREAM_HEADS * DK, 2 * PITCH, 256 / DK> stream;
     Row rows[STREAM_HEADS][BLOCK_ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared memory");

@@ -114,9 +114,7 @@ __device__ inline void store_sums(const Sums& sums, const Stage& last, const Arg
 
 __device__ inline void consume(Shared& shared, const Args& args) {
     const int warp = warp_index() - 4;
-    const Turns<2> turns{warp / 4};
     unsigned turn = 0;
-    turns.begin();
     for_own_tiles(args, [&](int, int first_row, int steps) {
         Sums sums = {};
 #pragma unroll 1
@@ -125,9 +123,7 @@ __device__ inline void consume(Shared& shared, const Args& args) {
             publish_to_async();
             const Stage& stage = shared.stages[turn % STAGES];
             Sums part;
-            turns.await();
             start_dots(part, stage.w, warp / 4 * 64, stage.a);
-            turns.pass();
             const float w_scale = stage.w_scale;
             await_product(part);
 #pragma unroll

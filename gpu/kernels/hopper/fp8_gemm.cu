@@ -6,6 +6,7 @@
 #include "hopper/wgmma.cuh"
 #include "linear.cuh"
 
+constexpr int NO_LOADS = 0, NO_FFMA = 0;
 constexpr int CLUSTER = 2, TILE_M = 256, TILE_N = 128, TILE_K = 128, STAGES = 3;
 // The scales of so many steps come together, so that no step waits for a load of its own.
 constexpr int SCALE_STEPS = 8;
@@ -45,6 +46,7 @@ __device__ inline void feed_tiles(Shared& shared, const Args& args, const Tensor
         for (int step = 0; step < steps; ++step, ++turn) {
             Barrier& full = shared.ring.claim(turn);
             Stage& stage = shared.stages[turn % STAGES];
+            if (NO_LOADS && turn >= STAGES) { full.arrive(); continue; }
             full.expect(sizeof stage);
             copy_box<CLUSTER>(stage.a.piece(own, 0), a, full, step * TILE_K, first_token + own);
             copy_box(stage.w.piece(0, 0), w, full, step * TILE_K, first_row);
@@ -113,10 +115,8 @@ __device__ inline void store_tile(Results (&results)[2], const Sums (&sums)[2], 
 
 __device__ inline void consume(Shared& shared, const Args& args, const TensorMap& out) {
     const int warp = warp_index() - 4, group_token = warp / 4 * 128;
-    const Turns<2> turns{warp / 4};
     const auto first_a = describe(shared.stages[0].a, group_token), first_w = describe(shared.stages[0].w, 0);
     unsigned turn = 0, scale_turn = 0, stage_offset = 0;
-    turns.begin();
     for_own_tiles(args, [&](int first_token, int first_row, int steps) {
         Sums sums[2] = {};
         shared.ring.await(turn);
@@ -128,9 +128,7 @@ __device__ inline void consume(Shared& shared, const Args& args, const TensorMap
 #pragma unroll
                 for (int side = 0; side < 2; ++side) {
                     Sums part;
-                    turns.await();
                     start_described_dots<TILE_M, TILE_N, TILE_K>(part, advance(a_at, side * 64 * TILE_K), w_at);
-                    turns.pass();
                     // All that can be done while the product runs is done here.
                     const float2 scales = ((const float2*)&shared.scales[scale_turn % 2][step][threadIdx.x / 4 - 32])[side];
                     if (side == 1) {
@@ -140,7 +138,7 @@ __device__ inline void consume(Shared& shared, const Args& args, const TensorMap
                     await_product(part);
                     if (side == 1) shared.ring.release(turn);
 #pragma unroll
-                    for (int i = 0; i < TILE_N / 2; ++i) sums[side][i / 4][i % 4] += part[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
+                    for (int i = 0; i < (NO_FFMA ? 4 : TILE_N / 2); ++i) sums[side][i / 4][i % 4] += part[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
                     pin(sums[side]);
                 }
             }

@@ -99,9 +99,7 @@ __device__ inline float sum_in_quad(const float (&parts)[4]) {
 __device__ inline void consume(Shared& shared, const Args& args) {
     const int warp = warp_index() - 4, lane = threadIdx.x % 32;
     const int r = lane % 4 / 2, key = 16 * warp + lane % 2 * 8 + lane / 4;
-    const Turns<GROUPS> turns{warp / 4};
     unsigned turn = 0, query_turn = 0;
-    turns.begin();
     for_own_tasks(args.tasks, [&](int) {
         shared.query_ring.await(query_turn);
         const Queries& queries = shared.queries[query_turn % 2];
@@ -121,9 +119,7 @@ __device__ inline void consume(Shared& shared, const Args& args) {
             next_scale = scale_of(column + TILE_KEYS);
             float dots[2 * HEADS / 8][4], sums[4] = {};
             shared.key_ring.await(turn);
-            turns.await();
             start_dots(dots, shared.keys[turn % STAGES], warp / 4 * 64, queries.q);
-            turns.pass();
             await_product(dots);
             shared.key_ring.release(turn);
 #pragma unroll

@@ -1,6 +1,6 @@
 // Split-KV decode for multi-head latent attention, whose V is the start of its K. A block takes 64 rows.
 constexpr int BLOCK_ROWS = 64;
-constexpr bool HAS_ROOM = true;
+constexpr bool OVERLAPS_PRODUCTS = true;
 // Shared memory has room for only two tiles, so later ones are asked into the L2 cache.
 constexpr int TILES_AHEAD = 1;
 
@@ -24,9 +24,7 @@ __device__ inline void gather(LatentRows& rows, const Args& args, const Work& wo
         // The lower half of a warp finds this tile's rows, and the upper half those to ask for.
         const bool looks_ahead = threadIdx.x % 32 >= 16;
         const char* found = locate(looks_ahead ? tile + TILES_AHEAD : tile);
-        if (looks_ahead && tile + TILES_AHEAD < tiles) {
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(found), "r"(2 * args.head_size) : "memory");
-        }
+        if (looks_ahead && tile + TILES_AHEAD < tiles) prefetch_bulk(found, 2 * args.head_size);
 #pragma unroll
         for (int part = LEADERS; part <= FOLLOWERS; ++part) {
             Barrier& full = rows.rings[part].claim(tile);

@@ -37,6 +37,11 @@ struct PartStream {
     __device__ void release(unsigned tile) { rows.rings[part].release(tile); }
 };
 
+// Asks the L2 cache for a row. Its address and its size are multiples of 16.
+__device__ inline void prefetch_bulk(const char* row, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes) : "memory");
+}
+
 // A warp that gathers has 16 rows of a tile. Eight lanes share a row, so a lane has a part of four.
 __device__ inline int own_row(int i) { return threadIdx.x / 32 * 16 + 4 * i + threadIdx.x % 32 / 8; }
 
@@ -75,12 +80,12 @@ __device__ inline void lead_tile(HalfSums& o, Weights& p, Softmax<1>& softmax, L
     if (!IS_FIRST) start_values(o, p, rows.kv[(tile - 1) % 2u]);
     // The offset is 0. Without it the compiler would keep a register for each of Q's 36 descriptors.
     const auto q_at = advance(describe(rows.q, 0), tile >> 30 << 4), k_at = describe(own.await(tile), 0);
-    if (!IS_FIRST && !HAS_ROOM) await_product(o), own.release(tile - 1);
+    if (!IS_FIRST && !OVERLAPS_PRODUCTS) await_product(o), own.release(tile - 1);
     const auto multiply = [&](int step) {
         wgmma(s[0], advance(q_at, step_offset<64>(step)), advance(k_at, step_offset<64>(step)), step);
     };
     start_product<STEPS + 4>([&](int at) { multiply(at < STEPS ? at : at + STEPS); });
-    if (!IS_FIRST && HAS_ROOM) await_product<1>(o), own.release(tile - 1);
+    if (!IS_FIRST && OVERLAPS_PRODUCTS) await_product<1>(o), own.release(tile - 1);
     other.await(tile);
     start_product<STEPS>([&](int at) { multiply(STEPS + at); });
     if (LAGS && !IS_FIRST) rows.handover.announce();

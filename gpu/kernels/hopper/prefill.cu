@@ -27,6 +27,15 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared 
 
 typedef float Scores[1][BLOCK_KEYS / 8][4];
 
+// Each group has a named barrier, which the other opens. The lossy build is not bound by its products.
+__device__ inline void await_turn(int group) {
+    if (!LOSSY) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+}
+
+__device__ inline void pass_turn(int group) {
+    if (!LOSSY) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+}
+
 // One warp's 16 rows of a job.
 struct Walk {
     Shared& shared;
@@ -55,10 +64,10 @@ struct Walk {
 
         for (int tile = 1; tile < tiles.count; ++tile, ++turn) {
             const auto& k = shared.k.await(turn + 1);
-            Turns<2>{warp / 4}.await();
+            await_turn(warp / 4);
             start_dots(s[0], q, warp / 4 * 64, k);
             start_values(o, p, shared.v.await(turn));
-            Turns<2>{warp / 4}.pass();
+            pass_turn(warp / 4);
             await_product<1>(s[0]);
             shared.k.release(turn + 1);
             const Shrink shrink = weigh_tile(s, tile);
@@ -120,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER_DIMS
         produce(shared, args, k, v);
     } else {
         grow_registers<232>();
-        Turns<2>{warp / 4}.begin();
+        if (warp >= 4) pass_turn(1);
         unsigned turn = 0, q_turn = 0;
 #if REL_LOGITS
         RelLogits rel_logits{rel, shared.rel_boxes[warp], shared.rel_arrivals[warp]};

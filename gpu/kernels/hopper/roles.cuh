@@ -17,22 +17,6 @@ __device__ inline void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Groups of warps start their products in turn. Left alone they fall into step, and the tensor cores idle while
-// all of them work on their results. Each group has a named barrier, which the one before it opens.
-constexpr int TURNS = 1;
-template <int GROUPS>
-struct Turns {
-    int group;
-
-    // Once in a kernel, by every group.
-    __device__ void begin() const {
-        if (group == GROUPS - 1) pass();
-    }
-
-    __device__ void await() const { if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-    __device__ void pass() const { if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group + 1) % GROUPS) : "memory"); }
-};
-
 // Needed after the barriers are set up, and in a cluster again before a block's memory goes away.
 template <int BLOCKS = 1>
 __device__ inline void sync_blocks() {

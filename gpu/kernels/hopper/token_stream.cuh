@@ -5,7 +5,6 @@
 #include "hopper/tma.cuh"
 #include "overlap.cuh"
 
-constexpr int ONCE = 1;
 constexpr int STREAM_HEADS = 4, STREAM_THREADS = 32 * (STREAM_HEADS + 1);
 
 // A stage has 32 rows, one from each lane.
@@ -29,7 +28,6 @@ struct TokenStream {
             Barrier& full = ring.claim(tile);
             if (threadIdx.x % 32 == 0) full.expect(32 * ROW_BYTES);
             __syncwarp();
-            if (!ONCE) copy_bulk(rows[tile % STAGES][threadIdx.x % 32], from, ROW_BYTES, full); else
             copy_bulk_once(rows[tile % STAGES][threadIdx.x % 32], from, ROW_BYTES, full);
         }
     }

@@ -65,7 +65,12 @@ def attend(seq: kernproof.Sequence, params: dict[str, Any]) -> tuple[torch.Tenso
     "attention",
     device="cuda",
     fixed={"lse_base": "e"},
-    supports={"kv_dtype": ["bf16", "f16"], "sinks": "none", "lossy": False},
+    supports={
+        "kv_dtype": ["bf16", "f16"],
+        "sinks": "none",
+        "lossy": False,
+        "head_size": {"at_least": 16},
+    },
 )
 def flex(params: dict[str, Any], tensors: Tensors, outputs: Tensors) -> None:
     if (params["q_scale"], params["k_scale"], params["v_scale"]) != (1, 1, 1):

@@ -124,5 +124,6 @@ def machete(params: Params, tensors: Tensors) -> Run:
     },
 )
 def awq(_: Params, tensors: Tensors) -> Run:
+    need(tensors["w_scale"].shape[1] % 64 == 0, "rows that are no multiple of 64")
     arguments = [packed(tensors[name]) for name in ("w", "w_scale", "w_zero")]
     return lambda: {"y": ops.awq_dequantize(*arguments, 0, 0, 0).T}
