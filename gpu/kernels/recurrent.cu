@@ -137,11 +137,11 @@ extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void recurrent(con
     const int number = place.number, head = place.head, column = place.first_column + threadIdx.x / 4, warp = threadIdx.x / 32;
     const bool exists = column < args.value_size;
     const Sequence sequence = sequence_of(args.states, number);
+    if (BLOCKS_AHEAD && warp == WARPS - 1) prefetch_state(args, blockIdx.x + BLOCKS_AHEAD);
     if (sequence.is_idle) return;
 
     __align__(16) float s[4 * QUADS] = {};
     if (exists && sequence.source >= 0) load_state(s, args, sequence.source, head, column);
-    if (BLOCKS_AHEAD && warp == WARPS - 1) prefetch_state(args, blockIdx.x + BLOCKS_AHEAD);
     // An empty sequence passes through once, to store the state that it started with.
 #pragma unroll 1
     for (int at = 0; at < max(sequence.length, 1); ++at) {
