@@ -1,5 +1,6 @@
 //! Keeps the tables of knobs in `docs/cases.md` in step with the recipes.
 
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 use std::path::Path;
 
@@ -25,11 +26,11 @@ fn the_documented_knobs_are_those_of_the_recipes() {
 
 /// The common keys, and the knobs of every operation and pipeline, as Markdown.
 fn knob_tables() -> String {
-    let mut text = format!("### Common keys\n\n{}", table(common_knobs()));
+    let mut text = format!("### Common keys\n\n{}", table(&rows(common_knobs())));
     // Operations with the same knobs and designs share a section.
     let mut sections: Vec<(Vec<String>, String)> = Vec::new();
     for recipe in ops::recipes() {
-        let mut body = table(&recipe.knobs);
+        let mut body = rows(&recipe.knobs);
         let borrowed = recipe.knobs.keys().filter_map(|key| key.strip_prefix(PARAMS));
         let borrowed = borrowed.filter(|name| !recipe.param_defaults.contains_key(*name));
         body += &sentence("Parameters of other operations that it reads", borrowed);
@@ -42,11 +43,28 @@ fn knob_tables() -> String {
         }
     }
     for pipeline in ops::pipelines() {
-        sections
-            .push((vec![format!("The pipeline `{}`", pipeline.switch)], table(&pipeline.knobs)));
+        sections.push((vec![format!("The pipeline `{}`", pipeline.switch)], rows(&pipeline.knobs)));
     }
-    for (names, body) in sections {
-        let _ = write!(text, "### {}\n\n{body}", names.join(", "));
+    // Many operations share knobs. Each row stands in the first section that has it.
+    let mut homes: HashMap<&str, &str> = HashMap::new();
+    for (names, body) in &sections {
+        let (mut new, mut rest) = (String::new(), String::new());
+        let mut repeated: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for line in body.split_inclusive('\n') {
+            let key = line.strip_prefix("| `").and_then(|row| row.split('`').next());
+            match (key, homes.get(line).copied()) {
+                (None, _) => rest += line,
+                (Some(key), Some(home)) => repeated.entry(home).or_default().push(key),
+                (Some(_), None) => {
+                    homes.insert(line, &names[0]);
+                    new += line;
+                }
+            }
+        }
+        let refer =
+            |(home, keys): (&str, Vec<&str>)| sentence(&format!("As for {home}"), keys.into_iter());
+        let repeated = String::from_iter(repeated.into_iter().map(refer));
+        let _ = write!(text, "### {}\n\n{}{repeated}{rest}", names.join(", "), table(&new));
     }
     text.trim_end().to_owned() + "\n"
 }
@@ -56,10 +74,13 @@ fn sentence<'a>(label: &str, names: impl Iterator<Item = &'a str>) -> String {
     if names.is_empty() { String::new() } else { format!("{label}: {}.\n\n", names.join(", ")) }
 }
 
-fn table(knobs: &KnobSet) -> String {
-    let rows = String::from_iter(knobs.own().map(|(key, knob)| row(key, knob)));
+fn rows(knobs: &KnobSet) -> String {
+    knobs.own().map(|(key, knob)| row(key, knob)).collect()
+}
+
+fn table(rows: &str) -> String {
     if rows.is_empty() {
-        return rows;
+        return String::new();
     }
     format!("| key | default | limits | meaning |\n| --- | --- | --- | --- |\n{rows}\n")
 }
