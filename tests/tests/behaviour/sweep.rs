@@ -88,7 +88,7 @@ fn a_fault_in_many_cases_is_one_entry_of_the_page() {
     let page = std::fs::read_to_string(page).unwrap();
     let shown = swept(&run).into_iter().filter(|record| page.contains(id(record))).count();
     assert!(swept(&run).len() > 20 && (1..=3).contains(&shown), "{shown}");
-    assert!(page.contains("(sweep)") && page.contains("The failures of the sweep, by cause"));
+    assert!(page.contains("(sweep)") && page.contains("The JSONL report has the other"));
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn batch_invariance_is_a_property_and_no_failure() {
         (
             "cpu,last-bit-in-batches",
             false,
-            "not batch-invariant: attention: a request has other bits",
+            "not batch-invariant: attention: a request gives other bits",
         ),
     ] {
         let mut command = run(&[id], &model(quirks, "{}"));

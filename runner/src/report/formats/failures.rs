@@ -13,7 +13,7 @@ use crate::report::{BackEnd, Record, printable};
 /// The worst faults are shown open.
 const OPEN_FAULTS: usize = 3;
 /// One fault can fail thousands of the sweep's cases, so only this many of a group are shown.
-const MAX_SWEPT: usize = 5;
+const MAX_SWEPT: usize = 3;
 
 pub fn sections(all: &[(&BackEnd, Failures)]) -> Markup {
     let faults = Vec::from_iter(all.iter().flat_map(|(_, own)| &own.faults));
