@@ -39,6 +39,10 @@ def sequences(
         offsets = tensors[name].tolist() if name in tensors else [0, total]
         return list(map(slice, offsets, offsets[1:]))
 
+    def bits(x: "Tensor") -> "Tensor":
+        """On the CPU, PyTorch 2.5 can neither index FP8 nor choose between its values."""
+        return x.view(torch.uint8) if x.element_size() == 1 else x
+
     def gather(name: str, index: int) -> "Tensor":
         if name in tensors:
             return tensors[name][spans("cu_seqlens_k", len(tensors[name]))[index]].transpose(0, 1)
@@ -46,7 +50,7 @@ def sequences(
         cache, length = tensors[f"{name}_cache"], int(tensors["seq_lens_k"][index])
         cache = cache.transpose(1, 2) if params["kv_layout"] == "HND" else cache
         pages = tensors["block_table"][index, : -(-length // cache.shape[1])].long()
-        return cache[pages].flatten(0, 1)[:length].transpose(0, 1)
+        return bits(cache)[pages].view(cache.dtype).flatten(0, 1)[:length].transpose(0, 1)
 
     for index, rows in enumerate(spans("cu_seqlens_q", len(tensors["q"]))):
         if rows.start == rows.stop:
@@ -58,7 +62,7 @@ def sequences(
             visible, bias = under_masks(params, tensors, index, distance)
         # A key that no query sees may lie in an evicted page, and hold anything.
         if not (seen := visible.any(dim=0)[:, None]).all():
-            k, v = (torch.where(seen, x, x.new_zeros(())) for x in (k, v))
+            k, v = (torch.where(seen, bits(x), 0).view(x.dtype) for x in (k, v))
 
         if "rel_logits" in tensors:
             logits = tensors["rel_logits"][rows].transpose(0, 1)

@@ -34,10 +34,12 @@ def decode(params: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str
         )
     else:
         codes, scales, rest = plane(0, coded, scale_bytes, rest_bytes)
-    scales = scales.contiguous().view(torch.float32 if group == 128 else torch.float8_e8m0fnu)
-    rows = codes.view(torch.float8_e4m3fn).float() * scales[:, :count].float().repeat_interleave(
-        group, 1
-    )
+    if group == 128:
+        scales = scales.contiguous().view(torch.float32)
+    else:
+        # E8M0 is an exponent alone, and its last code is NaN.
+        scales = (scales.double() - 127).exp2().float().masked_fill(scales == 255, torch.nan)
+    rows = codes.view(torch.float8_e4m3fn).float() * scales[:, :count].repeat_interleave(group, 1)
     return {
         "rows": torch.cat([rows, rest.contiguous().view(torch.bfloat16)], 1) if rest_bytes else rows
     }

@@ -19,8 +19,11 @@ def attention(params: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[
             live &= columns < tensors[f"{prefix}lengths"][:, None]
         if params["negative_index"] == "stop":
             live &= (indices < 0).cumsum(1) == 0
+        # PyTorch 2.5 cannot index FP8 on the CPU.
+        plain = kv.view(torch.uint8) if kv.element_size() == 1 else kv
+        chosen = plain[indices * live].view(kv.dtype).float()
         # A dead entry's row may hold NaN, which a zero weight would not remove.
-        rows.append(torch.where(live[..., None], kv[indices * live].float(), 0))
+        rows.append(torch.where(live[..., None], chosen, 0))
         lives.append(live)
     kv, live = torch.cat(rows, 1), torch.cat(lives, 1)
 
