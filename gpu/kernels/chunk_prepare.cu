@@ -1,7 +1,6 @@
 // The operands of one chunk of one head. See `chunk.cuh`.
 #include "chunk.cuh"
 
-constexpr int REVERSED = 0;
 constexpr int THREADS = 128, PIECES = KEYS / 8;
 // The padding keeps eight rows in different banks.
 constexpr int KEY_PITCH = KEYS + 8;
@@ -181,8 +180,7 @@ __device__ inline void solve(const Shared& own, Operands& into) {
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void chunk_prepare(const __grid_constant__ Args args) {
     extern __shared__ Shared shared_memory[];
-    const int task = REVERSED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    const int chunk = task / args.heads, head = task % args.heads;
+    const int chunk = blockIdx.x / args.heads, head = blockIdx.x % args.heads;
     const int number = find_sequence(args.states, chunk, first_chunk);
     const Sequence sequence = sequence_of(args.states, number);
     const int first = (chunk - first_chunk(number, sequence.start)) * CHUNK;

@@ -5,8 +5,6 @@
 #include "recurrence.cuh"
 #include "reduce.cuh"
 
-// About as many blocks as a GPU runs at once.
-constexpr int BLOCKS_AHEAD = 512;
 constexpr int WARPS = 4, COLUMNS = 8 * WARPS, QUADS = KEYS / 16;
 
 struct __align__(16) Token {
@@ -109,35 +107,13 @@ __device__ inline float step(float (&s)[4 * QUADS], const Token& token, float v,
     return quad_sum((read[0] + read[1]) + (read[2] + read[3]));
 }
 
-// The sequence, head and first value channel of a block.
-struct Place {
-    int number, head, first_column;
-
-    __device__ Place(const Args& args, unsigned block) {
-        const unsigned tiles = (args.value_size + COLUMNS - 1) / COLUMNS;
-        number = block / tiles / args.heads, head = block / tiles % args.heads, first_column = block % tiles * COLUMNS;
-    }
-};
-
-// Asks the L2 cache for the state of a later block, so that memory stays busy while this one computes. By one warp.
-__device__ inline void prefetch_state(const Args& args, unsigned block) {
-    if (!args.has_key_vectors || block >= gridDim.x) return;
-    const Place place(args, block);
-    const Sequence sequence = sequence_of(args.states, place.number);
-    const int column = place.first_column + threadIdx.x % 32;
-    if (sequence.is_idle || sequence.source < 0 || column >= args.value_size) return;
-    const char* row = address(args.states.from, sequence.source, place.head, 0, column);
-#pragma unroll
-    for (int at = 0; at < 4 * KEYS; at += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
-}
-
 extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void recurrent(const __grid_constant__ Args args) {
     __shared__ Token tokens[WARPS];
-    const Place place(args, blockIdx.x);
-    const int number = place.number, head = place.head, column = place.first_column + threadIdx.x / 4, warp = threadIdx.x / 32;
+    const int tiles = (args.value_size + COLUMNS - 1) / COLUMNS;
+    const int number = blockIdx.x / tiles / args.heads, head = blockIdx.x / tiles % args.heads;
+    const int column = blockIdx.x % tiles * COLUMNS + threadIdx.x / 4, warp = threadIdx.x / 32;
     const bool exists = column < args.value_size;
     const Sequence sequence = sequence_of(args.states, number);
-    if (BLOCKS_AHEAD && warp == WARPS - 1) prefetch_state(args, blockIdx.x + BLOCKS_AHEAD);
     if (sequence.is_idle) return;
 
     __align__(16) float s[4 * QUADS] = {};

@@ -6,7 +6,6 @@
 #include "hopper/wgmma.cuh"
 #include "linear.cuh"
 
-constexpr int NO_LOADS = 0, NO_FFMA = 0;
 constexpr int CLUSTER = 2, TILE_M = 256, TILE_N = 128, TILE_K = 128, STAGES = 3;
 // The scales of so many steps come together, so that no step waits for a load of its own.
 constexpr int SCALE_STEPS = 8;
@@ -46,7 +45,6 @@ __device__ inline void feed_tiles(Shared& shared, const Args& args, const Tensor
         for (int step = 0; step < steps; ++step, ++turn) {
             Barrier& full = shared.ring.claim(turn);
             Stage& stage = shared.stages[turn % STAGES];
-            if (NO_LOADS && turn >= STAGES) { full.arrive(); continue; }
             full.expect(sizeof stage);
             copy_box<CLUSTER>(stage.a.piece(own, 0), a, full, step * TILE_K, first_token + own);
             copy_box(stage.w.piece(0, 0), w, full, step * TILE_K, first_row);
@@ -138,7 +136,7 @@ __device__ inline void consume(Shared& shared, const Args& args, const TensorMap
                     await_product(part);
                     if (side == 1) shared.ring.release(turn);
 #pragma unroll
-                    for (int i = 0; i < (NO_FFMA ? 4 : TILE_N / 2); ++i) sums[side][i / 4][i % 4] += part[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
+                    for (int i = 0; i < TILE_N / 2; ++i) sums[side][i / 4][i % 4] += part[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
                     pin(sums[side]);
                 }
             }

@@ -24,7 +24,9 @@ __device__ inline void gather(LatentRows& rows, const Args& args, const Work& wo
         // The lower half of a warp finds this tile's rows, and the upper half those to ask for.
         const bool looks_ahead = threadIdx.x % 32 >= 16;
         const char* found = locate(looks_ahead ? tile + TILES_AHEAD : tile);
-        if (looks_ahead && tile + TILES_AHEAD < tiles) prefetch_bulk(found, 2 * args.head_size);
+        if (looks_ahead && tile + TILES_AHEAD < tiles) {
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(found), "r"(2 * args.head_size) : "memory");
+        }
 #pragma unroll
         for (int part = LEADERS; part <= FOLLOWERS; ++part) {
             Barrier& full = rows.rings[part].claim(tile);

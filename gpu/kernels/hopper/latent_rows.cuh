@@ -4,7 +4,6 @@
 // cores have work during the leader's softmax. Each group's part of a stage is therefore filled and freed on its own.
 #pragma once
 constexpr int DK = 576, BLOCK_KEYS = 64, THREADS = 384;
-constexpr int LAGS = 1;
 
 #include "hopper/roles.cuh"
 #include "hopper/wide_heads.cuh"
@@ -36,11 +35,6 @@ struct PartStream {
 
     __device__ void release(unsigned tile) { rows.rings[part].release(tile); }
 };
-
-// Asks the L2 cache for a row. Its address and its size are multiples of 16.
-__device__ inline void prefetch_bulk(const char* row, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes) : "memory");
-}
 
 // A warp that gathers has 16 rows of a tile. Eight lanes share a row, so a lane has a part of four.
 __device__ inline int own_row(int i) { return threadIdx.x / 32 * 16 + 4 * i + threadIdx.x % 32 / 8; }
@@ -88,13 +82,12 @@ __device__ inline void lead_tile(HalfSums& o, Weights& p, Softmax<1>& softmax, L
     if (!IS_FIRST && OVERLAPS_PRODUCTS) await_product<1>(o), own.release(tile - 1);
     other.await(tile);
     start_product<STEPS>([&](int at) { multiply(STEPS + at); });
-    if (LAGS && !IS_FIRST) rows.handover.announce();
+    if (!IS_FIRST) rows.handover.announce();
     await_product(s[0]);
     mask(s, tile);
     const Shrink shrink = weigh(softmax, s, scale * LOG2_E);
     round_weights(p, s[0]);
     rows.handover.put(tile, shrink.factors, &p);
-    if (!LAGS) rows.handover.announce();
     shrink.apply(o);
 }
 
@@ -105,7 +98,7 @@ __device__ inline void lead(HalfSums& o, Softmax<1>& softmax, LatentRows& rows, 
     Weights p;
     lead_tile<true>(o, p, softmax, rows, 0, scale, mask);
     for (int tile = 1; tile < tiles; ++tile) lead_tile<false>(o, p, softmax, rows, tile, scale, mask);
-    if (LAGS) rows.handover.announce();
+    rows.handover.announce();
     start_values(o, p, rows.kv[(tiles - 1) % 2u]);
     await_product(o);
 }

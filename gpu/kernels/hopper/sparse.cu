@@ -3,7 +3,6 @@
 constexpr int BLOCK_HEADS = 64;
 // The group that dequantizes needs the registers with which the leader could overlap its two products.
 constexpr bool OVERLAPS_PRODUCTS = !PACKED;
-constexpr int FAR = 3, JOINT = 0;
 
 #include "hopper/latent_rows.cuh"
 #include "sparse_share.cuh"
@@ -51,7 +50,6 @@ __device__ inline void gather(Shared& shared, const Args& args, const Share& sha
     copy_part(rows.q, LEADERS, query, args.kv.width), copy_part(rows.q, FOLLOWERS, query, args.kv.width);
     const char* found = locate_if_live(share.cache(args, 0), share.slot(args, 0, key)).codes;
     long long next_slot = share.slot(args, 1, key);
-    long long far_slot = -1;
     Codes codes[2][4];
 #pragma unroll
     for (int i = 0; i < 8 * PACKED; ++i) codes[i / 4][i % 4].fetch(own_source(found, i % 4), i / 4, share.cache(args, 0).scales_start);
@@ -60,30 +58,8 @@ __device__ inline void gather(Shared& shared, const Args& args, const Share& sha
         const Packed &cache = share.cache(args, tile), &next_cache = share.cache(args, tile + 1);
         const char* next = locate_if_live(next_cache, next_slot).codes;
         next_slot = share.slot(args, tile + 2, key);
-        if (PACKED && FAR) {
-            const Packed& far_cache = share.cache(args, tile + FAR - 1);
-            const char* far = locate_if_live(far_cache, far_slot).codes;
-            if (far && threadIdx.x % 32 < 16) prefetch_bulk(far, far_cache.rest + 2 * (far_cache.width - 512));
-            far_slot = share.slot(args, tile + FAR, key);
-        }
         Rows& stage = rows.kv[tile % 2];
         const unsigned live = __ballot_sync(~0u, found != nullptr);
-        if (PACKED && JOINT) {
-            Barrier &full = rows.rings[0].claim(tile), &other = rows.rings[1].claim(tile);
-            if (threadIdx.x % 32 == 0) shared.live[tile % 2][threadIdx.x / 32] = live;
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const char* row = own_source(found, i);
-                copy_panels<1>(stage, own_row(i), LAST_PANEL, row ? row + cache.rest : nullptr, cache.width);
-            }
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                codes[0][i].dequantize(stage, 0, own_row(i)), codes[1][i].dequantize(stage, 1, own_row(i));
-                const char* row = own_source(next, i);
-                codes[0][i].fetch(row, 0, next_cache.scales_start), codes[1][i].fetch(row, 1, next_cache.scales_start);
-            }
-            full.arrive_with_copies(), other.arrive();
-        } else
 #pragma unroll
         for (int part = LEADERS; part <= FOLLOWERS; ++part) {
             Barrier& full = rows.rings[part].claim(tile);

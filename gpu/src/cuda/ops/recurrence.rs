@@ -93,7 +93,7 @@ fn kernel(name: &'static str, defines: Vec<(&'static str, usize)>) -> Kernel {
 }
 
 fn recurrent_kernel(keys: usize) -> Kernel {
-    kernel("recurrent", vec![("KEYS", keys), ("RESIDENT", if keys <= 128 { 5 } else { 3 })])
+    kernel("recurrent", vec![("KEYS", keys), ("RESIDENT", if keys <= 128 { 4 } else { 3 })])
 }
 
 impl Chunked {
