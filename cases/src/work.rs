@@ -22,9 +22,15 @@ impl Work {
             BTreeMap::from_iter(call.inputs.iter().map(|(name, view)| (name.clone(), size(view))));
         for output in call.describe_outputs(memory)? {
             // An output that is written in place is already there as an input.
-            if !output.optional && !output.in_place {
-                *bytes.entry(output.name.to_owned()).or_default() +=
-                    size(call.output(output.name)?);
+            if let Some(view) = call.outputs.get(output.name).filter(|_| !output.in_place) {
+                *bytes.entry(output.name.to_owned()).or_default() += size(view);
+            }
+        }
+        // A V that is the start of K, as in latent attention, is read with it.
+        for [k, v] in [["k", "v"], ["k_cache", "v_cache"]] {
+            let start = |name| call.inputs.get(name).map(|view| (view.buffer, view.offset));
+            if start(v).is_some() && start(k) == start(v) {
+                bytes.insert(v.to_owned(), 0.0);
             }
         }
         let work = call.operation()?.work(&call.params, &call.inputs(memory)?)?;
@@ -53,6 +59,7 @@ mod tests {
     #[rstest]
     // 1 + 2 + 3 + 3 + 3 pairs, and 5 keys in a pool of 48 slots.
     #[case("attention/4q2kv-d8/prefill-5/bf16/left2/paged16/normal", 12 * 4 * 32, "k_cache", 160)]
+    #[case("attention/2q1kv-d16latent8/decode-5/bf16/paged16/normal", 5 * 2 * 48, "v_cache", 0)]
     // 2 lists of 3 rows, and 3 bytes for every 2 channels of a slot, plus its scale and zero.
     #[case("turboquant_attention/4q2kv-d8/decode-2x3/bf16/k8v4/normal", 6 * 4 * 32, "cache", 12 * 16)]
     // The rows list 1, 2 and 3 of the same 3 keys.

@@ -2,6 +2,7 @@
 //
 // The two groups of `wide_heads.cuh` do the arithmetic. The follower's product runs a tile late, so that the tensor
 // cores have work during the leader's softmax. Each group's part of a stage is therefore filled and freed on its own.
+// With OVERLAPS_PRODUCTS the leader starts its scores before its last sums are done, which takes more registers.
 #pragma once
 constexpr int DK = 576, BLOCK_KEYS = 64, THREADS = 384;
 
@@ -72,9 +73,9 @@ __device__ inline void lead_tile(HalfSums& o, Weights& p, Softmax<1>& softmax, L
     PartStream own{rows, LEADERS}, other{rows, FOLLOWERS};
     float s[1][BLOCK_KEYS / 8][4];
     if (!IS_FIRST) start_values(o, p, rows.kv[(tile - 1) % 2u]);
+    if (!IS_FIRST && !OVERLAPS_PRODUCTS) await_product(o), own.release(tile - 1);
     // The offset is 0. Without it the compiler would keep a register for each of Q's 36 descriptors.
     const auto q_at = advance(describe(rows.q, 0), tile >> 30 << 4), k_at = describe(own.await(tile), 0);
-    if (!IS_FIRST && !OVERLAPS_PRODUCTS) await_product(o), own.release(tile - 1);
     const auto multiply = [&](int step) {
         wgmma(s[0], advance(q_at, step_offset<64>(step)), advance(k_at, step_offset<64>(step)), step);
     };

@@ -25,13 +25,6 @@ __device__ inline void copy_box(unsigned to, const TensorMap& map, Barrier& arri
 #undef OPERANDS
 }
 
-// For data that is read only once. The L2 cache gives it up first, and so keeps what others need.
-__device__ inline unsigned long long read_once_policy() {
-    unsigned long long policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
 // Starts a copy out of shared memory. What would land outside the tensor is left out.
 __device__ inline void store_box(unsigned from, const TensorMap& map, int i, int j) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, 0, 0}], [%3]; cp.async.bulk.commit_group;" ::"l"(&map),
@@ -47,12 +40,5 @@ __device__ inline void copy_bulk(void* to, const char* from, int bytes, Barrier&
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      shared_address(to)),
                  "l"(from), "r"(bytes), "r"(arrival.at())
-                 : "memory");
-}
-
-__device__ inline void copy_bulk_once(void* to, const char* from, int bytes, Barrier& arrival) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(arrival.at()), "l"(read_once_policy())
                  : "memory");
 }

@@ -28,7 +28,7 @@ struct TokenStream {
             Barrier& full = ring.claim(tile);
             if (threadIdx.x % 32 == 0) full.expect(32 * ROW_BYTES);
             __syncwarp();
-            copy_bulk_once(rows[tile % STAGES][threadIdx.x % 32], from, ROW_BYTES, full);
+            copy_bulk(rows[tile % STAGES][threadIdx.x % 32], from, ROW_BYTES, full);
         }
     }
 
