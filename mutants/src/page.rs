@@ -76,7 +76,7 @@ fn summary(rows: &[Row]) -> Result<String> {
         ("reported, unconfirmed", &|row| row.kind == Kind::Reported && !is_merged(row)),
         ("systematic", &|row| row.kind == Kind::Systematic),
         ("misread calls", &|row| row.kind == Kind::Misread),
-        ("patched CUDA, on an H100", &|row| row.kind == Kind::Cuda),
+        ("patched CUDA, on Hopper", &|row| row.kind == Kind::Cuda),
         ("all", &|_| true),
     ];
     let line = |(name, has): Line| {
