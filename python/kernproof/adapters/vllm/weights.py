@@ -120,7 +120,6 @@ def machete(params: Params, tensors: Tensors) -> Run:
         "dtype": "f16",
         "out_dtype": "f16",
         "in_features": {"multiple_of": 128},
-        "out_features": {"multiple_of": 64},
     },
 )
 def awq(_: Params, tensors: Tensors) -> Run:
