@@ -138,8 +138,9 @@ fn the_shipped_config_is_taken_on_its_gpu_alone() {
     for (_, entry) in &file.0 {
         assert_eq!(Tiles::of(entry).unwrap().illegality(operands, 90, h100.shared_bytes), None);
     }
+    // Hopper's own kernel takes no bias, so this call gets the tiled one.
     let Instance { memory, calls } =
-        build("fused_moe/e256-top1-h128-n512/tokens-1/bf16/fp8-w8a8/normal");
+        build("fused_moe/e256-top1-h128-n512/tokens-1/bf16/fp8-w8a8/bias/normal");
     let tuned = Tiles::of(&file.nearest(1).unwrap().1).unwrap();
     let is_tuned = |target| {
         let launched = check_support(&calls[0], &memory, &target).unwrap();
