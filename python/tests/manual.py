@@ -11,7 +11,9 @@
 """
 
 import re
+import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 BLOCK = re.compile(
@@ -47,6 +49,8 @@ def edit(diff):
 
 def shell(script):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    # The `pytest` on the path may be that of another environment, which lacks kernproof.
+    script = f'pytest() {{ {shlex.quote(sys.executable)} -m pytest "$@"; }}\n{script}'
     return subprocess.run(["bash", "-ec", script], text=True, timeout=900, **streams)
 
 

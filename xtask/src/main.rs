@@ -54,6 +54,9 @@ enum Task {
         /// Only for this compute capability, such as 90
         #[arg(long)]
         sm: Option<u32>,
+        /// Of GPUs that take the same paths through a kernel, compile it only for the oldest
+        #[arg(long, conflicts_with = "sm")]
+        quick: bool,
     },
 }
 
@@ -79,7 +82,7 @@ fn main() -> Result<ExitCode> {
             tier.unwrap_or(Tier::Stress),
         ),
         Task::Schema { check } => schema::update(root(), check),
-        Task::Kernels { sm } => kernels::compile(sm).map(|()| ExitCode::SUCCESS),
+        Task::Kernels { sm, quick } => kernels::compile(sm, quick).map(|()| ExitCode::SUCCESS),
     }
 }
 
