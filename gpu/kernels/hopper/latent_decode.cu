@@ -1,6 +1,5 @@
 // Split-KV decode for multi-head latent attention, whose V is the start of its K. A block takes 64 rows.
 constexpr int BLOCK_ROWS = 64;
-constexpr bool OVERLAPS_PRODUCTS = true;
 // Shared memory has room for only two tiles, so later ones are asked into the L2 cache.
 constexpr int TILES_AHEAD = 1;
 

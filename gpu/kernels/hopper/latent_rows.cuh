@@ -2,7 +2,6 @@
 //
 // The two groups of `wide_heads.cuh` do the arithmetic. The follower's product runs a tile late, so that the tensor
 // cores have work during the leader's softmax. Each group's part of a stage is therefore filled and freed on its own.
-// With OVERLAPS_PRODUCTS the leader starts its scores before its last sums are done, which takes more registers.
 #pragma once
 constexpr int DK = 576, BLOCK_KEYS = 64, THREADS = 384;
 
@@ -68,19 +67,18 @@ __device__ inline void copy_part(Rows& tile, Part part, const char* found, int w
 
 // Forms the weights `p` of a tile. Unless it is the first, the product of the tile before runs ahead of its own.
 template <bool IS_FIRST, typename Mask>
-__device__ inline void lead_tile(HalfSums& o, Weights& p, Softmax<1>& softmax, LatentRows& rows, int tile, float scale, Mask mask) {
+__device__ inline void weigh_tile(HalfSums& o, Weights& p, Softmax<1>& softmax, LatentRows& rows, int tile, float scale, Mask mask) {
     constexpr int STEPS = 4 * VALUE_PANELS;
     PartStream own{rows, LEADERS}, other{rows, FOLLOWERS};
     float s[1][BLOCK_KEYS / 8][4];
     if (!IS_FIRST) start_values(o, p, rows.kv[(tile - 1) % 2u]);
-    if (!IS_FIRST && !OVERLAPS_PRODUCTS) await_product(o), own.release(tile - 1);
     // The offset is 0. Without it the compiler would keep a register for each of Q's 36 descriptors.
     const auto q_at = advance(describe(rows.q, 0), tile >> 30 << 4), k_at = describe(own.await(tile), 0);
     const auto multiply = [&](int step) {
         wgmma(s[0], advance(q_at, step_offset<64>(step)), advance(k_at, step_offset<64>(step)), step);
     };
     start_product<STEPS + 4>([&](int at) { multiply(at < STEPS ? at : at + STEPS); });
-    if (!IS_FIRST && OVERLAPS_PRODUCTS) await_product<1>(o), own.release(tile - 1);
+    if (!IS_FIRST) await_product<1>(o), own.release(tile - 1);
     other.await(tile);
     start_product<STEPS>([&](int at) { multiply(STEPS + at); });
     if (!IS_FIRST) rows.handover.announce();
@@ -97,8 +95,8 @@ template <typename Mask>
 __device__ inline void lead(HalfSums& o, Softmax<1>& softmax, LatentRows& rows, int tiles, float scale, Mask mask) {
     if (tiles == 0) return;
     Weights p;
-    lead_tile<true>(o, p, softmax, rows, 0, scale, mask);
-    for (int tile = 1; tile < tiles; ++tile) lead_tile<false>(o, p, softmax, rows, tile, scale, mask);
+    weigh_tile<true>(o, p, softmax, rows, 0, scale, mask);
+    for (int tile = 1; tile < tiles; ++tile) weigh_tile<false>(o, p, softmax, rows, tile, scale, mask);
     rows.handover.announce();
     start_values(o, p, rows.kv[(tiles - 1) % 2u]);
     await_product(o);

@@ -56,6 +56,20 @@ __device__ inline void add_values(HalfSums& o, const Weights& p, Values& values,
     values.release(turn);
 }
 
+// The leader's part of a tile, from its masked products on.
+template <typename Values>
+__device__ inline void lead_tile(HalfSums& o, Softmax<1>& softmax, float (&s)[1][BLOCK_KEYS / 8][4],
+                                 float scale, Handover& handover, unsigned handed, Values& values,
+                                 unsigned turn) {
+    Weights p;
+    const Shrink shrink = weigh(softmax, s, scale * LOG2_E);
+    round_weights(p, s[0]);
+    handover.put(handed, shrink.factors, &p);
+    handover.announce();
+    shrink.apply(o);
+    add_values(o, p, values, turn, 0);
+}
+
 template <typename Values>
 __device__ inline void follow_tile(HalfSums& o, Handover& handover, unsigned handed, Values& values,
                                    unsigned turn) {

@@ -29,13 +29,7 @@ __device__ inline void consume(Shared& shared, const Args& args) {
                 await_product(s[0]);
                 shared.k.release(turn);
                 job.mask(s, args, first_row, tiles, tile);
-                Weights p;
-                const Shrink shrink = weigh(softmax, s, args.scale * LOG2_E);
-                round_weights(p, s[0]);
-                shared.handover.put(handed++, shrink.factors, &p);
-                shared.handover.announce();
-                shrink.apply(o);
-                add_values(o, p, shared.v, turn, 0);
+                lead_tile(o, softmax, s, args.scale, shared.handover, handed++, shared.v, turn);
             }
             if (tiles.count > 0) shared.jobs.q_ring.release(q_turn++);
 #pragma unroll
