@@ -30,18 +30,20 @@ pub(crate) struct Workloads {
 
 impl Workloads {
     pub fn new(bench: &Bench, case_of: impl Fn(&str) -> Result<Case>) -> Result<Self> {
-        let workload = |peer: &String, adapters: &Vec<String>, target| -> Result<Workload> {
-            Ok(Workload {
+        let workload = |case: &str, peer: &String, adapters: &Vec<String>, target| {
+            anyhow::Ok(Workload {
                 id: bench.id.clone(),
                 peer: peer.clone(),
                 adapters: adapters.clone(),
-                case: case_of(bench.case.get_ref())?,
+                case: case_of(case)?,
                 target,
                 times_reference: bench.times_reference,
             })
         };
-        let own = workload(&bench.peer, &bench.adapters, bench.target)?;
-        let more = bench.more_peers.iter().map(|it| workload(&it.peer, &it.adapters, it.target));
+        let case = bench.case.get_ref();
+        let own = workload(case, &bench.peer, &bench.adapters, bench.target)?;
+        let more =
+            bench.more_peers.iter().map(|it| workload(case, &it.peer, &it.adapters, it.target));
         let with_more_peers = more.collect::<Result<Vec<_>>>()?;
 
         let library = with_more_peers.iter().find(|it| !it.adapters.is_empty());
@@ -49,11 +51,8 @@ impl Workloads {
         let at_size = |(size, shape): (&&str, &String)| {
             let mut segments = Vec::from_iter(own.case.id.split('/'));
             segments[2] = shape;
-            Ok(Workload {
-                id: format!("{}/{size}", bench.id),
-                case: case_of(&segments.join("/"))?,
-                ..workload(peer, adapters, Some(TARGET_AT_OTHER_SIZES))?
-            })
+            let sized = workload(&segments.join("/"), peer, adapters, Some(TARGET_AT_OTHER_SIZES))?;
+            Ok(Workload { id: format!("{}/{size}", bench.id), ..sized })
         };
         let sizes = SIZES.iter().zip(bench.sizes.iter().flatten());
         let at_other_sizes = sizes.map(at_size).collect::<Result<_>>()?;

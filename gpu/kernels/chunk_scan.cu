@@ -83,7 +83,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void chunk_scan(const __grid
     const auto start = [&](int chunk) {
         const int done = chunk * CHUNK, place = first_chunk(number, sequence.start) + chunk;
         if (done < sequence.length) start_copies(stages[chunk % BUFFERS], args, place, head, sequence.start + done, sequence.length - done, first_column);
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        commit_copies();
     };
     const auto key_of = [&](int at) { return at / 4 * 8 + lane % 4 * 2 + at % 2; };
     const auto column_of = [&](int at) { return column + lane / 4 + at / 2 % 2 * 8; };

@@ -26,5 +26,3 @@ __device__ inline TilePlace tile_of(int number, int tiles_m, int tiles_n, int gr
     const int height = min(group, tiles_m - first);
     return {first + within % height, within / height};
 }
-
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -11,6 +11,8 @@ __device__ inline void copy_async(unsigned to, const char* from, bool exists) {
                  : "memory");
 }
 
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
 // Waits for every copy of the block. It is also the barrier that frees the other tile.
 __device__ inline void await_tiles() {
     asm volatile("cp.async.wait_all;" ::: "memory");
