@@ -19,12 +19,15 @@ struct ChannelRun {
             for (int at = 0; at < 8; ++at) x[at] = first + at < width ? load(t, row, first + at) : 0.0f;
             return;
         }
-        const uint4 piece = *(const uint4*)address(t, row, first);
+        widen(x, *(const uint4*)address(t, row, first), t.dtype);
+    }
+
+    __device__ static void widen(float (&x)[8], uint4 piece, int dtype) {
         const unsigned words[4] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
         for (int at = 0; at < 8; ++at) {
             const unsigned short code = words[at / 2] >> at % 2 * 16;
-            x[at] = t.dtype == BF16 ? from_bf16(code) : from_f16(code);
+            x[at] = dtype == BF16 ? from_bf16(code) : from_f16(code);
         }
     }
 
@@ -40,7 +43,6 @@ struct ChannelRun {
         }
     }
 
-private:
     __device__ bool is_one_piece(const Tensor& t) const {
         const bool is_narrow = (t.dtype == BF16 || t.dtype == F16) && t.byte_strides[1] == 2;
         return is_narrow && first + 8 <= width && (long long)address(t, row, first) % 16 == 0;

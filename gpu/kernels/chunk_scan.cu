@@ -35,11 +35,11 @@ __device__ inline void start_copies(Stage& to, const Args& args, int chunk, int 
         if (first + 16 * THREADS <= sizeof(Operands) || at < sizeof(Operands)) copy_async(shared_address(&to.operands) + at, from + at, true);
     }
 #endif
+    const int t = threadIdx.x / 8, piece = threadIdx.x % 8, column = first_column + 8 * piece;
+    const char* values = address(args.v, token + t, head) + 2 * column;
 #pragma unroll
-    for (int first = 0; first < CHUNK; first += THREADS / 8) {
-        const int t = first + threadIdx.x / 8, piece = threadIdx.x % 8, column = first_column + 8 * piece;
-        const bool exists = t < count && column < args.value_size;
-        copy_async(to.v.piece(t, piece), exists ? address(args.v, token + t, head, column) : args.v.data, exists);
+    for (int later = 0; later < CHUNK; later += THREADS / 8, values += THREADS / 8 * args.v.byte_strides[0]) {
+        copy_async(to.v.piece(t, piece) + later * 2 * COLUMNS, values, t + later < count && column < args.value_size);
     }
 }
 
@@ -52,7 +52,8 @@ __device__ inline void decay_state(float (&s)[KEYS / 8][4], const Operands& own)
 }
 
 // `v` has the chunk's values in the places of `o`. `column` is the warp's first.
-__device__ inline void store_outputs(float (&o)[8][4], const unsigned (&v)[4][4], const Args& args, int token, int count, int head, int column) {
+__device__ inline void store_outputs(float (&o)[8][4], const unsigned (&v)[4][4], TokenRows<COLUMNS>& tile, const Args& args,
+                                     int token, int count, int head, int column) {
     const int lane = threadIdx.x % 32;
     if (IS_SCAN) {
 #pragma unroll
@@ -63,12 +64,20 @@ __device__ inline void store_outputs(float (&o)[8][4], const unsigned (&v)[4][4]
             if (t < count && own < args.value_size) y = skipped_and_gated(args, y, at % 2 ? high_half(pair) : low_half(pair), token + t, head, own);
         }
     }
-    char* to = address(args.out, token + lane / 4, head) + 2 * (column + lane % 4 * 2);
+    // The warp's own columns of `tile` are free by now. They turn its fragments into pieces of 16 bytes.
+    const int first_piece = threadIdx.x / 32 * 2;
 #pragma unroll
     for (int at = 0; at < 16; ++at) {
         const unsigned pair = transposed_fragment(pack(o[at / 2][at % 2 * 2], o[at / 2][at % 2 * 2 + 1]));
-        const bool exists = at / 2 * 8 + lane / 4 < count && column + at % 2 * 8 < args.value_size;
-        if (exists) *(unsigned*)(to + at / 2 * 8 * args.out.byte_strides[0] + at % 2 * 16) = pair;
+        ((unsigned*)(tile.bytes + tile.offset(lane / 4, first_piece + at % 2) + at / 2 * 8 * 2 * COLUMNS))[lane % 4] = pair;
+    }
+    __syncwarp();
+    const int t = lane / 2, own = column + lane % 2 * 8;
+    char* to = address(args.out, token + t, head) + 2 * own;
+#pragma unroll
+    for (int later = 0; later < CHUNK; later += 16) {
+        const uint4 piece = *(const uint4*)(tile.bytes + tile.offset(t, first_piece + lane % 2) + later * 2 * COLUMNS);
+        if (t + later < count && own < args.value_size) *(uint4*)(to + later * args.out.byte_strides[0]) = piece;
     }
 }
 
@@ -134,7 +143,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void chunk_scan(const __grid
         start_by_rows<true>(o, written, stage.operands.p, true);
         start_values(s, written, stage.operands.k_write);
         await_product<1>(o);
-        store_outputs(o, v, args, sequence.start + chunk * CHUNK, sequence.length - chunk * CHUNK, head, column);
+        store_outputs(o, v, stage.v, args, sequence.start + chunk * CHUNK, sequence.length - chunk * CHUNK, head, column);
         await_product(s);
         if (BUFFERS == 1) {
             __syncthreads();

@@ -1,34 +1,16 @@
-// The product with INT4 or MXFP4 weights as they are usually served. Two weights at a time are unpacked in
-// 16-bit arithmetic, which rounds them as the f32 of `formatted_gemm.cu` does.
+// The product with INT4 or MXFP4 weights as they are usually served.
+#include "nibble_pairs.cuh"
 #include "overlap.cuh"
 #include "shared_columns.cuh"
+#include "shared_memory.cuh"
 
-constexpr int STEP = 128 * WARPS;
-constexpr unsigned BOTH = 0x00010001;
-constexpr unsigned ONES = (IS_BF16 ? 0x3F80 : 0x3C00) * BOTH, NEGATIVE_ZEROS = 0x8000 * BOTH;
-// The least power of two whose last bit counts 1. A code in its low bits needs no conversion.
-constexpr unsigned INTEGER_BASES = (IS_BF16 ? 0x4300 : 0x6400) * BOTH;
-
-__device__ inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
-    unsigned result;
-#if IS_BF16
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-#else
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-#endif
-    return result;
-}
+constexpr int STEP = 128 * WARPS, STAGES = 2;
 
 // The 32 weights that a lane has of one row. The default is zeros.
 struct Run {
-    unsigned words[4] = {};
+    alignas(16) unsigned words[4] = {};
     // As they are stored.
     unsigned scale = 0, zero = 0;
-
-    __device__ void load_codes(const char* at) {
-        asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-            : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(at));
-    }
 
     // Whether 2^126 times an MXFP4 scale is finite, as it is in any real model. That saves a product.
     __device__ bool can_fold() const { return scale <= 128; }
@@ -43,11 +25,7 @@ struct Run {
     // Weights `place` and `place + 4` of one word, before their scale.
     template <bool FOLDED>
     __device__ unsigned unscaled_pair(int word, int place) const {
-        if (!IS_MXFP4) {
-            unsigned raised;
-            asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(raised) : "r"(words[word] >> 4 * place), "n"(15 * BOTH), "n"(INTEGER_BASES));
-            return fma_pairs(raised, ONES, zero * BOTH | INTEGER_BASES | NEGATIVE_ZEROS);
-        }
+        if (!IS_MXFP4) return centred_pair(words[word] >> 4 * place, zero);
         // One product copies each code to the sign and to the magnitude of a bf16, which is then its value times 2^-126.
         const int shift = place % 2 * 4;
         const unsigned codes = words[word] >> place / 2 * 8 & (15 << shift) * BOTH;
@@ -61,28 +39,47 @@ struct Runs {
     Run of_row[2 * FRAGMENTS_N];
 };
 
-__device__ inline Runs load_runs(const Matrix& w, const Job& job, int first) {
+// A lane's codes for its next steps. Each lane reads only what it has copied itself, so no barrier is needed.
+struct CodeStream {
+    const Matrix& w;
+    const char* codes;
+    uint4 (&stages)[STAGES][2 * FRAGMENTS_N][32 * WARPS];
+
+    __device__ void start(unsigned step, unsigned first) const {
+#pragma unroll
+        for (int i = 0; i < 2 * FRAGMENTS_N && first < w.depth; ++i) {
+            const unsigned to = shared_address(&stages[step % STAGES][i][threadIdx.x]);
+            const char* from = codes + 8 * i * w.codes.tensor.byte_strides[1] + first / 2;
+            // The first hint suits the many experts of MXFP4, and the second one dense layer.
+            if (IS_MXFP4) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+            else asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(evict_first()) : "memory");
+        }
+        commit_copies();
+    }
+
+    // Takes the oldest step.
+    __device__ void take(Runs& runs, unsigned step) const {
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+#pragma unroll
+        for (int i = 0; i < 2 * FRAGMENTS_N; ++i) *(uint4*)runs.of_row[i].words = stages[step % STAGES][i][threadIdx.x];
+    }
+};
+
+// Past the last column the scales are zeros, so whatever a stage holds there is finite.
+__device__ inline Runs load_scales(const Matrix& w, const Job& job, unsigned first) {
     Runs runs;
     if (first >= w.depth) return runs;
-    const int row = job.first_row + threadIdx.x % 32 / 4, group = first / w.group_size;
-    const char* codes = address(w.codes.tensor, job.expert, row) + first / 2;
+    const int row = job.first_row + threadIdx.x % 32 / 4, group = first / (IS_MXFP4 ? 32u : w.group_size);
     const char* scales = address(w.scales.tensor, job.expert, row, group);
     const char* zeros = address(w.zeros.tensor, job.expert, row, group);
 #pragma unroll
     for (int i = 0; i < 2 * FRAGMENTS_N; ++i) {
         Run& run = runs.of_row[i];
         const char* scale = scales + 8 * i * w.scales.tensor.byte_strides[1];
-        run.load_codes(codes + 8 * i * w.codes.tensor.byte_strides[1]);
         run.scale = IS_MXFP4 ? __ldg((const unsigned char*)scale) : __ldg((const Element*)scale);
         run.zero = HAS_ZEROS ? __ldg((const unsigned char*)zeros + 8 * i * w.zeros.tensor.byte_strides[1]) & 15 : 8;
     }
     return runs;
-}
-
-// Asks the L2 cache for a warp's columns around `first`. Unlike a load, this holds no register.
-__device__ inline void prefetch(const Matrix& w, const Job& job, int first) {
-    const char* codes = address(w.codes.tensor, job.expert, job.first_row + threadIdx.x % 32) + first / 128 * 64;
-    if (first < w.depth) asm volatile("prefetch.global.L2 [%0];" ::"l"(codes));
 }
 
 template <bool FOLDED, int USED_M>
@@ -111,41 +108,46 @@ __device__ inline void multiply_runs(Sums& sums, const Runs& runs, const uint4 (
     }
 }
 
-// Multiplies the first `8 * USED_M` tokens of the tile.
+// Multiplies the first `8 * USED_M` tokens of the tile, whose slots this lane has.
 template <int USED_M>
-__device__ inline void multiply(Sums& sums, const Args& args, const Job& job, Runs runs, int first) {
+__device__ inline void multiply(Sums& sums, const Args& args, const Job& job, const int (&slots)[FRAGMENTS_M],
+                                const CodeStream& stream, Runs next, unsigned first) {
     const char* sources[USED_M];
 #pragma unroll
-    for (int m = 0; m < USED_M; ++m) {
-        const int slot = slot_of(args, job.tile, 8 * m + threadIdx.x % 32 / 4);
-        sources[m] = slot < 0 ? nullptr : address(args.a, slot / args.slots_per_row);
-    }
+    for (int m = 0; m < USED_M; ++m) sources[m] = slots[m] < 0 ? nullptr : address(args.a, slots[m] / args.slots_per_row);
 #pragma unroll 1
-    for (; first / 128 * 128 < args.w.depth; first += STEP) {
-        prefetch(args.w, job, first + STEP);
+    for (int step = 0; first / 128 * 128 < args.w.depth; ++step, first += STEP) {
         uint4 tokens[USED_M][4];
 #pragma unroll
         for (int i = 0; i < 4 * USED_M; ++i) {
             const bool exists = sources[i / 4] && first < args.w.depth;
             tokens[i / 4][i % 4] = exists ? __ldg((const uint4*)(sources[i / 4] + 2 * first) + i % 4) : uint4{};
         }
+        Runs runs = next;
         bool can_fold = IS_MXFP4;
 #pragma unroll
         for (const Run& run : runs.of_row) can_fold &= run.can_fold();
+        next = load_scales(args.w, job, first + STEP);
+        stream.take(runs, step);
         if (IS_MXFP4 && __all_sync(~0u, can_fold)) multiply_runs<true>(sums, runs, tokens);
         else multiply_runs<false>(sums, runs, tokens);
-        runs = load_runs(args.w, job, first + STEP);
+        stream.start(step, first + STAGES * STEP);
     }
 }
 
-extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void nibble_gemm(const __grid_constant__ Args args) {
+extern "C" __global__ __launch_bounds__(32 * WARPS, IS_MXFP4 ? 5 : 4) void nibble_gemm(const __grid_constant__ Args args) {
+    __shared__ uint4 stages[STAGES][2 * FRAGMENTS_N][32 * WARPS];
     overlap_launches();
+    const int first = threadIdx.x / 32 * 128 + threadIdx.x % 4 * 32, quad = threadIdx.x % 32 / 4;
     const Job job = job_of_block(args);
+    const int slots[FRAGMENTS_M] = {slot_of(args, job.tile, quad), slot_of(args, job.tile, 8 + quad)};
     if (job.expert < 0) return;
-    const int first = threadIdx.x / 32 * 128 + threadIdx.x % 4 * 32;
-    const Runs runs = load_runs(args.w, job, first);
+    const CodeStream stream = {args.w, address(args.w.codes.tensor, job.expert, job.first_row + quad), stages};
+    const Runs runs = load_scales(args.w, job, first);
+#pragma unroll
+    for (int step = 0; step < STAGES; ++step) stream.start(step, first + step * STEP);
     Sums sums = {};
-    if (slot_of(args, job.tile, 8) < 0) multiply<1>(sums, args, job, runs, first);
-    else multiply<FRAGMENTS_M>(sums, args, job, runs, first);
+    if (__all_sync(~0u, slots[1] < 0)) multiply<1>(sums, args, job, slots, stream, runs, first);
+    else multiply<FRAGMENTS_M>(sums, args, job, slots, stream, runs, first);
     store_sums(sums, args, job);
 }

@@ -1,9 +1,9 @@
-// Radix selection by a block. Four histograms find the k-th largest score exactly, however many
+// Radix selection by a block. Three histograms find the k-th largest score exactly, however many
 // scores are alike.
 #pragma once
 #include "reduce.cuh"
 
-constexpr int THREADS = 1024, BINS = 256;
+constexpr int THREADS = 1024, BINS = 2 * THREADS;
 constexpr unsigned NO_CANDIDATE = 0x007FFFFF;  // the rank of -inf
 
 // Unsigned order is the order of the scores, and both zeros are one.
@@ -24,46 +24,51 @@ struct Threshold {
 // Counts one digit of the ranks whose higher digits are those of `prefix`.
 struct Tally {
     int* histogram;
-    unsigned prefix;
+    unsigned prefix, bins;
     int shift;
 
     __device__ void add(unsigned rank) const {
         // Other ranks go to a bin past the last, which is cheaper than a branch.
-        const unsigned digit = min((rank ^ prefix) >> shift, BINS);
-        atomicAdd(&histogram[digit], 1);
+        atomicAdd(&histogram[min((rank ^ prefix) >> shift, bins)], 1);
     }
 };
 
-// `add_ranks(tally)` adds each rank of this thread.
+// The sum of `x` over the warps before this one. It is also a barrier.
+__device__ inline int sum_of_earlier_warps(int x) {
+    __shared__ int of_warp[THREADS / 32];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    if (lane == 31) of_warp[warp] = x;
+    __syncthreads();
+    return __reduce_add_sync(~0u, lane < warp ? of_warp[lane] : 0);
+}
+
+// `add_ranks(tally)` adds each rank of this thread. The digits have 11, 11 and 10 bits.
 template <typename AddRanks>
 __device__ inline Threshold find_threshold(int wanted, AddRanks add_ranks) {
-    static_assert(THREADS == 4 * BINS, "a thread clears one bin");
-    __shared__ __align__(16) int histograms[4][BINS + 4];
+    __shared__ __align__(8) int histogram[BINS + 1];
     __shared__ Threshold found;
-    histograms[threadIdx.x / BINS][threadIdx.x % BINS] = 0;
+    // Each thread has two bins, and the first thread the highest.
+    const unsigned lower = BINS - 2 - 2 * threadIdx.x;
+    int2& own = *(int2*)&histogram[lower];
+    own = {};
     __syncthreads();
     Threshold so_far = {0, wanted};
 #pragma unroll 1
-    for (int shift = 24; shift >= 0 && so_far.ties > 0; shift -= 8) {
-        add_ranks(Tally{histograms[shift / 8], so_far.rank, shift});
+    for (int digit = 0; digit < 3 && so_far.ties > 0; ++digit) {
+        const Tally tally = {histogram, so_far.rank, digit < 2 ? BINS : BINS / 2u, max(21 - 11 * digit, 0)};
+        add_ranks(tally);
         __syncthreads();
-        if (threadIdx.x < 32) {
-            // Each lane has eight bins, and the first lane the highest.
-            const int lowest = BINS - 8 - 8 * threadIdx.x;
-            const int4* own = (const int4*)&histograms[shift / 8][lowest];
-            const int counts[8] = {own[0].x, own[0].y, own[0].z, own[0].w, own[1].x, own[1].y, own[1].z, own[1].w};
-            int total = 0;
-#pragma unroll
-            for (int count : counts) total += count;
-            int missing = so_far.ties - (warp_prefix_sum(total) - total);
-#pragma unroll
-            for (int i = 7; i >= 0; missing -= counts[i--]) {
-                if (missing > 0 && counts[i] >= missing) {
-                    const unsigned least = so_far.rank | (lowest + i) << shift;
-                    // If the whole bin is chosen, its lower digits do not matter.
-                    found = counts[i] == missing && least > NO_CANDIDATE ? Threshold{least - 1, 0} : Threshold{least, missing};
-                }
-            }
+        const int2 counts = lower < tally.bins ? own : int2{};
+        own = {};
+        const int through = warp_prefix_sum(counts.x + counts.y);
+        const int missing = so_far.ties - sum_of_earlier_warps(through) - (through - counts.x - counts.y);
+        if (missing > 0 && missing <= counts.x + counts.y) {
+            const bool is_upper = missing <= counts.y;
+            const unsigned least = so_far.rank | lower + is_upper << tally.shift;
+            const int from_bin = is_upper ? missing : missing - counts.y;
+            // If the whole bin is chosen, its lower digits do not matter.
+            const bool is_whole = from_bin == (is_upper ? counts.y : counts.x) && least > NO_CANDIDATE;
+            found = is_whole ? Threshold{least - 1, 0} : Threshold{least, from_bin};
         }
         __syncthreads();
         so_far = found;
@@ -82,7 +87,6 @@ __device__ inline Places place_warps(int2 own) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     if (lane == 0) counts[warp] = own;
     __syncthreads();
-    const int above = warp_prefix_sum(counts[lane].x), tied = warp_prefix_sum(counts[lane].y);
-    return {__shfl_sync(~0u, above, warp) - own.x, __shfl_sync(~0u, tied, warp) - own.y,
-            __shfl_sync(~0u, above, 31)};
+    const int2 of_lane = counts[lane], earlier = lane < warp ? of_lane : int2{};
+    return {__reduce_add_sync(~0u, earlier.x), __reduce_add_sync(~0u, earlier.y), __reduce_add_sync(~0u, of_lane.x)};
 }

@@ -20,14 +20,14 @@ struct Job {
 
 __device__ inline Job job_of_block(const Args& args) {
     const int row_tiles = (args.w.rows + TILE_ROWS - 1) / TILE_ROWS, tile = blockIdx.x / row_tiles;
-    const int expert = args.expert_ids.data ? load_index(args.expert_ids, tile) : 0;
+    const int expert = args.expert_ids.data ? ((const int*)args.expert_ids.data)[tile] : 0;
     return {tile, int(blockIdx.x % row_tiles * TILE_ROWS), expert};
 }
 
 // The row of `out` for a token of the tile. -1 is padding.
 __device__ inline int slot_of(const Args& args, int tile, int token) {
     const int place = tile * TILE_TOKENS + token;
-    const int slot = args.sorted_ids.data ? load_index(args.sorted_ids, place) : place;
+    const int slot = args.sorted_ids.data ? ((const int*)args.sorted_ids.data)[place] : place;
     return slot < args.slots ? slot : -1;
 }
 

@@ -31,3 +31,10 @@ __device__ inline unsigned transposed_fragment(unsigned pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
 }
+
+// The L2 policy for data that is read only once. Such data then pushes nothing else out of the cache.
+__device__ inline unsigned long long evict_first() {
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}

@@ -19,10 +19,25 @@ __device__ inline float quad_max(float x) {
 // The largest of this lane's scores in one row.
 template <int N>
 __device__ inline float lane_max(const float (&s)[N][4], int half) {
-    float largest = -INFINITY_F32;
+    constexpr int CHAINS = 4;
+    float largest[CHAINS];
 #pragma unroll
-    for (int c = 0; c < 2 * N; ++c) largest = fmaxf(largest, s[c / 2][2 * half + c % 2]);
-    return largest;
+    for (int c = 0; c < 2 * N; ++c) {
+        const float score = s[c / 2][2 * half + c % 2];
+        largest[c % CHAINS] = c < CHAINS ? score : fmaxf(largest[c % CHAINS], score);
+    }
+#pragma unroll
+    for (int c = 1; c < CHAINS && c < 2 * N; ++c) largest[0] = fmaxf(largest[0], largest[c]);
+    return fmaxf(largest[0], -INFINITY_F32);
+}
+
+// The same, but at least 0, and possibly NaN if a score is. It takes integer maxima, of which SM 9.0 does two at once.
+template <int N>
+__device__ inline float lane_bound(const float (&s)[N][4], int half) {
+    int largest[2] = {};
+#pragma unroll
+    for (int n = 0; n < N; ++n) largest[n % 2] = max(max(largest[n % 2], __float_as_int(s[n][2 * half])), __float_as_int(s[n][2 * half + 1]));
+    return __int_as_float(max(largest[0], largest[1]));
 }
 
 // The state of the 2 * M rows that a lane has a part of.
@@ -34,6 +49,8 @@ struct Softmax {
     // A fused multiply-add keeps the rounding error of the maximum in each exponent. From a maximum
     // of this size on, that error could make the weights overflow or vanish.
     static constexpr float COARSE = 1 << 24;
+    // Whether `lane_bound` first tells if any maximum may have to be raised.
+    static constexpr bool BOUNDS_FIRST = __CUDA_ARCH__ == 900 && !LOSSY;
 
     float top[M][2];
     float sum[M][2];  // of this lane's columns
@@ -64,15 +81,15 @@ struct Softmax {
 #pragma unroll
         for (int r = 0; r < 2 * M; ++r) {
             const int m = r / 2, half = r % 2;
-            tile_top[m][half] = lane_top(s, m, half, to_log2);
+            tile_top[m][half] = BOUNDS_FIRST ? __fmul_rn(lane_bound(s[m], half), to_log2) : lane_top(s, m, half, to_log2);
             factor[m][half] = to_log2;
-            raised |= (tile_top[m][half] > top[m][half] + SLACK) | is_coarse(m, half);
+            raised |= !(tile_top[m][half] <= top[m][half] + SLACK) | is_coarse(m, half);
         }
-        if (__any_sync(~0u, raised)) {
+        if (__builtin_expect(__any_sync(~0u, raised), 0)) {
 #pragma unroll
             for (int r = 0; r < 2 * M; ++r) {
                 const int m = r / 2, half = r % 2;
-                on_shrink(m, half, raise(m, half, quad_max(tile_top[m][half])));
+                on_shrink(m, half, raise(m, half, quad_max(BOUNDS_FIRST ? lane_top(s, m, half, to_log2) : tile_top[m][half])));
                 if (!is_coarse(m, half)) continue;
                 // These scores are rounded as their maximum was.
                 factor[m][half] = 1.0f;

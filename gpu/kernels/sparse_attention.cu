@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sparse_attention(const __g
 
     const auto find_keys = [&](int tile) {
         if (thread >= BLOCK_KEYS || tile >= tiles) return;
-        const PackedRow found = locate_if_live(share.cache(args, tile), share.slot(args, tile, thread));
+        const PackedRow found = locate_if_live(share.cache(args, tile), share.entry(args, tile, thread).slot());
         shared.keys[tile % 3].codes[thread] = found.codes;
         shared.keys[tile % 3].scales[thread] = found.scales;
     };

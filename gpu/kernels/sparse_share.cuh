@@ -32,6 +32,14 @@ __device__ inline PackedRow locate_if_live(const Packed& cache, long long slot) 
     return slot >= 0 && slot < cache.slots ? locate(cache, slot) : PackedRow{};
 }
 
+// An entry of a list as it is stored. Only `slot` waits for the load.
+struct ListEntry {
+    int low, high;
+    bool is_wide;
+
+    __device__ long long slot() const { return is_wide ? (long long)high << 32 | unsigned(low) : low; }
+};
+
 struct Share {
     int first_head, split, row, first_tiles, tiles;
     Stretch first, extra;
@@ -51,12 +59,16 @@ struct Share {
         return tile < first_tiles ? args.kv : args.extra_kv;
     }
 
-    // -1 past the end of the share.
-    __device__ long long slot(const Args& args, int tile, int key) const {
+    // Its slot is -1 past the end of the share.
+    __device__ ListEntry entry(const Args& args, int tile, int key) const {
         const bool in_first = tile < first_tiles;
         const Stretch stretch = in_first ? first : extra;
-        const int entry = stretch.start + (in_first ? tile : tile - first_tiles) * BLOCK_KEYS + key;
-        return entry < stretch.end ? load_index(in_first ? args.indices : args.extra_indices, row, entry) : -1;
+        const Tensor& indices = in_first ? args.indices : args.extra_indices;
+        const int place = stretch.start + (in_first ? tile : tile - first_tiles) * BLOCK_KEYS + key;
+        const int* words = (const int*)address(indices, row, place);
+        ListEntry entry = {-1, -1, indices.dtype == I64};
+        if (place < stretch.end) entry.low = words[0], entry.high = words[entry.is_wide];
+        return entry;
     }
 
     // Null for a head that does not exist.

@@ -17,6 +17,22 @@ __device__ inline float load(const Tensor& t, long long i, long long j = 0, long
     return *(const float*)at;
 }
 
+// The bits of an f32, f16 or bf16. Unlike `load`, `fetch` does not wait for them, so many can be on their way at once.
+struct Fetched {
+    unsigned low, high;
+    int dtype;
+
+    __device__ float value() const { return dtype == F16 ? from_f16(low) : __uint_as_float(high << 16 | (dtype == F32 ? low : 0)); }
+};
+
+// It is 0 if the tensor is absent, or the element does not exist.
+__device__ inline Fetched fetch(const Tensor& t, bool exists, long long i, long long j, long long k = 0, long long l = 0) {
+    const auto* halves = (const unsigned short*)address(t, i, j, k, l);
+    Fetched x = {0, 0, t.dtype};
+    if (exists && t.data) x.low = halves[0], x.high = halves[t.dtype == F32];
+    return x;
+}
+
 __device__ inline long long load_index(const Tensor& t, long long i, long long j = 0, long long k = 0) {
     const char* at = address(t, i, j, k);
     return t.dtype == I64 ? *(const long long*)at : *(const int*)at;

@@ -1,17 +1,22 @@
 // Top-k of a long row, in the registers of one block. The k groups with the largest maxima hold k
 // largest scores, so it selects twice: among the maxima, then among the scores of those groups.
-#include "overlap.cuh"
+#include "radix_select.cuh"
 #include "score_groups.cuh"
 
 constexpr int OWN_GROUPS = MAX_K / THREADS;
+// A thread reads so many groups at a time.
+constexpr int BATCH = 4;
 
-// Each thread has N ranks. Calls emit(i, place) on those that are chosen, with places in the order of
-// the threads, and returns how many there are.
+// Each thread has N ranks, and those from `used` on are of -inf. Calls emit(i, place) on the chosen ones,
+// with places in the order of the threads, and returns how many there are.
 template <int N, typename Emit>
-__device__ inline int choose(const unsigned (&ranks)[N], int k, Emit emit) {
+__device__ inline int choose(const unsigned (&ranks)[N], int used, int k, Emit emit) {
     const Threshold threshold = find_threshold(k, [&](Tally tally) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) tally.add(ranks[i]);
+        for (int i = 0; i < N; ++i) {
+            if (i % BATCH == 0 && i >= used) break;
+            tally.add(ranks[i]);
+        }
     });
     // A bit for each rank.
     unsigned above = 0, tied = 0;
@@ -33,30 +38,35 @@ __device__ inline int choose(const unsigned (&ranks)[N], int k, Emit emit) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) topk_groups(const __grid_constant__ Args args) {
     __shared__ int chosen_groups[MAX_K], chosen_columns[MAX_K];
-    await_earlier_launch();
     const int row = blockIdx.x;
-    const Span visible = visible_columns(args.window, row);
+    const ScoreGroups groups(args, row);
+    const int used = max((groups.end + THREADS * GROUP - 1) / (THREADS * GROUP), BATCH);
 
     unsigned maxima[OWN_MAXIMA];
 #pragma unroll
-    for (int i = 0; i < OWN_MAXIMA; i += 4) {
-        const uint4 four = ((const uint4*)address(args.maxima, row))[(threadIdx.x * OWN_MAXIMA + i) / 4];
-        maxima[i] = four.x, maxima[i + 1] = four.y, maxima[i + 2] = four.z, maxima[i + 3] = four.w;
+    for (int first = 0; first < OWN_MAXIMA; first += BATCH) {
+        float scores[BATCH][GROUP];
+        if (first < used) groups.read(scores, [&](int n) { return (first + n) * THREADS + int(threadIdx.x); });
+#pragma unroll
+        for (int n = 0; n < BATCH; ++n) {
+            float largest = -INFINITY_F32;
+#pragma unroll
+            for (int i = 0; i < GROUP && first < used; ++i) largest = fmaxf(largest, scores[n][i]);
+            maxima[first + n] = rank_of(largest);
+        }
     }
-    const int groups =
-        choose(maxima, args.k, [&](int i, int place) { chosen_groups[place] = threadIdx.x * OWN_MAXIMA + i; });
+    const int count = choose(maxima, used, args.k, [&](int i, int place) { chosen_groups[place] = i * THREADS + threadIdx.x; });
     __syncthreads();
 
-    float scores[OWN_GROUPS * GROUP];
+    float scores[OWN_GROUPS][GROUP];
+    groups.read(scores, [&](int n) {
+        const int place = threadIdx.x * OWN_GROUPS + n;
+        return place < count ? chosen_groups[place] : -1;
+    });
     unsigned ranks[OWN_GROUPS * GROUP];
 #pragma unroll
-    for (int g = 0; g < OWN_GROUPS; ++g) {
-        const int place = threadIdx.x * OWN_GROUPS + g;
-        load_group(scores + g * GROUP, args, row, visible, place < groups ? chosen_groups[place] : -1);
-    }
-#pragma unroll
-    for (int i = 0; i < OWN_GROUPS * GROUP; ++i) ranks[i] = rank_of(scores[i]);
-    const int chosen = choose(ranks, args.k, [&](int i, int place) {
+    for (int i = 0; i < OWN_GROUPS * GROUP; ++i) ranks[i] = rank_of(scores[i / GROUP][i % GROUP]);
+    const int chosen = choose(ranks, OWN_GROUPS * GROUP, args.k, [&](int i, int place) {
         chosen_columns[place] = chosen_groups[threadIdx.x * OWN_GROUPS + i / GROUP] * GROUP + i % GROUP;
     });
     __syncthreads();

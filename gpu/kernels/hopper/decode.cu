@@ -5,10 +5,10 @@ constexpr int BLOCK_ROWS = 16, BLOCK_KEYS = 16;
 #include "work.cuh"
 
 // The padding spreads the keys over the banks. With less than a sector of 32 bytes, the copies slow down.
-constexpr int PITCH = STREAM_HEADS * DK + 16;
+constexpr int PITCH = STREAM_HEADS * DK + 16, STAGES = 384 / DK;
 
 struct Shared {
-    TokenStream<2 * STREAM_HEADS * DK, 2 * PITCH, 256 / DK> stream;
+    TokenStream<2 * STREAM_HEADS * DK, 2 * PITCH, STAGES> stream;
     Row rows[STREAM_HEADS][BLOCK_ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared memory");
@@ -37,10 +37,12 @@ extern "C" __global__ void __launch_bounds__(STREAM_THREADS) hopper_decode(const
     const KeyRange range = {of_first.start, of_last.end}, share = work.share_of(args, range, BLOCK_KEYS);
     const int tiles = (share.end - share.start) / BLOCK_KEYS;
     if (warp == STREAM_HEADS) {
-        return shared.stream.feed(tiles, [&](int tile) {
+        const auto locate = [&](int tile) {
             const Slot slot(args, work, range, share.start + tile * BLOCK_KEYS + lane % BLOCK_KEYS);
             return address(lane < BLOCK_KEYS ? args.k : args.v, slot.page, slot.token, work.kv_head);
-        });
+        };
+        // The third stage and the cache hint each speed up an H200, and each slow down an H100.
+        return shared.stream.feed(tiles, locate, args.has_fast_memory ? 0 : STAGES / 3, args.has_fast_memory);
     }
 
     unsigned q[DK / 16][4];

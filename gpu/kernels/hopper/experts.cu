@@ -141,8 +141,7 @@ __device__ inline void consume(Shared& shared, const Args& args) {
 
 extern "C" __global__ void __launch_bounds__(384, 1)
     hopper_experts(const __grid_constant__ Args args, const __grid_constant__ TensorMap w) {
-    extern __shared__ __align__(1024) char shared_bytes[];
-    Shared& shared = *(Shared*)shared_bytes;
+    Shared& shared = shared_storage<Shared>();
     if (threadIdx.x == 0) shared.ring.init(1 + 128, 8);
     sync_blocks();
     overlap_launches();

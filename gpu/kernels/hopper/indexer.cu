@@ -99,6 +99,7 @@ __device__ inline float sum_in_quad(const float (&parts)[4]) {
 __device__ inline void consume(Shared& shared, const Args& args) {
     const int warp = warp_index() - 4, lane = threadIdx.x % 32;
     const int r = lane % 4 / 2, key = 16 * warp + lane % 2 * 8 + lane / 4;
+    const auto keys_at = describe(shared.keys[0], warp / 4 * 64);
     unsigned turn = 0, query_turn = 0;
     for_own_tasks(args.tasks, [&](int) {
         shared.query_ring.await(query_turn);
@@ -106,30 +107,42 @@ __device__ inline void consume(Shared& shared, const Args& args) {
         float2 weights[2 * HEADS / 8];
 #pragma unroll
         for (int n = 0; n < 2 * HEADS / 8; ++n) weights[n] = queries.weights[n / 8][n % 8 * 4 + lane % 4];
-        const int tiles = uniform(queries.task.tiles), start = queries.task.starts[r], end = queries.task.ends[r];
-        float* logits = (float*)address(args.logits, queries.task.row + r);
-        const auto scale_of = [&](int column) {
-            return column >= start && column < end && args.k_scale.data ? __ldg((const float*)args.k_scale.data + column) : 1.0f;
+        // Every other head takes x + |x| for twice its ReLU, since sums and maxima have separate units.
+#pragma unroll
+        for (float2& two : weights) two.y *= 0.5f;
+        const int tiles = uniform(queries.task.tiles), start = queries.task.starts[r];
+        // Columns are counted from the row's first, so that one comparison tells whether the row has one.
+        const unsigned columns = queries.task.ends[r] - start;
+        int column = queries.task.start + key - start - TILE_KEYS;
+        float* logit = (float*)address(args.logits, queries.task.row + r) + start + column;
+        const float* k_scale = (const float*)args.k_scale.data + start + column;
+        float sums[4] = {}, scale = 1.0f;
+        // A tile's logits are finished while the next one is multiplied.
+        const auto finish = [&] {
+            const float value = sum_in_quad(sums) * (scale * args.scale);
+            if (column < columns) *logit = value;
+            column += TILE_KEYS, logit += TILE_KEYS, k_scale += TILE_KEYS;
+            if (column < columns && args.k_scale.data) scale = __ldg(k_scale);
         };
-        float next_scale = scale_of(queries.task.start + key);
-
-        for (int tile = 0, column = queries.task.start + key; tile < tiles; ++tile, ++turn, column += TILE_KEYS) {
-            const bool is_visible = column >= start && column < end;
-            const float scale = next_scale;
-            next_scale = scale_of(column + TILE_KEYS);
-            float dots[2 * HEADS / 8][4], sums[4] = {};
-            shared.key_ring.await(turn);
-            start_dots(dots, shared.keys[turn % STAGES], warp / 4 * 64, queries.q);
+        const auto q_at = describe(queries.q, 0);
+        if (tiles > 0) shared.key_ring.await(turn);
+#pragma unroll 4
+        for (int tile = 0; tile < tiles; ++tile, ++turn) {
+            float dots[2 * HEADS / 8][4];
+            start_described_dots<TILE_KEYS, 2 * HEADS, 128>(dots, advance(keys_at, turn % STAGES * sizeof shared.keys[0]), q_at);
+            // This wait also keeps the compiler from putting the shuffles of `finish` between the steps of the product.
+            if (tile + 1 < tiles) shared.key_ring.await(turn + 1);
+            finish();
             await_product(dots);
             shared.key_ring.release(turn);
 #pragma unroll
-            for (int at = 0; at < 8 * HEADS / 8; ++at) {
-                const int n = at / 8 + at / 4 % 2 * 8, c = at % 4;
-                sums[n / 8 * 2 + c / 2] += (c % 2 ? weights[n].y : weights[n].x) * fmaxf(dots[n][c], 0.0f);
+            for (int at = 0; at < HEADS; ++at) {
+                float& sum = sums[at / 32 * 2 + at % 4 / 2];
+                const float dot = dots[at / 4][at % 4], earlier = at % 32 == 0 || at % 32 == 2 ? 0.0f : sum;
+                sum = at % 2 ? fmaf(weights[at / 4].y, dot + fabsf(dot), earlier) : fmaf(weights[at / 4].x, fmaxf(dot, 0.0f), earlier);
             }
-            const float logit = sum_in_quad(sums) * (scale * args.scale);
-            if (is_visible) logits[column] = logit;
         }
+        finish();
         shared.query_ring.release(query_turn++);
     });
 }
@@ -137,8 +150,7 @@ __device__ inline void consume(Shared& shared, const Args& args) {
 extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
     hopper_indexer(const __grid_constant__ Args args, const __grid_constant__ TensorMap q,
                    const __grid_constant__ TensorMap k) {
-    extern __shared__ __align__(1024) char shared_bytes[];
-    Shared& shared = *(Shared*)shared_bytes;
+    Shared& shared = shared_storage<Shared>();
     if (threadIdx.x == 0) shared.key_ring.init(1, 4 * GROUPS), shared.query_ring.init(32, 4 * GROUPS);
     sync_blocks();
 

@@ -21,13 +21,13 @@ __device__ inline void gather(Shared& shared, const Args& args, const Share& sha
     if (share.tiles == 0) return;
     const char* query = share.first_head + key < args.heads ? address(args.q, share.row, share.first_head + key) : nullptr;
     copy_part(rows.q, LEADERS, query, args.kv.width), copy_part(rows.q, FOLLOWERS, query, args.kv.width);
-    const char* found = locate_if_live(share.cache(args, 0), share.slot(args, 0, key)).codes;
-    long long next_slot = share.slot(args, 1, key);
+    const char* found = locate_if_live(share.cache(args, 0), share.entry(args, 0, key).slot()).codes;
+    ListEntry entry = share.entry(args, 1, key);
 
     for (int tile = 0; tile < share.tiles; ++tile) {
         const Packed &cache = share.cache(args, tile), &next_cache = share.cache(args, tile + 1);
-        const char* next = locate_if_live(next_cache, next_slot).codes;
-        next_slot = share.slot(args, tile + 2, key);
+        const char* next = locate_if_live(next_cache, entry.slot()).codes;
+        entry = share.entry(args, tile + 2, key);
         Rows& stage = rows.kv[tile % 2];
         const unsigned live = __ballot_sync(~0u, found != nullptr);
 #pragma unroll

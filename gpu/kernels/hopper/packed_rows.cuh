@@ -33,15 +33,8 @@ struct Shared {
     __device__ void init() { ring.init(128, 8), handover.init(); }
 };
 
-// Starts the copy of a row's pieces from panel FIRST on. A null row becomes zeros.
-template <int FIRST = 0>
-__device__ inline void copy_row(Rows& tile, int row, const char* from, int width) {
-#pragma unroll
-    for (int panel = FIRST; panel < Rows::PANELS; ++panel) {
-        const int piece = 8 * panel + threadIdx.x % 8;
-        copy_async(tile.piece(row, piece), from + 16 * (piece - 8 * FIRST), from && 8 * piece < width);
-    }
-}
+// What a dead entry of a list reads, so that no load is conditional.
+__device__ uint4 ZERO_ROW[2 * DK / 16];
 
 // A lane's part of a row of 512 E4M3 codes, which have an f32 scale for each 128.
 struct Codes {
@@ -50,47 +43,54 @@ struct Codes {
     float4 scales;
 
     __device__ void fetch(const char* row, int scales_start) {
-        *this = {};
-        if (!row) return;
+        const char* from = row ? row : (const char*)ZERO_ROW;
+        asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(scales.x), "=f"(scales.y), "=f"(scales.z), "=f"(scales.w) : "l"(from + scales_start) : "memory");
 #pragma unroll
-        for (int panel = 0; panel < PANELS; ++panel) codes[panel] = __ldg((const uint2*)row + 8 * panel + threadIdx.x % 8);
-        scales = __ldg((const float4*)(row + scales_start));
+        for (int panel = 0; panel < PANELS; ++panel) {
+            asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(codes[panel].x), "=r"(codes[panel].y)
+                         : "l"(from + threadIdx.x % 8 * 8 + 64 * panel) : "memory");
+        }
     }
 
     __device__ void dequantize(Rows& tile, int row) const {
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
             const float scale = panel < 2 ? scales.x : panel < 4 ? scales.y : panel < 6 ? scales.z : scales.w;
-            const auto pair = [&](unsigned two) {
-                const float2 values = from_e4m3_pair(two);
-                return pack(values.x * scale, values.y * scale);
-            };
-            const uint2 eight = codes[panel];
-            tile.store(row, 8 * panel + threadIdx.x % 8,
-                       {pair(eight.x), pair(eight.x >> 16), pair(eight.y), pair(eight.y >> 16)});
+            const auto scaled = [&](unsigned halves) { return pack(from_f16(halves) * scale, from_f16(halves >> 16) * scale); };
+            const uint2 low = widen_e4m3(codes[panel].x), high = widen_e4m3(codes[panel].y);
+            tile.store(row, 8 * panel + threadIdx.x % 8, {scaled(low.x), scaled(low.y), scaled(high.x), scaled(high.y)});
         }
+    }
+
+    // Four codes as pairs of f16.
+    __device__ static uint2 widen_e4m3(unsigned four) {
+        uint2 pairs;
+        asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+            : "=r"(pairs.x), "=r"(pairs.y) : "r"(four));
+        return pairs;
     }
 };
 
 // Lists are read two tiles ahead, and codes one.
 __device__ inline void gather(Shared& shared, const Args& args, const Share& share) {
+    if (share.tiles == 0) return;
     const int key = threadIdx.x / 32 * 16 + threadIdx.x % 16;
-    const char* found = locate_if_live(share.cache(args, 0), share.slot(args, 0, key)).codes;
-    long long next_slot = share.slot(args, 1, key);
+    ListEntry entry = share.entry(args, 0, key);
 #pragma unroll 1
-    for (int i = 0; i < 4 && share.tiles > 0; ++i) {
+    for (int i = 0; i < 4; ++i) {
         const int head = share.first_head + own_row(i);
-        copy_row(shared.q, own_row(i), head < args.heads ? address(args.q, share.row, head) : nullptr, args.kv.width);
+        copy_panels<Rows::PANELS>(shared.q, own_row(i), 0, head < args.heads ? address(args.q, share.row, head) : nullptr, args.kv.width);
     }
+    const char* found = locate_if_live(share.cache(args, 0), entry.slot()).codes;
+    entry = share.entry(args, 1, key);
     Codes codes[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) codes[i].fetch(own_source(found, i), share.cache(args, 0).scales_start);
 
+#pragma unroll 1
     for (int tile = 0; tile < share.tiles; ++tile) {
         const Packed &cache = share.cache(args, tile), &next_cache = share.cache(args, tile + 1);
-        const char* next = locate_if_live(next_cache, next_slot).codes;
-        next_slot = share.slot(args, tile + 2, key);
-
         Barrier& full = shared.ring.claim(tile);
         Rows& stage = shared.kv[tile % 2];
         const unsigned live = __ballot_sync(~0u, found != nullptr);
@@ -98,15 +98,17 @@ __device__ inline void gather(Shared& shared, const Args& args, const Share& sha
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const char* row = own_source(found, i);
-            copy_row<Codes::PANELS>(stage, own_row(i), row ? row + cache.rest : nullptr, cache.width);
+            copy_panels<1>(stage, own_row(i), Codes::PANELS, row ? row + cache.rest : nullptr, cache.width);
         }
-        found = next;
+        found = locate_if_live(next_cache, entry.slot()).codes;
+        entry = share.entry(args, tile + 2, key);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            codes[i].dequantize(stage, own_row(i));
-            codes[i].fetch(own_source(found, i), next_cache.scales_start);
+        for (int first = 0; first < 4; first += 2) {
+            codes[first].dequantize(stage, own_row(first)), codes[first + 1].dequantize(stage, own_row(first + 1));
+            if (first == 2) full.arrive_with_copies();
+#pragma unroll
+            for (int i = first; i < first + 2; ++i) codes[i].fetch(own_source(found, i), next_cache.scales_start);
         }
-        full.arrive_with_copies();
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
 }

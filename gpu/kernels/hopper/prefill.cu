@@ -1,9 +1,11 @@
 // Prefill attention for head sizes up to 256, on a persistent grid.
 //
-// One group of warps produces, and two take 64 rows each. A group forms the softmax of one tile while
-// the tensor cores multiply its previous weights, and the two groups take turns to start products.
+// One group of warps produces, and GROUPS take 64 rows each. A group forms the softmax of one tile while
+// the tensor cores multiply its previous weights, and two groups take turns to start products.
 // The blocks of a cluster share each copy of K and V. The LOSSY build reads the copies of `lossy_keys.cu`.
-constexpr int OWN_ROWS = 128, BLOCK_ROWS = CLUSTER * OWN_ROWS, STAGES = LOSSY ? 8 : 2;
+constexpr int OWN_ROWS = 64 * GROUPS, BLOCK_ROWS = CLUSTER * OWN_ROWS, WARPS = 4 * GROUPS, STAGES = LOSSY ? 6 : 2;
+// A third group leaves each thread fewer registers.
+constexpr int PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32, CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160;
 
 #include "hopper/kv_stream.cuh"
 #include "hopper/weights.cuh"
@@ -56,7 +58,18 @@ struct Walk {
         if (tiles.first_biased == 0) rel_logits.fetch(0);
 #endif
         const auto& q = shared.jobs.await_queries(q_turn);
-        start_dots(s[0], q, warp / 4 * 64, shared.k.await(turn));
+        // The lossy build's tiles are so short that reading Q again for each would cost more than reading K.
+        unsigned own_q[DK / 16][4];
+#pragma unroll
+        for (int at = 0; LOSSY && at < DK / 16; ++at) {
+            load_fragments(own_q[at], q.piece(16 * warp + threadIdx.x % 16, 2 * at + threadIdx.x % 32 / 16));
+        }
+        const auto start_scores = [&](const SwizzledTile<BLOCK_KEYS, 2 * DK>& k) {
+            if (!LOSSY) return start_dots(s[0], q, warp / 4 * 64, k);
+            const auto k_at = describe(k, 0);
+            start_product<DK / 16>([&](int at) { wgmma_by_rows(s[0], own_q[at], advance(k_at, step_offset<BLOCK_KEYS>(at)), at); });
+        };
+        start_scores(shared.k.await(turn));
         await_product(s[0]);
         shared.k.release(turn);
         weigh_tile(s, 0);
@@ -65,7 +78,7 @@ struct Walk {
         for (int tile = 1; tile < tiles.count; ++tile, ++turn) {
             const auto& k = shared.k.await(turn + 1);
             await_turn(warp / 4);
-            start_dots(s[0], q, warp / 4 * 64, k);
+            start_scores(k);
             start_values(o, p, shared.v.await(turn));
             pass_turn(warp / 4);
             await_product<1>(s[0]);
@@ -112,12 +125,11 @@ struct Walk {
 #define CLUSTER_DIMS
 #endif
 
-extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER_DIMS
+extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) CLUSTER_DIMS
     hopper_prefill(const __grid_constant__ Args args, const __grid_constant__ TensorMap k,
                    const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap rel) {
-    extern __shared__ __align__(1024) char shared_bytes[];
-    Shared& shared = *(Shared*)shared_bytes;
-    if (threadIdx.x == 0) shared.jobs.init(10, 8), shared.k.init(8), shared.v.init(8);
+    Shared& shared = shared_storage<Shared>();
+    if (threadIdx.x == 0) shared.jobs.init(WARPS + 2, WARPS), shared.k.init(WARPS), shared.v.init(WARPS);
 #if REL_LOGITS
     if (threadIdx.x < 8) shared.rel_arrivals[threadIdx.x].init(1);
 #endif
@@ -125,10 +137,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER_DIMS
 
     const int warp = warp_index() - 4;
     if (warp < 0) {
-        shrink_registers<40>();
+        shrink_registers<PRODUCER_REGISTERS>();
         produce(shared, args, k, v);
     } else {
-        grow_registers<232>();
+        grow_registers<CONSUMER_REGISTERS>();
         if (warp >= 4) pass_turn(1);
         unsigned turn = 0, q_turn = 0;
 #if REL_LOGITS

@@ -39,7 +39,7 @@ struct Job {
 
     template <int N>
     __device__ void mask(float (&s)[1][N][4], const Args& args, int first_row, const Tiles& tiles, int tile) const {
-        if (tile >= tiles.first_whole && tile < tiles.end_whole) return;
+        if (__builtin_expect(tile >= tiles.first_whole && tile < tiles.end_whole, 1)) return;
         apply_mask(s, args, rows + first_row, tiles.key(tile), keys.length);
     }
 
@@ -68,7 +68,7 @@ struct Jobs {
     Job jobs[COUNT];
     Ring<COUNT> ring;
     // It has a turn for each job with tiles.
-    Ring<Q_COUNT, 1, Readers::TENSOR_CORES> q_ring;
+    Ring<Q_COUNT, 1, LOSSY ? Readers::THREADS : Readers::TENSOR_CORES> q_ring;
 
     __device__ void init(int consumer_warps, int q_warps) { ring.init(THREADS, consumer_warps), q_ring.init(THREADS, q_warps); }
 

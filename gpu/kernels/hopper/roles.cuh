@@ -6,6 +6,13 @@ __device__ inline int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 __device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
 
+// The block's dynamic shared memory. The shuffle keeps the compiler from working out its address again in inner loops.
+template <typename Shared>
+__device__ inline Shared& shared_storage() {
+    extern __shared__ __align__(1024) char shared_bytes[];
+    return *(Shared*)__cvta_shared_to_generic(unsigned(uniform(__cvta_generic_to_shared(shared_bytes))));
+}
+
 // All four warps of a group take part.
 template <int COUNT>
 __device__ inline void shrink_registers() {

@@ -2,6 +2,7 @@
 // lists. One group of warps gathers the rows, and dequantizes them if they are PACKED.
 constexpr int BLOCK_HEADS = 64;
 
+#include "overlap.cuh"
 #if PACKED
 #include "hopper/packed_rows.cuh"
 #else
@@ -49,6 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_sparse(const __g
     if (threadIdx.x == 0) shared.init();
     const Share share(args, shared.ends);
     sync_blocks();
+    allow_next_launch();
 
     const int group = warp_index() / 4;
     if (group == 0) {

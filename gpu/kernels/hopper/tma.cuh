@@ -27,18 +27,22 @@ __device__ inline void copy_box(unsigned to, const TensorMap& map, Barrier& arri
 
 // Starts a copy out of shared memory. What would land outside the tensor is left out.
 __device__ inline void store_box(unsigned from, const TensorMap& map, int i, int j) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, 0, 0}], [%3]; cp.async.bulk.commit_group;" ::"l"(&map),
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, 0, 0}], [%3];" ::"l"(&map),
                  "r"(i), "r"(j), "r"(from)
                  : "memory");
 }
 
-// Waits until this thread's stores no longer need their shared memory.
+__device__ inline void commit_stored_boxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's committed stores no longer need their shared memory.
 __device__ inline void await_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Addresses and sizes are multiples of 16.
-__device__ inline void copy_bulk(void* to, const char* from, int bytes, Barrier& arrival) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(arrival.at())
-                 : "memory");
+__device__ inline void copy_bulk(void* to, const char* from, int bytes, Barrier& arrival, bool is_read_once = false) {
+#define COPY_BULK "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(arrival.at())
+    if (is_read_once) asm volatile(COPY_BULK ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::OPERANDS, "l"(evict_first()) : "memory");
+    else asm volatile(COPY_BULK " [%0], [%1], %2, [%3];" ::OPERANDS : "memory");
+#undef COPY_BULK
+#undef OPERANDS
 }

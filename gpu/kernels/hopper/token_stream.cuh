@@ -20,15 +20,16 @@ struct TokenStream {
         allow_next_launch();
     }
 
-    // `locate(tile)` is where this lane's row lies.
+    // `locate(tile)` is where this lane's row lies. `spare` stages stay unused.
     template <typename Locate>
-    __device__ void feed(int tiles, Locate locate) {
+    __device__ void feed(int tiles, Locate locate, int spare = 0, bool is_read_once = false) {
         for (int tile = 0; tile < tiles; ++tile) {
             const char* from = locate(tile);
+            if (spare > 0) ring.claim(tile + spare);
             Barrier& full = ring.claim(tile);
             if (threadIdx.x % 32 == 0) full.expect(32 * ROW_BYTES);
             __syncwarp();
-            copy_bulk(rows[tile % STAGES][threadIdx.x % 32], from, ROW_BYTES, full);
+            copy_bulk(rows[tile % STAGES][threadIdx.x % 32], from, ROW_BYTES, full, is_read_once);
         }
     }
 

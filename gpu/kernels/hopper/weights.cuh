@@ -10,7 +10,7 @@ struct Shrink {
 
     template <int D>
     __device__ void apply(float (&o)[D][4]) const {
-        if (__all_sync(~0u, factors[0] == 1.0f && factors[1] == 1.0f)) return;
+        if (__builtin_expect(__all_sync(~0u, factors[0] == 1.0f && factors[1] == 1.0f), 1)) return;
 #pragma unroll
         for (int i = 0; i < 4 * D; ++i) o[i / 4][i % 4] *= factors[i % 4 / 2];
     }

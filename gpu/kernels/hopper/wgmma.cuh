@@ -7,15 +7,19 @@
 __device__ inline void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Groups of eight rows are 1,024 bytes apart, and the swizzle is that of 128 bytes.
-template <int ROWS, int ROW_BYTES>
-__device__ inline unsigned long long describe(const SwizzledTile<ROWS, ROW_BYTES>& tile, int row, int panel = 0) {
-    const unsigned start = (shared_address(tile.bytes) + panel * tile.PANEL_BYTES + row * 128) % (1 << 18);
-    return (64ull | 1 << 30) << 32 | (start / 16 | tile.PANEL_BYTES / 16 << 16);
+__device__ inline unsigned long long describe_at(unsigned start, int panel_bytes = 1024) {
+    return (64ull | 1 << 30) << 32 | (start / 16 | panel_bytes / 16 << 16);
 }
 
-// Only the low word of a descriptor moves, which saves a carry.
+template <int ROWS, int ROW_BYTES>
+__device__ inline unsigned long long describe(const SwizzledTile<ROWS, ROW_BYTES>& tile, int row, int panel = 0) {
+    return describe_at((shared_address(tile.bytes) + panel * tile.PANEL_BYTES + row * 128) % (1 << 18), tile.PANEL_BYTES);
+}
+
+// Only the low word of a descriptor moves, which saves a carry. The compiler sees that only if the words are joined by hand.
 __device__ inline unsigned long long advance(unsigned long long descriptor, int bytes) {
-    return descriptor >> 32 << 32 | (unsigned(descriptor) + bytes / 16);
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(unsigned(descriptor) + bytes / 16), "r"(unsigned(descriptor >> 32)));
+    return descriptor;
 }
 
 // Where the 32 bytes of one step lie in a row.

@@ -50,8 +50,7 @@ __device__ inline void consume(Shared& shared, const Args& args) {
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1, 1)
     hopper_wide_prefill(const __grid_constant__ Args args, const __grid_constant__ TensorMap k,
                         const __grid_constant__ TensorMap v) {
-    extern __shared__ __align__(1024) char shared_bytes[];
-    Shared& shared = *(Shared*)shared_bytes;
+    Shared& shared = shared_storage<Shared>();
     if (threadIdx.x == 0) shared.jobs.init(10, 4), shared.k.init(4), shared.v.init(8), shared.handover.init();
     sync_blocks<CLUSTER>();
 

@@ -59,5 +59,6 @@ pub fn launch(planner: &Planner, parts: Args, shape: [usize; 4], base: LseBase) 
         lse_to_log2: (base.ln() / std::f64::consts::LN_2) as f32,
         ..parts
     };
-    Ok(Launch::simple(kernel(), shape[1] * shape[2], 128, &args).overlapping())
+    let threads = 32 * shape[3].div_ceil(4 * 32).clamp(1, 4);
+    Ok(Launch::simple(kernel(), shape[1] * shape[2], threads, &args).overlapping())
 }

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use kernproof_reference::call::Call;
 use kernproof_reference::ops::fp8::product::Weights;
-use kernproof_reference::ops::gated_activation::Layout;
+use kernproof_reference::ops::fp8::quantize;
 use kernproof_reference::ops::moe::align::room_for;
 use kernproof_reference::ops::moe::fused::{ExpertWeights, FusedMoe, Problem};
 use kernproof_reference::weights::Matrix;
 use kernproof_reference::{DType, Op, Precision, Selection};
 
+use super::gating::Gating;
 use super::hopper_experts::{self, HopperExperts};
 use super::linear::{self, Tiled};
 use super::moe_tiles::tiles;
@@ -28,23 +29,22 @@ c_struct!(Args {
     rows: i32,
     width: i32,
     top_k: i32,
-    rounds: i32,
-    activation: i32,
-    interleaved: i32,
-    limit: f32,
-    alpha: f32,
-    up_offset: f32,
     padding: i32,
+    gating: Gating,
 });
 
+fn kernel(name: &'static str) -> Kernel {
+    Kernel::new(name, Gating::declaration() + &Args::declaration())
+}
+
 fn kernels(target: &Target) -> Vec<Kernel> {
-    let steps = ["moe_activate", "moe_sum"].map(|name| Kernel::new(name, Args::declaration()));
+    let steps = [kernel("moe_activate"), kernel("moe_sum"), fp8_quantize::groups_kernel(true)];
     steps.into_iter().chain(hopper_experts::kernels(target)).collect()
 }
 
 fn per_run(name: &'static str, args: &Args) -> Launch {
     let shape = [args.rows as usize, args.width as usize];
-    Launch::per_run(Kernel::new(name, Args::declaration()), shape, args)
+    Launch::per_run(kernel(name), shape, args)
 }
 
 pub const FUSED_MOE: Implementation =
@@ -116,27 +116,7 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     };
     launches.push(first.launch(planner, dtype, room, args)?);
 
-    let settings = &problem.settings;
-    let stays_wide = !settings.round_activation && settings.quantizes_activations();
-    let gated = planner.temporary(if stays_wide { DType::F32 } else { dtype }, &[slots, width])?;
-    let step = Args {
-        from: projected,
-        to: gated,
-        topk_ids,
-        rows: slot_count,
-        width: int(width)?,
-        top_k,
-        rounds: settings.round_activation.into(),
-        activation: settings.activation as i32,
-        interleaved: (settings.layout == Layout::Interleaved).into(),
-        limit: settings.limit.unwrap_or(f64::INFINITY) as f32,
-        alpha: settings.alpha as f32,
-        up_offset: settings.up_offset as f32,
-        padding: 0,
-    };
-    launches.push(per_run("moe_activate", &step));
-
-    let (a, a_scale) = operand(planner, problem, 1, gated, [slots, width], &mut launches)?;
+    let (a, a_scale) = activated(planner, problem, projected, [slots, width], &mut launches)?;
     let out = planner.temporary(dtype, &[slots, hidden])?;
     let args = linear::Args {
         a,
@@ -157,7 +137,9 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
             to: planner.output("y")?,
             rows: int(tokens)?,
             width: int(hidden)?,
-            ..step
+            topk_ids,
+            top_k,
+            ..Args::default()
         },
     ));
     Ok(launches)
@@ -254,12 +236,47 @@ fn operand(
         return Ok((values, Tensor::default()));
     }
     let Some(quantizer) = problem.settings.quantizer() else { return Ok((x, Tensor::default())) };
-    let q = planner.temporary(DType::E4M3, &shape)?;
-    let scale = planner.temporary(DType::F32, &quantizer.cells(shape)?.1)?;
+    let (q, scale) = room_for_codes(planner, &quantizer, shape)?;
     launches.push(fp8_quantize::launch(
         &quantizer,
         shape,
         fp8_quantize::Args { x, q, scale, ..Default::default() },
     )?);
     Ok((q, scale))
+}
+
+/// What the second product reads, and its scales.
+fn activated(
+    planner: &mut Planner,
+    problem: &Problem,
+    projected: Tensor,
+    shape: [usize; 2],
+    launches: &mut Vec<Launch>,
+) -> Result<(Tensor, Tensor)> {
+    let settings = &problem.settings;
+    let stays_wide = !settings.round_activation && settings.quantizes_activations();
+    let dtype = if stays_wide { DType::F32 } else { problem.x.dtype() };
+    let gating = Gating::new(problem, dtype);
+    if let (None, Some(quantizer)) = (&problem.quantizers[1], settings.quantizer())
+        && fp8_quantize::has_whole_groups(&quantizer, shape)?
+    {
+        let (q, scale) = room_for_codes(planner, &quantizer, shape)?;
+        let tensors = fp8_quantize::Args { x: projected, q, scale, gating, ..Default::default() };
+        launches.push(fp8_quantize::launch_gated(&quantizer, shape, tensors)?);
+        return Ok((q, scale));
+    }
+    let to = planner.temporary(dtype, &shape)?;
+    let (rows, width) = (int(shape[0])?, int(shape[1])?);
+    let args = Args { from: projected, to, rows, width, gating, ..Args::default() };
+    launches.push(per_run("moe_activate", &args));
+    operand(planner, problem, 1, to, shape, launches)
+}
+
+fn room_for_codes(
+    planner: &mut Planner,
+    quantizer: &quantize::Params,
+    shape: [usize; 2],
+) -> Result<(Tensor, Tensor)> {
+    let codes = planner.temporary(DType::E4M3, &shape)?;
+    Ok((codes, planner.temporary(DType::F32, &quantizer.cells(shape)?.1)?))
 }

@@ -172,8 +172,10 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
     split(planner, problem, planner.target.multiprocessors * resident / blocks.max(1), &mut args)?;
 
     let attend = Launch::simple(kernel, blocks * args.splits as usize, threads, &args);
-    let merge = (args.splits > 1)
-        .then(|| Launch::simple(merge_kernel(), problem.rows * problem.heads, 128, &args));
+    let merge = (args.splits > 1).then(|| {
+        Launch::simple(merge_kernel(), problem.rows * problem.heads, MAX_V_DIM / 8, &args)
+            .overlapping()
+    });
     Ok([Launch { shared_bytes, ..attend }].into_iter().chain(merge).collect())
 }
 

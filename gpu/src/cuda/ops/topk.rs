@@ -31,27 +31,21 @@ c_struct!(Args {
     /// Each tile fills `k` columns. `values` may be absent.
     indices: Tensor,
     values: Tensor,
-    /// The rank of the best score in each of `groups` groups of a row.
-    maxima: Tensor,
-    groups: i32,
     k: i32,
     tiles: i32,
     tile_columns: i32,
+    padding: i32,
 });
 
 /// How the rows are narrowed down, with the scratch that every batch of them uses.
 enum Narrowing {
     None,
-    Groups { maxima: Tensor, own_maxima: usize },
+    Groups { own_maxima: usize },
     Tiles { tiles: usize, indices: Tensor, values: Tensor },
 }
 
 fn kernel() -> Kernel {
     Kernel::new("topk", Args::declaration())
-}
-
-fn maxima_kernel() -> Kernel {
-    Kernel { name: "topk_maxima", args: Args::declaration(), defines: vec![("GROUP", GROUP)] }
 }
 
 fn groups_kernel(own_maxima: usize) -> Kernel {
@@ -60,7 +54,7 @@ fn groups_kernel(own_maxima: usize) -> Kernel {
 }
 
 pub fn kernels() -> Vec<Kernel> {
-    [kernel(), maxima_kernel()].into_iter().chain(OWN_MAXIMA.map(groups_kernel)).collect()
+    [kernel()].into_iter().chain(OWN_MAXIMA.map(groups_kernel)).collect()
 }
 
 pub const TOPK: Implementation = Implementation {
@@ -128,8 +122,7 @@ impl Narrowing {
         let holds_row = |own_maxima: &usize| columns <= own_maxima * THREADS * GROUP;
         let pays = k <= MAX_GROUPED_K && columns > MAX_GROUPED_K * GROUP;
         if let Some(own_maxima) = OWN_MAXIMA.into_iter().find(holds_row).filter(|_| pays) {
-            let maxima = planner.temporary(DType::I32, &[rows, own_maxima * THREADS])?;
-            return Ok(Self::Groups { maxima, own_maxima });
+            return Ok(Self::Groups { own_maxima });
         }
         let room = 2 * planner.target.multiprocessors / rows.max(1);
         let tiles = room.min(columns / LEAST_TILE.max(LEAST_REDUCTION * k));
@@ -148,12 +141,8 @@ impl Narrowing {
         };
         Ok(match *self {
             Self::None => vec![by_tiles(1, args)?],
-            Self::Groups { maxima, own_maxima } => {
-                let args = Args { maxima, groups: int(own_maxima * THREADS)?, ..args };
-                vec![
-                    Launch::per_element(maxima_kernel(), rows * own_maxima * THREADS, &args),
-                    Launch::simple(groups_kernel(own_maxima), rows, THREADS, &args).overlapping(),
-                ]
+            Self::Groups { own_maxima } => {
+                vec![Launch::simple(groups_kernel(own_maxima), rows, THREADS, &args)]
             }
             Self::Tiles { tiles, indices, values } => {
                 let window =

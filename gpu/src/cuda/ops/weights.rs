@@ -7,7 +7,7 @@ use kernproof_reference::ops::weight_dequantize::WeightDequantize;
 use kernproof_reference::weights::{self, Packed, WeightFormat};
 use kernproof_reference::{DType, Op, Precision};
 
-use super::{Implementation, Launch, Planner, int};
+use super::{Implementation, Launch, Planner, hopper_int4, int};
 use crate::cuda::Kernel;
 use crate::cuda::args::{CType, Tensor, c_struct};
 use crate::strict_precision;
@@ -74,8 +74,12 @@ c_struct!(Args {
     has_aligned_tokens: i32,
 });
 
+pub fn declarations() -> String {
+    Fields::declaration() + &Matrix::declaration() + &Args::declaration()
+}
+
 fn kernel(name: &'static str) -> Kernel {
-    Kernel::new(name, Fields::declaration() + &Matrix::declaration() + &Args::declaration())
+    Kernel::new(name, declarations())
 }
 
 /// A build of one of the two kernels on `shared_columns.cuh`.
@@ -122,7 +126,6 @@ impl Product {
             ("IS_F32", (dtype == DType::F32).into()),
             ("IS_MXFP4", matches!(self, Self::Mxfp4).into()),
             ("HAS_ZEROS", has_zeros.into()),
-            ("RESIDENT", 6),
         ];
         Kernel { defines, ..kernel(name) }
     }
@@ -132,7 +135,9 @@ pub const LINEAR: Implementation = Implementation {
     op: Linear::NAME,
     plan: linear,
     precision: rounds_operands,
-    kernels: |_| Product::all().map(Product::kernel).collect(),
+    kernels: |target| {
+        Product::all().map(Product::kernel).chain(hopper_int4::kernels(target)).collect()
+    },
 };
 
 /// The tensor cores take both operands in the type that a float `a` has, or else in the output's.
@@ -174,6 +179,12 @@ pub fn multiply(
     let args = Args { w: matrix(planner, w)?, has_aligned_tokens, ..args };
     let blocks = places.div_ceil(TILE_TOKENS) * w.rows.div_ceil(TILE_ROWS);
     let product = Product::of(w, dtype, &args);
+    if matches!(product, Product::Int4 { .. })
+        && args.expert_ids.data == 0
+        && let Some(launch) = hopper_int4::plan(planner, dtype, &args)?
+    {
+        return Ok(launch);
+    }
     let overlaps = !matches!(product, Product::AnyFormat(_));
     Ok(Launch { overlaps, ..Launch::simple(product.kernel(), blocks, THREADS, &args) })
 }

@@ -69,7 +69,11 @@ pub fn plan(
     let args = served.in_blocks_of(DECODE_ROWS)?;
     let blocks = served.count * args.row_blocks as usize * problem.kv_heads / stream::HEADS;
     let room = stream::RESIDENT * planner.target.multiprocessors;
-    let args = Args { splits: int(splits_to_fill(room, blocks, served.keys))?, ..args };
+    let args = Args {
+        splits: int(splits_to_fill(room, blocks, served.keys))?,
+        has_fast_memory: planner.target.device.contains("H200").into(),
+        ..args
+    };
     let kernel = decode_kernel(problem.out_type(), head_size);
     let launches = with_merge(planner, problem, args, |args| Launch {
         shared_bytes: stream::SHARED_BYTES,

@@ -14,6 +14,12 @@ use crate::cuda::{Kernel, wgmma};
 
 /// The rows of one block, or of the two in a wide cluster.
 const PREFILL_ROWS: usize = 128;
+/// The rows and the threads of a group of warps.
+const GROUP_ROWS: usize = 64;
+const GROUP_THREADS: usize = 128;
+/// The keys, and the mean rows for a KV head, from which a prefill counts as long.
+const LONG_KEYS: usize = 4096;
+const LONG_ROWS: usize = 2048;
 /// The elements of the lossy prefill's copy of K, or of V.
 const MOST_COPIED: usize = 1 << 28;
 /// TMA takes a tile in at most eight boxes.
@@ -28,9 +34,13 @@ struct Prefill {
     head_sizes: (usize, usize),
     has_rel_logits: bool,
     is_lossy: bool,
+    /// The blocks that share each copy of K and V.
+    cluster: usize,
 }
 
 const LOSSY_PREFILL: Prefill = Prefill { is_lossy: true, ..Prefill::plain(128, 128) };
+
+const LONG_PREFILL: Prefill = Prefill { cluster: 2, ..Prefill::plain(128, 128) };
 
 const PREFILLS: [Prefill; 6] = [
     Prefill::plain(64, 64),
@@ -43,20 +53,22 @@ const PREFILLS: [Prefill; 6] = [
 
 impl Prefill {
     const fn plain(of_k: usize, of_v: usize) -> Self {
-        Self { head_sizes: (of_k, of_v), has_rel_logits: false, is_lossy: false }
+        let cluster = if of_v > 128 { 2 } else { 1 };
+        Self { head_sizes: (of_k, of_v), has_rel_logits: false, is_lossy: false, cluster }
     }
 
     fn is_wide(self) -> bool {
         self.head_sizes.1 > 256
     }
 
-    fn cluster(self) -> usize {
-        if self.head_sizes.1 > 128 { 2 } else { 1 }
-    }
-
     /// Those of a cluster.
     fn rows(self) -> usize {
-        if self.is_wide() { PREFILL_ROWS } else { self.cluster() * PREFILL_ROWS }
+        if self.is_wide() { PREFILL_ROWS } else { self.cluster * self.groups() * GROUP_ROWS }
+    }
+
+    /// The groups of warps that consume. The lossy build needs more of them to hide its long chains of arithmetic.
+    fn groups(self) -> usize {
+        if self.is_lossy { 3 } else { 2 }
     }
 
     /// The lossy build follows the default schedule. Relative logits need room too, and five tiles of 112 just cover a window of 512.
@@ -78,10 +90,12 @@ impl Prefill {
             ("REL_LOGITS", usize::from(self.has_rel_logits)),
             ("REL_WIDTH", REL_WIDTH),
             ("BLOCK_KEYS", self.keys()),
-            ("CLUSTER", self.cluster()),
+            ("CLUSTER", self.cluster),
+            ("GROUPS", self.groups()),
             ("SHARED_BYTES", SHARED_BYTES),
         ];
-        let products = wgmma::declarations(dtype, &[self.keys(), self.head_sizes.1.min(256)]);
+        let products = wgmma::declarations(dtype, &[self.keys(), self.head_sizes.1.min(256)])
+            + &wgmma::by_rows(dtype, self.keys());
         let name = if self.is_wide() { "hopper_wide_prefill" } else { "hopper_prefill" };
         Kernel { name, args: Args::declaration() + &products, defines }
     }
@@ -96,7 +110,8 @@ impl Prefill {
         let tasks = args.tasks(problem);
         let args = Args { tasks: int(tasks)?, ..args };
         let kernel = self.kernel(problem.out_type());
-        Ok(Launch::persistent(kernel, (tasks, self.cluster()), planner.target, &args, maps))
+        let launch = Launch::persistent(kernel, (tasks, self.cluster), planner.target, &args, maps);
+        Ok(Launch { threads: (self.groups() + 1) * GROUP_THREADS, ..launch })
     }
 }
 
@@ -111,7 +126,7 @@ fn copying_kernel(dtype: DType) -> Kernel {
 }
 
 pub fn kernels(dtype: DType) -> impl Iterator<Item = Kernel> {
-    let builds = PREFILLS.into_iter().chain([LOSSY_PREFILL]);
+    let builds = PREFILLS.into_iter().chain([LONG_PREFILL, LOSSY_PREFILL]);
     builds.map(move |build| build.kernel(dtype)).chain([copying_kernel(dtype)])
 }
 
@@ -125,7 +140,8 @@ pub fn plan(
     let has_rel_logits = problem.rel_logits.is_some();
     let is_built =
         |build: &Prefill| (build.head_sizes, build.has_rel_logits) == (head_sizes, has_rel_logits);
-    let build = PREFILLS.into_iter().find(is_built);
+    let is_long = has_long_walks(problem, served);
+    let build = [LONG_PREFILL].into_iter().filter(|_| is_long).chain(PREFILLS).find(is_built);
     let keys = build.map_or(LEAST_BOX_KEYS, Prefill::keys);
     // A box lies in one page.
     let divides = |size: &usize| {
@@ -161,6 +177,15 @@ pub fn plan(
     let args = Args { box_keys: int(box_keys)?, ..served.in_blocks_of(build.rows())? };
     let maps = if build.is_wide() { vec![k, v] } else { vec![k, v, rel_map.unwrap_or(k)] };
     Ok(Some(vec![build.launch(planner, problem, args, maps)?]))
+}
+
+/// Whether sharing K and V pays for tasks of twice the rows, which see more keys that are masked.
+fn has_long_walks(problem: &Problem, served: &Served) -> bool {
+    let rows = problem.tokens * problem.group();
+    problem.group() >= 4
+        && served.args.window_left as usize >= LONG_KEYS
+        && served.keys >= LONG_KEYS
+        && rows >= LONG_ROWS * served.count
 }
 
 /// By distance, head and token. A box has the rows of one warp.

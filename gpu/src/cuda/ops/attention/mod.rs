@@ -99,7 +99,8 @@ c_struct!(Args {
     /// How far a query may see ahead within a span.
     span_reach: i32,
     chunk_size: i32,
-    padding: i32,
+    /// Read only by Hopper's decode.
+    has_fast_memory: i32,
 });
 
 /// The sequences that one launch serves.
