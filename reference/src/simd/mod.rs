@@ -1,11 +1,15 @@
 //! Loops in the widest vectors that this CPU has, whatever the program was compiled for.
 
+mod prefetch;
 mod product;
 mod store;
 
-use bytemuck::{Pod, cast_slice};
-use ndarray::{ArrayView2, ArrayViewMut2};
+use std::ops::Add;
 
+use bytemuck::{Pod, cast_slice};
+use ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2};
+
+pub(crate) use prefetch::Prefetcher;
 pub(crate) use product::{Panels, transpose};
 pub(crate) use store::Store;
 
@@ -40,6 +44,11 @@ pub(crate) fn rows_mut<T>(matrix: ArrayViewMut2<'_, T>) -> impl Iterator<Item = 
     matrix.into_outer_iter_mut().map(|row| row.into_slice().expect("rows are contiguous"))
 }
 
+#[inline(always)]
+pub(crate) fn row_of<T>(matrix: &ArrayRef2<T>, at: usize) -> &[T] {
+    matrix.row(at).to_slice().expect("rows are contiguous")
+}
+
 /// Brings rows into the cache. A loop that only loads waits for many lines at once.
 pub(crate) fn preload<'a, T: Pod>(rows: impl Iterator<Item = &'a [T]>) {
     let mut seen = 0;
@@ -51,15 +60,20 @@ pub(crate) fn preload<'a, T: Pod>(rows: impl Iterator<Item = &'a [T]>) {
 
 /// Σ term(a, b)
 #[inline(always)]
-pub(crate) fn sum<A: Copy, B: Copy>(a: &[A], b: &[B], term: impl Fn(A, B) -> f64) -> f64 {
+pub(crate) fn sum<A: Copy, B: Copy, T>(a: &[A], b: &[B], term: impl Fn(A, B) -> T) -> T
+where
+    T: Copy + Default + Add<Output = T>,
+{
     let length = a.len().min(b.len());
     let (a, a_rest) = a[..length].as_chunks::<LANES>();
     let (b, b_rest) = b[..length].as_chunks::<LANES>();
-    let mut lanes = [0.0; LANES];
+    let mut lanes = [T::default(); LANES];
     for (a, b) in a.iter().zip(b) {
-        lanes = std::array::from_fn(|lane| lanes[lane] + term(a[lane], b[lane]));
+        for lane in 0..LANES {
+            lanes[lane] = lanes[lane] + term(a[lane], b[lane]);
+        }
     }
-    let rest: f64 = a_rest.iter().zip(b_rest).map(|(a, b)| term(*a, *b)).sum();
+    let rest = a_rest.iter().zip(b_rest).fold(T::default(), |rest, (a, b)| rest + term(*a, *b));
     joined(lanes, |a, b| a + b) + rest
 }
 

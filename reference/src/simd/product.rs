@@ -11,10 +11,12 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, pod_read_unaligned};
 use ndarray::{ArrayView2, ArrayViewMut2};
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{rows, rows_mut, vectorized};
+use super::{Prefetcher, rows, rows_mut, vectorized};
 
 /// A tile of sums is two vectors wide, and as high as the registers allow.
 const TILE_VECTORS: usize = 2;
+/// A tile adds this many terms to each sum between two steps of the prefetcher.
+const TERMS_PER_STEP: usize = 16;
 
 /// One row of a panel: two of the widest vectors.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -98,14 +100,27 @@ impl<T: Real> Panels<T> {
         });
     }
 
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    pub fn prefetch(&self, ahead: &mut Prefetcher) {
+        ahead.add(&self.lines);
+    }
+
     /// `into` = `left` · self
-    pub fn multiply(&self, left: ArrayView2<T>, into: ArrayViewMut2<T>) {
-        Arch::new().dispatch(Product::new(left, self, into, false));
+    pub fn multiply(&self, left: ArrayView2<T>, into: ArrayViewMut2<T>, ahead: &mut Prefetcher) {
+        Arch::new().dispatch(Product::new(left, self, into, false, ahead));
     }
 
     /// `into` += `left` · self
-    pub fn multiply_add(&self, left: ArrayView2<T>, into: ArrayViewMut2<T>) {
-        Arch::new().dispatch(Product::new(left, self, into, true));
+    pub fn multiply_add(
+        &self,
+        left: ArrayView2<T>,
+        into: ArrayViewMut2<T>,
+        ahead: &mut Prefetcher,
+    ) {
+        Arch::new().dispatch(Product::new(left, self, into, true, ahead));
     }
 }
 
@@ -121,6 +136,7 @@ struct Product<'a, T> {
     right: &'a Panels<T>,
     into: Vec<&'a mut [T]>,
     adds: bool,
+    ahead: &'a mut Prefetcher,
 }
 
 impl<'a, T: Real> Product<'a, T> {
@@ -129,9 +145,10 @@ impl<'a, T: Real> Product<'a, T> {
         right: &'a Panels<T>,
         into: ArrayViewMut2<'i, T>,
         adds: bool,
+        ahead: &'a mut Prefetcher,
     ) -> Self {
         assert_eq!((left.ncols(), into.dim()), (right.depth, (left.nrows(), right.columns)));
-        Self { left: rows(left).collect(), right, into: rows_mut(into).collect(), adds }
+        Self { left: rows(left).collect(), right, into: rows_mut(into).collect(), adds, ahead }
     }
 
     /// Fills tiles of `ROWS` rows from row `first` on, and returns the first row that is left.
@@ -144,7 +161,7 @@ impl<'a, T: Real> Product<'a, T> {
         let tile_width = tile_width::<S, T>();
         let (left, rest) = self.left[first..].as_chunks::<ROWS>();
         for (left, into) in left.iter().zip(self.into[first..].as_chunks_mut::<ROWS>().0) {
-            let sums = tile::<S, T, ROWS>(simd, left, panel, first_vector);
+            let sums = tile::<S, T, ROWS>(simd, left, panel, first_vector, self.ahead);
             if column + tile_width > self.right.columns {
                 store_part(cast_slice(&{ sums }), into, column, self.adds);
                 continue;
@@ -185,9 +202,30 @@ fn tile<S: Simd, T: Real, const ROWS: usize>(
     left: &[&[T]; ROWS],
     panel: &[Line],
     first_vector: usize,
+    ahead: &mut Prefetcher,
 ) -> [[T::Vector<S>; TILE_VECTORS]; ROWS] {
-    let left: [&[T]; ROWS] = std::array::from_fn(|row| &left[row][..panel.len()]);
     let mut sums = [[Zeroable::zeroed(); TILE_VECTORS]; ROWS];
+    let (steps, rest) = panel.as_chunks::<TERMS_PER_STEP>();
+    let whole: [&[[T; TERMS_PER_STEP]]; ROWS] =
+        std::array::from_fn(|row| &left[row].as_chunks().0[..steps.len()]);
+    for (step, panel) in steps.iter().enumerate() {
+        ahead.step();
+        let left = std::array::from_fn(|row| &whole[row][step][..]);
+        add_terms::<S, T, ROWS>(simd, left, panel, first_vector, &mut sums);
+    }
+    let left = std::array::from_fn(|row| &left[row][panel.len() - rest.len()..][..rest.len()]);
+    add_terms::<S, T, ROWS>(simd, left, rest, first_vector, &mut sums);
+    sums
+}
+
+#[inline(always)]
+fn add_terms<S: Simd, T: Real, const ROWS: usize>(
+    simd: S,
+    left: [&[T]; ROWS],
+    panel: &[Line],
+    first_vector: usize,
+    sums: &mut [[T::Vector<S>; TILE_VECTORS]; ROWS],
+) {
     for at in 0..panel.len() {
         let vectors: &[T::Vector<S>] = cast_slice(&panel[at..=at]);
         let vectors = &vectors[first_vector..][..TILE_VECTORS];
@@ -197,7 +235,6 @@ fn tile<S: Simd, T: Real, const ROWS: usize>(
             }
         }
     }
-    sums
 }
 
 const fn tile_width<S: Simd, T: Real>() -> usize {
@@ -250,7 +287,9 @@ mod tests {
             let factors = left.mapv(convert);
             let mut into = matrix((rows, columns)).mapv(convert);
             for (adds, times) in [(false, 1.0), (true, 2.0)] {
-                arch.dispatch(Product::new(factors.view(), &panels, into.view_mut(), adds));
+                let ahead = &mut Prefetcher::default();
+                panels.prefetch(ahead);
+                arch.dispatch(Product::new(factors.view(), &panels, into.view_mut(), adds, ahead));
                 assert_eq!(into.mapv(Into::into), left.dot(&right.t()) * times, "{arch:?}");
             }
         }

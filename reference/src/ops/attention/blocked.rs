@@ -12,6 +12,7 @@ use super::lossy::Operands;
 use super::operands::{K, V};
 use super::score::Row;
 use super::scratch::{Scratch, ScratchPool};
+use super::sizes::Queries;
 use super::weights::{Softmax, independent_errors};
 use super::{Problem, Sequence};
 use crate::error::require;
@@ -188,7 +189,10 @@ impl Block<'_> {
         let Scratch { scores, errors, sums } = scratch;
         let size = (rows.len(), keys.len());
         let mut products = scores.matrix(size);
-        let sizes = sums.products(roundings, (&q, &rows), keys.clone(), products.view_mut(), &k)?;
+        // Decisions rest on the errors of the scores alone, where that of exp hides nothing.
+        let slack = roundings.negligible_product().filter(|_| !problem.settings.is_lossy());
+        let queries = Queries::new(roundings, &q, &rows, slack);
+        let sizes = sums.products(&queries, keys.clone(), products.view_mut(), &k)?;
         let softmax = Softmax { call: Some((problem, self.sequence)), roundings };
         let mut weights = softmax.weights(&rows, keys, products, errors.matrix(size), &sizes);
         let by_token = problem.descales[V].filter(|descale| descale.groups == Some(1));

@@ -17,6 +17,12 @@ const LEAST_SPLIT_KEYS: f64 = 32.0;
 const LARGEST_LOSS: f64 = 1.0 / 16.0;
 /// Rounding may move a score or a sink by at most this much, which keeps every budget finite.
 const LARGEST_SCORE_SHIFT: f64 = 32.0;
+/// The error of adding up the products of a score, as a share of Σ |q k|.
+const SUMMING_ERROR: f64 = 8.0 * U32;
+/// A cheaper form of a term is used only where it cannot be off by more than this share of another.
+const NEGLIGIBLE_SHARE: f64 = 1.0 / 32.0;
+/// A row of fewer keys may be less uneven, since its errors have less chance to cancel.
+const MANY_KEYS: f64 = 1024.0;
 
 /// The roundings that a kernel of the declared precision may make on this problem. A roundoff is 0
 /// where that rounding cannot occur.
@@ -219,15 +225,28 @@ impl Roundings {
         self.q + self.k + self.fp8_products > 0.0
     }
 
+    /// By how much [`ProductSizes::lin`] may fall short, since it only adds to the error of exp. It is
+    /// `None` if other terms use it, or if so little is allowed that no key could be passed over.
+    pub fn negligible_product(&self) -> Option<f64> {
+        let size = NEGLIGIBLE_SHARE * self.exp_error / SUMMING_ERROR;
+        (size >= 1.0 && !self.needs_product_quad()).then_some(size)
+    }
+
     /// Whether weights lie so close together that they all round the same way, as equal ones do.
     /// `scatter` is their variance over the square of their mean.
     pub fn rounds_alike(&self, scatter: f64) -> bool {
         scatter < (0.75 * self.p.roundoff.max(self.denominator.roundoff)).powi(2)
     }
 
+    /// The largest sqrt(Σ (δ - mean)²) at which the mean may stand for each δ of a row. By Cauchy-Schwarz,
+    /// that moves Σ pδ|v| by at most so many times `quad`, while rounding P is allowed u · `quad` or more.
+    pub fn negligible_unevenness(&self, keys: f64) -> f64 {
+        NEGLIGIBLE_SHARE * self.p.roundoff * (keys / MANY_KEYS).min(1.0).sqrt()
+    }
+
     /// The part of a score's error that all keys of a row share.
     pub fn row_score_error(&self, row: &Row, keys: usize, products: ProductSizes) -> f64 {
-        let summing = 8.0 * U32 * products.lin + self.fp8_products * products.quad;
+        let summing = SUMMING_ERROR * products.lin + self.fp8_products * products.quad;
         let mut rounded_q = self.q * products.lin.min(2.0 * products.quad);
         if self.least_query > 0.0 {
             // An FP8 Q can move a score so far that its weight no longer follows in proportion.

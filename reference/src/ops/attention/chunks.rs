@@ -28,6 +28,10 @@ pub(super) struct Chunk {
     pub exact: Panels<f64>,
     pub magnitudes: Panels<f32>,
     pub squares: Panels<f32>,
+    /// The magnitudes of the longest keys in a chunk of K.
+    pub longest: Panels<f32>,
+    /// The greatest length among its other keys, if `longest` is set.
+    pub other_length: Option<f64>,
     /// The largest magnitude in a chunk of V.
     pub top: f64,
     /// What the `magnitudes` of a chunk of V are multiples of.
@@ -45,6 +49,11 @@ impl Chunks {
             self.0.resize_with(at + 1, Chunk::default);
         }
         &mut self.0[at]
+    }
+
+    /// What an earlier block has left in the place after that of this number.
+    pub fn after(&self, source: &Source, number: usize) -> Option<&Chunk> {
+        source.origin.and(self.0.get(number + 1))
     }
 }
 

@@ -6,6 +6,7 @@ use super::budget::{Arithmetic, Roundings};
 use super::chunks::Source;
 use super::score::Row;
 use super::scratch::{Scratch, ScratchPool};
+use super::sizes::Queries;
 use super::weights::{Softmax, independent_errors};
 use crate::{Element, Precision, Result};
 
@@ -45,7 +46,9 @@ impl Listed {
         self.scratch_pool.with(|Scratch { scores, errors, sums }| {
             let mut products = scores.matrix(size);
             let k = Source { origin: None, read: &|chunk| Ok(k.slice(s![chunk, ..]).into()) };
-            let sizes = sums.products(roundings, (q, &bare), 0..keys, products.view_mut(), &k)?;
+            // The budget of the largest score has no error of exp to hide a slack in.
+            let queries = Queries::new(roundings, q, &bare, None);
+            let sizes = sums.products(&queries, 0..keys, products.view_mut(), &k)?;
             let mut copies = sinks
                 .iter()
                 .any(|sink| sink.is_finite())

@@ -9,8 +9,9 @@
 //! ```
 //!
 //! Read [`definition`] first: it is this formula as code. `blocked` computes the same values through
-//! matrix products, and is tested against it. `budget` has the error terms, `mask` and `operands` read
-//! the inputs, and `lossy` and `decisions` have quantized and sparse attention.
+//! matrix products, and is tested against it. `budget` has the error terms, for which `sizes`, `weights`
+//! and `sums` gather the sums. `mask` and `operands` read the inputs, and `lossy` and `decisions` have
+//! quantized and sparse attention.
 
 mod blocked;
 mod budget;
@@ -27,6 +28,9 @@ mod params;
 pub(crate) mod probes;
 mod score;
 mod scratch;
+#[cfg(test)]
+mod shortcut_tests;
+mod sizes;
 mod sums;
 #[cfg(test)]
 mod tests;

@@ -6,11 +6,11 @@ use std::ops::Range;
 
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, s};
 
-use super::budget::{ElementSums, ProductSizes, Roundings, RowSums};
+use super::budget::{ElementSums, ProductSizes, Roundings};
 use super::chunks::{Chunks, KEY_CHUNK, Source};
-use super::score::Row;
-use super::weights::{Weights, budget_factor};
-use crate::simd::{Panels, Store, higher, largest, rows, rows_mut, transpose, vectorized};
+use super::sizes::Queries;
+use super::weights::{Errors, RowWeights, Weights, budget_factor};
+use crate::simd::{Prefetcher, Store, higher, largest, row_of, rows, rows_mut, vectorized};
 use crate::{Element, Result};
 
 /// The number of rows that go through all the work on a chunk together, while they are in the
@@ -26,50 +26,40 @@ pub(super) struct Sums {
     keys: Chunks,
     values: Chunks,
     band: [Store<f32>; 3],
-    wide: [Store<f64>; 5],
+    value: Store<f64>,
     narrow: [Store<f32>; 5],
 }
 
 impl Sums {
-    /// Fills `into` with the products of every row of the scaled `q` with every key.
+    /// Fills `into` with the products of every query with every key.
     pub fn products(
         &mut self,
-        roundings: &Roundings,
-        (q, of_q): (&Array2<f64>, &[Row]),
+        q: &Queries,
         keys: Range<usize>,
         mut into: ArrayViewMut2<f64>,
         source: &Source,
     ) -> Result<Vec<ProductSizes>> {
-        let q_abs =
-            q.mapv(|x| if x == 0.0 { 0.0 } else { x.abs().max(roundings.least_query) as f32 });
-        let q_squares = roundings.needs_product_quad().then(|| q_abs.mapv(|x| x * x));
-        let mut sizes = vec![ProductSizes::default(); of_q.len()];
+        let (height, width) = q.values.dim();
+        let mut sizes = vec![ProductSizes::default(); height];
         for (number, chunk) in spans(keys.clone(), KEY_CHUNK).enumerate() {
-            let k = self.keys.place(source, number, q.ncols());
-            if !k.holds(source, &chunk) {
-                let mut real = self.transposed.matrix((q.ncols(), chunk.len()));
-                transpose(k.load(source, &chunk)?.view(), real.view_mut());
-                k.exact.set(real.view(), |x| x);
-                k.magnitudes.set(real.view(), |x| x.abs() as f32);
-                if q_squares.is_some() {
-                    k.squares.set(real.view(), |x| x as f32 * x as f32);
-                }
+            let ahead = &mut Prefetcher::default();
+            if let Some(next) = self.keys.after(source, number) {
+                let magnitudes =
+                    if next.other_length.is_some() { &next.longest } else { &next.magnitudes };
+                magnitudes.prefetch(ahead);
+                next.exact.prefetch(ahead);
             }
-
+            let k = self.keys.place(source, number, width);
+            if !k.holds(source, &chunk) {
+                let real = k.load(source, &chunk)?;
+                q.lay_out(real.view(), k, &mut self.transposed);
+            }
             let columns = chunk.start - keys.start..chunk.end - keys.start;
-            k.exact.multiply(q.view(), into.slice_mut(s![.., columns]));
-            for band in spans(0..of_q.len(), BAND) {
-                let mut sums = self.band[0].matrix((band.len(), chunk.len()));
-                let mut tops = |q: &Array2<f32>, k: &Panels<f32>| {
-                    k.multiply(q.slice(s![band.clone(), ..]), sums.view_mut());
-                    largest_visible(sums.view(), &of_q[band.clone()], &chunk)
-                };
-                let lin = tops(&q_abs, &k.magnitudes);
-                let squares = q_squares.as_ref().map_or([0.0; BAND], |q| tops(q, &k.squares));
-                for ((sizes, lin), squares) in sizes[band].iter_mut().zip(lin).zip(squares) {
-                    sizes.lin = sizes.lin.max(lin);
-                    sizes.quad = sizes.quad.max(squares.sqrt());
-                }
+            for band in spans(0..height, BAND) {
+                prefetch_after(into.view(), &band, &columns, ahead);
+                let products = into.slice_mut(s![band.clone(), columns.clone()]);
+                k.exact.multiply(q.values.slice(s![band.clone(), ..]), products, ahead);
+                q.raise_sizes(band, (k, &chunk), &mut sizes, &mut self.band[0], ahead);
             }
         }
         Ok(sizes)
@@ -84,18 +74,32 @@ impl Sums {
         source: &Source,
     ) -> Result<usize> {
         let size @ (height, width) = (weights.rows.len(), out.len() / weights.rows.len());
-        let [mut value, mut steps, lin, squares, error] =
-            self.wide.each_mut().map(|store| store.zeros(size));
+        let mut value = self.value.zeros(size);
         let [mut low, mut high, recent @ ..] = self.narrow.each_mut().map(|it| it.zeros(size));
-        let mut budget = BudgetSums { recent, unit: 0.0, earlier: [lin, squares, error] };
+        let mut budget = BudgetSums { recent, unit: 0.0, earlier: None };
         let has_steps =
             roundings.least_value > 0.0 || weights.rows.iter().any(|row| !row.steps.is_empty());
+        let mut steps = has_steps.then(|| Array2::zeros(size));
         for (number, chunk) in spans(weights.keys.clone(), KEY_CHUNK).enumerate() {
+            let ahead = &mut Prefetcher::default();
+            if let Some(next) = self.values.after(source, number) {
+                next.squares.prefetch(ahead);
+                next.magnitudes.prefetch(ahead);
+                next.exact.prefetch(ahead);
+            }
             let v = self.values.place(source, number, width);
             if has_steps || !v.holds(source, &chunk) || budget.fit_unit(v.top) != v.unit {
                 let real = v.load(source, &chunk)?;
-                add_steps(weights, &chunk, real.view(), steps.view_mut());
-                add_flushed(roundings.least_value, weights, &chunk, real.view(), steps.view_mut());
+                if let Some(steps) = &mut steps {
+                    add_steps(weights, &chunk, real.view(), steps.view_mut());
+                    add_flushed(
+                        roundings.least_value,
+                        weights,
+                        &chunk,
+                        real.view(),
+                        steps.view_mut(),
+                    );
+                }
                 v.top = largest_magnitude(real.view());
                 v.unit = budget.fit_unit(v.top);
                 let per_unit = v.unit.recip();
@@ -106,29 +110,34 @@ impl Sums {
 
             let columns = chunk.start - weights.keys.start..chunk.end - weights.keys.start;
             for band in spans(0..height, BAND) {
+                prefetch_after(weights.p.view(), &band, &columns, ahead);
                 let here = s![band.clone(), ..];
                 let p = weights.p.slice(s![band.clone(), columns.clone()]);
                 let mut factors = self.band.each_mut().map(|store| store.matrix(p.dim()));
-                v.exact.multiply_add(p, value.slice_mut(here));
+                v.exact.multiply_add(p, value.slice_mut(here), ahead);
                 note_range(value.slice(here), low.slice_mut(here), high.slice_mut(here));
 
-                weights.budget_factors(band, columns.clone(), &mut factors);
-                let values = [&v.magnitudes, &v.squares, &v.magnitudes];
-                for ((factors, values), sums) in factors.iter().zip(values).zip(&mut budget.recent)
-                {
-                    values.multiply_add(factors.view(), sums.slice_mut(here));
+                weights.budget_factors(band.clone(), columns.clone(), &mut factors);
+                let [lin, squares, error] = &mut budget.recent;
+                v.magnitudes.multiply_add(factors[0].view(), lin.slice_mut(here), ahead);
+                v.squares.multiply_add(factors[1].view(), squares.slice_mut(here), ahead);
+                if !weights.rows[band].iter().all(RowWeights::is_even) {
+                    v.magnitudes.multiply_add(factors[2].view(), error.slice_mut(here), ahead);
                 }
             }
         }
 
-        budget.settle();
-        let [lin, squares, error] = &budget.earlier;
         let mut widened = 0;
         let mut sigmas = vec![[0.0; 2]; width];
+        let mut totals = [(); 3].map(|()| vec![0.0; width]);
+        let no_steps = vec![0.0; width];
         for (at, (out, row)) in out.chunks_exact_mut(width).zip(&weights.rows).enumerate() {
-            let wide = [&value, lin, squares, error, &steps].map(|all| row_of(all, at));
+            budget.totals(at, &mut totals);
+            let [lin, squares, error] = &totals;
+            let steps = steps.as_ref().map_or(&no_steps[..], |steps| row_of(steps, at));
+            let wide = [row_of(&value, at), lin, squares, error, steps];
             let range = [&low, &high].map(|all| row_of(all, at));
-            widened += budgets(roundings, &row.sums, wide, range, &mut sigmas);
+            widened += budgets(roundings, row, wide, range, &mut sigmas);
             for ((out, &[bound, sigma]), &value) in out.iter_mut().zip(&sigmas).zip(wide[0]) {
                 *out = Element { value, bound, sigma };
             }
@@ -137,15 +146,18 @@ impl Sums {
     }
 }
 
-/// For each row, the largest of its sums with the keys that it sees.
-fn largest_visible(sums: ArrayView2<f32>, of_rows: &[Row], keys: &Range<usize>) -> [f64; BAND] {
-    let mut tops = [0.0; BAND];
-    vectorized!(for ((row, sums), top) in of_rows.iter().zip(rows(sums)).zip(&mut tops) {
-        let inside = |key: usize| key.clamp(keys.start, keys.end) - keys.start;
-        let visible = &sums[inside(row.visible.start)..inside(row.visible.end)];
-        *top = largest(visible, 0.0, |x| x).into();
-    });
-    tops
+/// Asks for the part of the scores that follows this one: the next band, or the next chunk's first.
+fn prefetch_after(
+    scores: ArrayView2<f64>,
+    band: &Range<usize>,
+    columns: &Range<usize>,
+    ahead: &mut Prefetcher,
+) {
+    let (height, keys) = scores.dim();
+    let (row, column) =
+        if band.end < height { (band.end, columns.start) } else { (0, columns.end) };
+    let next = s![row..height.min(row + BAND), column..keys.min(column + KEY_CHUNK)];
+    rows(scores.slice(next)).for_each(|row| ahead.add(row));
 }
 
 fn largest_magnitude(values: ArrayView2<f64>) -> f64 {
@@ -194,14 +206,15 @@ fn note_range(sums: ArrayView2<f64>, low: ArrayViewMut2<f32>, high: ArrayViewMut
 /// Stores the bound and the sigma of each element of a row, and counts the widened ones.
 fn budgets(
     roundings: &Roundings,
-    row: &RowSums,
+    row: &RowWeights,
     wide: [&[f64]; 5],
     range: [&[f32]; 2],
     into: &mut [[f32; 2]],
 ) -> usize {
     vectorized!({
         let roundings = *roundings;
-        let row = *row;
+        let even_error = if let Errors::Even(mean) = row.errors { mean } else { 0.0 };
+        let row = row.sums;
         let width = into.len();
         let mut widened = 0;
         let [value, lin, squares, error, steps] = wide;
@@ -216,7 +229,7 @@ fn budgets(
                 value: value[at],
                 lin: lin[at],
                 quad: squares[at].sqrt(),
-                weight_error: error[at],
+                weight_error: error[at] + even_error * lin[at],
                 swing: f64::from(high[at]) - f64::from(low[at]),
                 steps: steps[at],
             };
@@ -233,8 +246,8 @@ struct BudgetSums<'a> {
     /// Over the latest chunks, with V in multiples of `unit`, so that no square leaves f32's range.
     recent: [ArrayViewMut2<'a, f32>; 3],
     unit: f64,
-    /// Over the chunks before those.
-    earlier: [ArrayViewMut2<'a, f64>; 3],
+    /// Over the chunks before those, if the unit has changed.
+    earlier: Option<[Array2<f64>; 3]>,
 }
 
 impl BudgetSums<'_> {
@@ -247,12 +260,31 @@ impl BudgetSums<'_> {
         self.unit
     }
 
+    fn units(&self) -> [f64; 3] {
+        [self.unit, self.unit * self.unit, self.unit]
+    }
+
+    /// Stores the three sums of one row, over all chunks.
+    fn totals(&self, row: usize, into: &mut [Vec<f64>; 3]) {
+        vectorized!(for (at, (totals, unit)) in into.iter_mut().zip(self.units()).enumerate() {
+            match &self.earlier {
+                Some(earlier) => totals.copy_from_slice(row_of(&earlier[at], row)),
+                None => totals.fill(0.0),
+            }
+            for (total, recent) in totals.iter_mut().zip(row_of(&self.recent[at], row)) {
+                *total += f64::from(*recent) * unit;
+            }
+        });
+    }
+
     fn settle(&mut self) {
         if self.unit == 0.0 {
             return;
         }
-        let units = [self.unit, self.unit * self.unit, self.unit];
-        for ((earlier, recent), unit) in self.earlier.iter_mut().zip(&mut self.recent).zip(units) {
+        let units = self.units();
+        let size = self.recent[0].dim();
+        let earlier = self.earlier.get_or_insert_with(|| [(); 3].map(|()| Array2::zeros(size)));
+        for ((earlier, recent), unit) in earlier.iter_mut().zip(&mut self.recent).zip(units) {
             let both = rows_mut(earlier.view_mut()).zip(rows_mut(recent.view_mut()));
             vectorized!(for (earlier, recent) in both {
                 for (sum, recent) in earlier.iter_mut().zip(recent) {
@@ -261,10 +293,6 @@ impl BudgetSums<'_> {
             });
         }
     }
-}
-
-fn row_of<'a, T>(matrix: &'a ArrayViewMut2<T>, at: usize) -> &'a [T] {
-    matrix.row(at).to_slice().expect("rows are contiguous")
 }
 
 fn spans(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {

@@ -11,7 +11,9 @@ use super::score::{Row, Score};
 use super::{Problem, Sequence};
 use crate::format::power_of_two;
 use crate::precision::U32;
-use crate::simd::{exp, fuses, higher, largest, preload, rows, rows_mut, sum, vectorized};
+use crate::simd::{
+    Prefetcher, exp, fuses, higher, largest, preload, row_of, rows, rows_mut, sum, vectorized,
+};
 
 /// Budget sums raise smaller weights and relative values to this, so that no square underflows f32.
 const LEAST_FACTOR: f32 = power_of_two(-31) as f32;
@@ -19,24 +21,41 @@ const LEAST_FACTOR: f32 = power_of_two(-31) as f32;
 const QUANTIZED_GROWTH: f64 = 2.0;
 /// Weights this far below the largest are 0. They lie far outside f32, and subnormal arithmetic is slow.
 const NEGLIGIBLE: f64 = 300.0;
+/// This many scores become weights between two steps of the prefetcher.
+const SCORES_PER_STEP: usize = 32;
 
 /// A matrix row for each row of the block, and a column for each of its `keys`.
 pub(super) struct Weights<'a> {
     pub keys: Range<usize>,
     /// What each value is multiplied by.
     pub p: ArrayViewMut2<'a, f64>,
-    /// The relative error of each weight.
+    /// The relative error of each weight, for the rows whose errors are uneven.
     errors: ArrayViewMut2<'a, f32>,
     pub rows: Vec<RowWeights>,
 }
 
-#[derive(Default)]
 pub(super) struct RowWeights {
     pub sums: RowSums,
     /// Keys whose weight may jump, and by how much.
     pub steps: Vec<(usize, f64)>,
     /// See [`Roundings::underflow`].
     underflow: (f64, f64),
+    pub errors: Errors,
+}
+
+/// The relative errors δ of a row's weights.
+#[derive(Clone, Copy)]
+pub(super) enum Errors {
+    /// Their mean stands for them all, so Σ pδ|v| is a multiple of Σ p|v| and needs no product.
+    Even(f64),
+    /// They are in this row of [`Weights::errors`].
+    Uneven(usize),
+}
+
+impl RowWeights {
+    pub fn is_even(&self) -> bool {
+        matches!(self.errors, Errors::Even(_))
+    }
 }
 
 pub(super) struct Softmax<'a> {
@@ -55,24 +74,37 @@ impl Softmax<'_> {
         mut errors: ArrayViewMut2<'b, f32>,
         sizes: &[ProductSizes],
     ) -> Weights<'b> {
-        let matrix_rows = rows_mut(p.view_mut()).zip(rows_mut(errors.view_mut()));
-        let scores = rows.iter().zip(sizes).zip(matrix_rows);
-        let scores = scores
-            .map(|((row, sizes), (p, errors))| self.scores(row, *sizes, keys.start, p, errors));
-        let normalise = |(scores, (row, sizes)): (Scores, (&Row, &ProductSizes))| {
-            self.normalise(scores, row, *sizes)
-        };
-        let rows = match self.call.filter(|(problem, _)| problem.settings.skips()) {
-            // Each row is finished while it is in the cache.
-            None => scores.zip(rows.iter().zip(sizes)).map(normalise).collect(),
+        let given = rows.iter().zip(sizes).zip(rows_mut(p.view_mut()));
+        let ahead = &mut Prefetcher::default();
+        let mut finished = Vec::with_capacity(rows.len());
+        match self.call.filter(|(problem, _)| problem.settings.skips()) {
+            // Each row is finished while it is in the cache. An even one leaves its place to the next.
+            None => {
+                let mut place = 0;
+                let mut given = given.peekable();
+                while let Some(((row, sizes), p)) = given.next() {
+                    *ahead = Prefetcher::default();
+                    given.peek().inspect(|(_, next)| ahead.add(next));
+                    let errors = errors.row_mut(place).into_slice().expect("rows are contiguous");
+                    let scores = self.scores(row, *sizes, keys.start, p, errors);
+                    let weights = self.normalise(scores, row, *sizes, place, ahead);
+                    place += usize::from(!weights.is_even());
+                    finished.push(weights);
+                }
+            }
             Some((Problem { settings, .. }, sequence)) => {
-                let mut scores = Vec::from_iter(scores);
+                let given = given.zip(rows_mut(errors.view_mut()));
+                let mut scores = Vec::from_iter(given.map(|(((row, sizes), p), errors)| {
+                    self.scores(row, *sizes, keys.start, p, errors)
+                }));
                 let threshold = settings.skip_softmax_threshold;
                 Schedule::new(settings, sequence.keys).skip(&mut scores, keys.clone(), threshold);
-                scores.into_iter().zip(rows.iter().zip(sizes)).map(normalise).collect()
+                for (at, scores) in scores.into_iter().enumerate() {
+                    finished.push(self.normalise(scores, &rows[at], sizes[at], at, ahead));
+                }
             }
-        };
-        Weights { keys, p, errors, rows }
+        }
+        Weights { keys, p, errors, rows: finished }
     }
 
     /// Turns one row of products into scores, and zeroes the keys that it does not see.
@@ -138,8 +170,16 @@ impl Softmax<'_> {
         scores
     }
 
-    /// Turns scores into weights, and their errors into relative errors of the weights.
-    fn normalise(&self, mut scores: Scores, row: &Row, products: ProductSizes) -> RowWeights {
+    /// Turns scores into weights, and their errors into relative errors of the weights. `place` is
+    /// the row of the matrix that those errors lie in.
+    fn normalise(
+        &self,
+        mut scores: Scores,
+        row: &Row,
+        products: ProductSizes,
+        place: usize,
+        ahead: &mut Prefetcher,
+    ) -> RowWeights {
         let sink = row.sink;
         let top = vectorized!(largest(scores.values, sink, |x| x));
         let mut sums = RowSums {
@@ -152,7 +192,12 @@ impl Softmax<'_> {
         };
         if top == f64::NEG_INFINITY {
             scores.values.fill(0.0);
-            return RowWeights { sums, ..RowWeights::default() };
+            return RowWeights {
+                sums,
+                steps: Vec::new(),
+                underflow: (0.0, 0.0),
+                errors: Errors::Even(0.0),
+            };
         }
         let exp_error = self.roundings.exp_error;
         let mut steps = Vec::new();
@@ -179,17 +224,18 @@ impl Softmax<'_> {
         }
         let p = &mut *scores.values;
         let errors = scores.errors;
-        let mut of_keys = 0.0;
+        let (mut of_keys, mut error_of_keys) = (0.0, 0.0);
         vectorized!({
             sums.tied = match fuses() {
-                true => exponentiate::<true>(p, errors, top, exp_error),
-                false => exponentiate::<false>(p, errors, top, exp_error),
+                true => exponentiate::<true>(p, errors, top, exp_error, ahead),
+                false => exponentiate::<false>(p, errors, top, exp_error, ahead),
             };
             of_keys = sum(p, p, |p, _| p);
             sums.squares = sum(p, p, |p, _| p * p);
-            sums.weight_error += sum(p, errors, |p, error| p * f64::from(error));
+            error_of_keys = sum(p, errors, |p, error| p * f64::from(error));
         });
         total += of_keys;
+        sums.weight_error += error_of_keys;
         let weighed = match row.has_mask() {
             true => scores.values.iter().filter(|p| **p > 0.0).count() as f64,
             false => sums.keys,
@@ -203,7 +249,8 @@ impl Softmax<'_> {
             sums.tied = total;
         }
         let largest = total.recip();
-        vectorized!(scale(scores.values, largest));
+        let underflow @ (subnormal, flushed) = self.roundings.underflow(largest);
+        let underflows = vectorized!(scale(scores.values, largest, subnormal.max(flushed)));
         steps.iter_mut().for_each(|step| step.1 *= largest);
         sums.lse = top + total.ln();
         sums.largest = largest;
@@ -211,8 +258,20 @@ impl Softmax<'_> {
         [&mut sums.weight_error, &mut sums.rounded_sink, &mut sums.tied, &mut sums.doubt]
             .into_iter()
             .for_each(|sum| *sum *= largest);
-        RowWeights { sums, steps, underflow: self.roundings.underflow(largest) }
+        let mean = if of_keys > 0.0 { error_of_keys / of_keys } else { 0.0 };
+        // A weight that underflows has an error of its own, far from the mean.
+        let is_even = !underflows
+            && unevenness(errors, mean) <= self.roundings.negligible_unevenness(weighed);
+        let errors = if is_even { Errors::Even(mean) } else { Errors::Uneven(place) };
+        RowWeights { sums, steps, underflow, errors }
     }
+}
+
+/// sqrt(Σ (δ - mean)²). A key without a weight has the error 0, and does not count.
+fn unevenness(errors: &[f32], mean: f64) -> f64 {
+    let mean = mean as f32;
+    let square = move |error: f32, _| if error > 0.0 { (error - mean).powi(2) } else { 0.0 };
+    f64::from(vectorized!(sum(errors, errors, square))).sqrt()
 }
 
 /// A row's errors come from its weights, so no more are independent than keys matter.
@@ -234,7 +293,7 @@ impl Weights<'_> {
     }
 
     /// For each weight: the size that its rounding error is relative to, the square of that, and its
-    /// other errors.
+    /// other errors. Those are 0 in an even row.
     pub fn budget_factors(
         &self,
         band: Range<usize>,
@@ -242,12 +301,26 @@ impl Weights<'_> {
         into: &mut [ArrayViewMut2<f32>; 3],
     ) {
         let [rounded, squares, moved] = into.each_mut().map(|factors| rows_mut(factors.view_mut()));
-        let here = s![band.clone(), columns];
-        preload(rows(self.errors.slice(here)));
-        let given =
-            rows(self.p.slice(here)).zip(rows(self.errors.slice(here))).zip(&self.rows[band]);
+        let of_rows = &self.rows[band.clone()];
+        let errors_of = |row: &RowWeights| match row.errors {
+            Errors::Even(_) => None,
+            Errors::Uneven(place) => Some(&row_of(&self.errors, place)[columns.clone()]),
+        };
+        preload(of_rows.iter().filter_map(errors_of));
+        let is_mixed = !of_rows.iter().all(RowWeights::is_even);
+        let given = rows(self.p.slice(s![band, columns.clone()])).zip(of_rows);
         let all = given.zip(rounded.zip(squares).zip(moved));
-        vectorized!(for (((p, errors), row), ((rounded, squares), moved)) in all {
+        vectorized!(for ((p, row), ((rounded, squares), moved)) in all {
+            let Some(errors) = errors_of(row) else {
+                for (&p, (rounded, square)) in p.iter().zip(rounded.iter_mut().zip(squares)) {
+                    let size = budget_factor(p);
+                    (*rounded, *square) = (size, size * size);
+                }
+                if is_mixed {
+                    moved.fill(0.0);
+                }
+                continue;
+            };
             let (subnormal, flushed) = row.underflow;
             let given = p.iter().zip(errors);
             let results = rounded.iter_mut().zip(squares).zip(moved);
@@ -268,6 +341,7 @@ fn exponentiate<const FUSED: bool>(
     errors: &mut [f32],
     top: f64,
     exp_error: f64,
+    ahead: &mut Prefetcher,
 ) -> f64 {
     let pairs = scores.iter().zip(scores.get(1..).unwrap_or_default());
     let is_tie =
@@ -282,17 +356,34 @@ fn exponentiate<const FUSED: bool>(
             tied += exp::<FUSED>(score - top);
         }
     }
+    let (scores, last_scores) = scores.as_chunks_mut::<SCORES_PER_STEP>();
+    let (errors, last_errors) = errors.as_chunks_mut::<SCORES_PER_STEP>();
+    for (scores, errors) in scores.iter_mut().zip(errors) {
+        ahead.step();
+        weigh::<FUSED>(scores, errors, top, exp_error);
+    }
+    weigh::<FUSED>(last_scores, last_errors, top, exp_error);
+    tied
+}
+
+#[inline(always)]
+fn weigh<const FUSED: bool>(scores: &mut [f64], errors: &mut [f32], top: f64, exp_error: f64) {
     for (p, error) in scores.iter_mut().zip(errors) {
         let below = top - *p;
         let weighed = (exp::<FUSED>(-below), *error + (exp_error + 2.0 * U32 * below) as f32);
         (*p, *error) = if below < NEGLIGIBLE { weighed } else { (0.0, 0.0) };
     }
-    tied
 }
 
+/// Multiplies the weights by `factor`, and returns whether any then lies between 0 and `least`.
 #[inline(always)]
-fn scale(values: &mut [f64], factor: f64) {
-    values.iter_mut().for_each(|x| *x *= factor);
+fn scale(weights: &mut [f64], factor: f64, least: f64) -> bool {
+    let mut any = false;
+    for p in weights {
+        *p *= factor;
+        any |= (*p > 0.0) & (*p < least);
+    }
+    any
 }
 
 #[inline(always)]
