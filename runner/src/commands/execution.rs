@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
-use kernproof_cases::{Case, Catalog, Tier};
+use kernproof_cases::{Case, Catalog, KernelList, Tier};
 
 use super::losses::Losses;
 use super::queue::Queue;
@@ -70,6 +70,7 @@ pub struct RunSetup<'a> {
     /// The cases of `--after`.
     prelude: Vec<Case>,
     known: KnownFailures,
+    model: Option<KernelList>,
     repeat: u16,
 }
 
@@ -119,7 +120,15 @@ impl<'a> RunSetup<'a> {
             let case = found.into_iter().find(|case| case.id == *id);
             prelude.push(case.with_context(|| format!("--after {id}: give one whole id"))?);
         }
-        Ok(Self { options, sources, listed, prelude, known, repeat })
+        Ok(Self {
+            options,
+            sources,
+            listed,
+            prelude,
+            known,
+            model: catalog.kernels.clone(),
+            repeat,
+        })
     }
 
     pub fn expect_failures_of(&mut self, backend: &BackendName) -> Result<()> {
@@ -311,7 +320,8 @@ impl RunSetup<'_> {
                     progress.queue.clear();
                 }
                 correction.map_or(Ok(()), |earlier| progress.correct(planned(earlier)))?;
-                progress.add(planned(record))
+                let model = self.model.as_ref().filter(|_| progress.records.is_empty()).cloned();
+                progress.add(Record { model, ..planned(record) })
             });
             progress.stop_on_error(outcome);
         }
@@ -377,6 +387,7 @@ impl Progress<'_> {
     fn correct(&mut self, record: Record) -> Result<()> {
         let at = self.records.iter().rposition(|old| old.key() == record.key());
         let at = at.with_context(|| format!("{} has no result to correct", record.id))?;
+        let record = Record { model: self.records[at].model.clone(), ..record };
         self.jsonl.correct(&self.records[at..], &record)?;
         self.terminal.show(&record);
         self.records[at] = record;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use kernproof_cases::Tag;
+use kernproof_cases::{KernelList, Tag};
 use kernproof_gpu::Hardware;
 use kernproof_judge::{Diagnosis, Evidence, LOOSE_ABOVE, Measure, Verdict};
 use kernproof_reference::probe::Measured;
@@ -138,6 +138,9 @@ pub struct Record {
     /// The run that the line is part of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<RunPlan>,
+    /// With `--model`, the first line lists the model's kernels, also those that are not covered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<KernelList>,
 }
 
 /// The id, the back end and the seed. A run has one line for each.

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use kernproof_cases::{Catalog, Instance, Model, Tier};
 use kernproof_gpu::cuda::{self, Target};
-use kernproof_tests::{Run, kernproof};
+use kernproof_tests::{Run, kernproof, read_lines};
 use rstest::rstest;
 use serde_json::{Value, json};
 
@@ -160,6 +160,37 @@ fn each_report_has_a_verdict_for_each_kernel() {
             .any(|node| node.has_tag_name("skipped"))
     };
     assert_eq!(["sampling (", "attention ("].map(is_skipped), [true, false]);
+}
+
+#[test]
+fn the_first_line_of_a_report_lists_the_kernels() {
+    let scratch = Scratch::new();
+    let config = scratch.file("config.json", small(Value::Null));
+    let list = kernproof!("model", config, "--json").finish().expect(0, &["not_covered"]).stdout;
+    let list: Value = serde_json::from_str(&list).unwrap();
+    let check = |report: &Path| {
+        let lines = read_lines(report);
+        assert_eq!(lines[0]["model"], list);
+        assert!(lines.len() > 1 && lines[1..].iter().all(|line| line.get("model").is_none()));
+    };
+    let parts = ["1", "2"].map(|shard| {
+        let part = scratch.path(shard);
+        let mut command = kernproof!("run", "--model", config, "--backend=cpu", "--jsonl", part);
+        command.args(["--shard", &format!("{shard}/2")]).finish().expect(0, &[]);
+        let first = read_lines(&part).remove(0);
+        scratch.file(shard, format!("{first}\n"));
+        command.arg("--resume").finish().expect(0, &["resuming: 1 of"]);
+        check(&part);
+        part
+    });
+
+    let (whole, page) = (scratch.path("whole"), scratch.path("summary.md"));
+    kernproof!("report", "merge", "-o", whole, "--markdown", page)
+        .args(parts)
+        .finish()
+        .expect(0, &[]);
+    check(&whole);
+    assert!(std::fs::read_to_string(page).unwrap().contains("| `sampling` | - | not covered |"));
 }
 
 #[test]

@@ -36,12 +36,16 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let plan = joint_plan(&parts)?;
     let qualification = parts[0].qualification.take();
     let mut records = Vec::from_iter(parts.into_iter().flat_map(|part| part.records));
+    // Each part lists the model's kernels on its first line, and so does the whole.
+    let model = records.iter_mut().map(|record| record.model.take()).fold(None, Option::or);
     if let Some(plan) = &plan {
         report::check_distinct(&records)?;
         records.iter_mut().for_each(|record| record.run = Some(plan.clone()));
         records.sort_by_cached_key(Record::key);
     }
-    let mut summary = qualification.unwrap_or_else(|| Summary::of_run(plan.clone(), &records));
+    records[0].model.clone_from(&model);
+    let of_run = || Summary::of_run(plan.clone(), &records).with_model(model);
+    let mut summary = qualification.unwrap_or_else(of_run);
     summary.run = plan;
     summary.tally(&records);
 
