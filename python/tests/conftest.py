@@ -1,12 +1,16 @@
 """These tests run the installed wheel, from a folder outside the checkout."""
 
 import json
+import os
 import subprocess
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+# OpenMP's idle threads would spin, and take the cores from the tests that run beside them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @dataclass

@@ -1,8 +1,12 @@
 //! Quantized and sparse attention: open decisions are allowed for, and nothing else is.
 
-use kernproof_cases::{Catalog, Tier};
-use kernproof_reference::Operation;
+use kernproof_cases::{Case, Catalog, Instance, Tier};
+use kernproof_gpu::Backend;
+use kernproof_gpu::cpu::Cpu;
+use kernproof_judge::{Evidence, KernelResult};
+use kernproof_reference::{Memory, Operation, Params};
 use kernproof_tests::{Run, kernproof};
+use rayon::prelude::*;
 use rstest::rstest;
 use serde_json::Value;
 
@@ -43,27 +47,66 @@ fn an_honest_variant_passes_on_a_thousand_seeds(
     assert!(share > 0.0 && share < 0.15, "{share} of the budgets were widened");
 }
 
-/// Every case of `full` with the feature on fails `cpu` with the feature off.
-#[rstest]
-fn each_case_fails_a_kernel_that_ignores_its_feature(#[values(0, 1, 2, 3, 4, 5)] feature: usize) {
+/// Every case of `full` with a feature on fails `cpu` with that feature off. No command is run, since
+/// it would build and diagnose each case once for every feature.
+#[test]
+fn each_case_fails_a_kernel_that_ignores_its_feature() {
     let op = Operation::named("attention").unwrap();
-    let off = op.approximations()[feature].off();
-    let cases = Catalog::load(&[])
-        .unwrap()
-        .select(&["attention".into(), "kv_cache_write".into()], Tier::Full)
-        .unwrap();
-    let uses = |case: &&kernproof_cases::Case| {
+    let features = Vec::from_iter(op.approximations().iter().map(|feature| feature.off()));
+    let filters = ["attention".into(), "kv_cache_write".into()];
+    let cases = Catalog::load(&[]).unwrap().select(&filters, Tier::Full).unwrap();
+    let uses = |case: &Case, off: &Params| {
         let differs = |(key, off): (&String, &Value)| case.facts(op)[key] != *off;
         let is_decode = case.id.contains("/decode-") && off.contains_key("sparsity_n");
         off.iter().any(differs) && !is_decode && (case.op == "attention" || case.id.contains("fp4"))
     };
-    let ids: Vec<&str> = cases.iter().filter(uses).map(|case| case.id.as_str()).collect();
-    assert!(ids.len() >= 15);
-    let quirks: Vec<String> = off.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let run = crate::run(&ids, &model(&format!("cpu,{}", quirks.join(",")), "{}")).report();
-    let spared: Vec<&Value> =
-        run.records.iter().filter(|r| r["status"] != "wrong").map(|r| &r["id"]).collect();
-    assert!(spared.is_empty() && run.records.len() == ids.len(), "{spared:#?}\n{}", run.stderr);
+    for off in &features {
+        assert!(cases.iter().filter(|case| uses(case, off)).count() >= 15, "{off:?}");
+    }
+    let spared = cases.par_iter().with_max_len(1).flat_map_iter(|case| {
+        let used = features.iter().filter(|off| uses(case, off)).collect();
+        passing_with(case, used).into_iter().map(|off| format!("{}: {off:?}", case.id))
+    });
+    assert_eq!(spared.collect::<Vec<_>>(), [""; 0]);
+}
+
+/// Those sets of parameters with which `cpu` passes the case, though they replace the case's own.
+fn passing_with<'a>(case: &Case, mut changes: Vec<&'a Params>) -> Vec<&'a Params> {
+    if changes.is_empty() {
+        return changes;
+    }
+    let Instance { mut memory, calls } = case.build(0).unwrap();
+    for call in &calls {
+        let expected = call.expect(&memory, &case.scope()).unwrap();
+        changes.retain(|change| {
+            let mut changed = call.clone();
+            for (key, value) in &mut changed.params {
+                *value = change.get(key).unwrap_or(value).clone();
+            }
+            if changed == *call {
+                return true;
+            }
+            let mut work = Memory::default();
+            memory.buffers().iter().for_each(|buffer| _ = work.push(buffer.try_clone().unwrap()));
+            Cpu.run(&changed, &mut work).unwrap();
+            let buffers = work.into_buffers().into_iter().enumerate().collect();
+            let after = KernelResult { buffers, ..KernelResult::default() };
+            Evidence::in_memory(call, &memory, &after).unwrap().judge(&expected).is_ok()
+        });
+        if changes.is_empty() {
+            break;
+        }
+        Cpu.run(call, &mut memory).unwrap();
+    }
+    changes
+}
+
+#[test]
+fn a_feature_that_changes_nothing_is_noticed() {
+    let id = "attention/2q1kv-d64/prefill-3/bf16/2of4/recent4/normal";
+    let case = Catalog::load(&[]).unwrap().unlisted(id).unwrap();
+    let off = Params::from_iter([("sparsity_n".into(), 0.into())]);
+    assert_eq!(passing_with(&case, vec![&off]), [&off]);
 }
 
 #[test]

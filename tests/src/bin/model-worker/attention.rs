@@ -60,14 +60,31 @@ pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
 }
 
 fn round(dtype: DType, x: f32) -> f32 {
-    dtype.round(x.into()) as f32
+    narrow(dtype, x.into())
+}
+
+/// Rounds as [`DType::round`] does. The probes make this the hottest code of the tests.
+#[inline(always)]
+fn narrow(dtype: DType, x: f64) -> f32 {
+    const DROPPED_BITS: u32 = 52 - 7;
+    match dtype {
+        DType::F32 => x as f32,
+        DType::BF16 if (x as f32).is_normal() => {
+            let is_odd = x.to_bits() >> DROPPED_BITS & 1;
+            let bits = x.to_bits() + (1 << (DROPPED_BITS - 1)) - 1 + is_odd;
+            f64::from_bits(bits >> DROPPED_BITS << DROPPED_BITS) as f32
+        }
+        _ => dtype.round(x) as f32,
+    }
 }
 
 fn real(model: &Model, problem: &Problem, tensor: Tensor, row: usize, scale: f64) -> Vec<f32> {
     let mut values = vec![0.0; tensor.view.width()];
-    let scale = scale as f32;
-    let dtype = if model.has("dequantize") { problem.out_type() } else { DType::F32 };
-    tensor.read_with(row * values.len(), &mut values, |x| round(dtype, x as f32 * scale));
+    tensor.read_f32(row * values.len(), &mut values);
+    values.iter_mut().for_each(|x| *x *= scale as f32);
+    if model.has("dequantize") {
+        values.iter_mut().for_each(|x| *x = round(problem.out_type(), *x));
+    }
     values
 }
 
@@ -222,13 +239,16 @@ impl Kernel<'_> {
         let (accumulator, truncates) =
             (self.narrow_if("narrow-accumulator"), self.has("tensor-cores"));
         let mut out = vec![0.0_f32; self.problem.v_head_size];
+        let mut terms = vec![0.0_f64; out.len()];
         for (step, weights) in scores.chunks(16).zip(weights.chunks(16)) {
-            for (channel, sum) in out.iter_mut().enumerate() {
-                let terms =
-                    step.iter().zip(weights).map(|(score, p)| f64::from(p * v[score.0][channel]));
-                let exact = f64::from(*sum) + terms.sum::<f64>();
+            terms.fill(-0.0);
+            for (score, p) in step.iter().zip(weights) {
+                terms.iter_mut().zip(&v[score.0]).for_each(|(sum, v)| *sum += f64::from(p * v));
+            }
+            for (sum, terms) in out.iter_mut().zip(&terms) {
+                let exact = f64::from(*sum) + terms;
                 let toward_zero = f64::from_bits(exact.to_bits() >> 29 << 29);
-                *sum = accumulator.round(if truncates { toward_zero } else { exact }) as f32;
+                *sum = narrow(accumulator, if truncates { toward_zero } else { exact });
             }
         }
         (out.into_iter().map(|x| x / late).collect(), top + total.ln())

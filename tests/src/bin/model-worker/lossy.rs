@@ -25,6 +25,9 @@ pub fn quantize_row(row: &mut [f32], qdq: Qdq, amax: f64, dtype: DType) {
 /// The values of one head, by key.
 pub fn quantize_values(model: &Model, problem: &Problem, v: &mut [Vec<f32>]) {
     let (settings, dtype) = (&problem.settings, problem.v.dtype());
+    if settings.v_qdq != Qdq::Nvfp4 {
+        return;
+    }
     if model.has("v-along-channels") {
         return v
             .iter_mut()
