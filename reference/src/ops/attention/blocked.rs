@@ -23,6 +23,8 @@ use crate::{DType, Element, Expected, Result, Rule, Scope};
 const MAX_BLOCK_ROWS: usize = 192;
 /// If a KV head has at least this many rows, its blocks share their keys and values.
 const LEAST_SHARING_ROWS: usize = 4 * MAX_BLOCK_ROWS;
+/// If it has fewer than this, finding its longest keys costs more than passing over the others saves.
+const LEAST_RANKING_ROWS: usize = 64;
 const MAX_BLOCK_SCORES: usize = 1 << 23;
 /// The rows of a query group decide together, so they cannot be cut into smaller blocks.
 const MAX_GROUP_SCORES: usize = 1 << 26;
@@ -189,8 +191,11 @@ impl Block<'_> {
         let Scratch { scores, errors, sums } = scratch;
         let size = (rows.len(), keys.len());
         let mut products = scores.matrix(size);
+        let has_many_rows = self.sequence.queries.len() * problem.group() >= LEAST_RANKING_ROWS;
         // Decisions rest on the errors of the scores alone, where that of exp hides nothing.
-        let slack = roundings.negligible_product().filter(|_| !problem.settings.is_lossy());
+        let slack = roundings
+            .negligible_product()
+            .filter(|_| has_many_rows && !problem.settings.is_lossy());
         let queries = Queries::new(roundings, &q, &rows, slack);
         let sizes = sums.products(&queries, keys.clone(), products.view_mut(), &k)?;
         let softmax = Softmax { call: Some((problem, self.sequence)), roundings };
