@@ -64,7 +64,8 @@ __device__ inline void store_outputs(float (&o)[8][4], const unsigned (&v)[4][4]
             if (t < count && own < args.value_size) y = skipped_and_gated(args, y, at % 2 ? high_half(pair) : low_half(pair), token + t, head, own);
         }
     }
-    // The warp's own columns of `tile` are free by now. They turn its fragments into pieces of 16 bytes.
+    // Once all lanes have read the warp's own columns of `tile`, those turn its fragments into pieces of 16 bytes.
+    __syncwarp();
     const int first_piece = threadIdx.x / 32 * 2;
 #pragma unroll
     for (int at = 0; at < 16; ++at) {
