@@ -9,8 +9,6 @@
 #include "linear.cuh"
 
 constexpr int CLUSTER = 2, TILE_M = 128, TILE_N = 256, TILE_K = 128, STAGES = 4;
-// A warp's results leave so many panels at a time.
-constexpr int OUT_PANELS = 1;
 // Where a block's shared memory starts. With this known, the operands' descriptors are constants.
 constexpr int SHARED_START = 1024;
 // A round is so many steps. Their scales come together, and each step's stage is known when compiling.
@@ -28,7 +26,7 @@ struct Stage {
 
 struct Shared {
     Stage stages[STAGES];
-    Results results[8][OUT_PANELS];
+    Results results[8];
     // For each quad of lanes, the scales of its two tokens, times those of the two halves of the weights.
     float4 scales[2][SCALE_STEPS][TILE_M / 2];
     Ring<STAGES, CLUSTER> ring;
@@ -108,19 +106,16 @@ __device__ inline void round_into(Results& results, const Sums& sums, int panel,
 
 // The results leave by TMA, while the warp goes on to its next tile.
 template <bool HAS_BIAS>
-__device__ inline void store_tile(Results (&results)[OUT_PANELS], const Sums& sums, const Args& args, const TensorMap& out,
-                                  int first_token, int first_row) {
+__device__ inline void store_tile(Results& results, const Sums& sums, const Args& args, const TensorMap& out, int first_token, int first_row) {
 #pragma unroll
-    for (int first = 0; first < TILE_N / 64; first += OUT_PANELS) {
+    for (int panel = 0; panel < TILE_N / 64; ++panel) {
         await_stored_boxes();
         __syncwarp();
-#pragma unroll
-        for (int at = 0; at < OUT_PANELS; ++at) round_into<HAS_BIAS>(results[at], sums, first + at, args, first_row);
+        round_into<HAS_BIAS>(results, sums, panel, args, first_row);
         publish_to_async();
         __syncwarp();
         if (threadIdx.x % 32 == 0) {
-#pragma unroll
-            for (int at = 0; at < OUT_PANELS; ++at) store_box(results[at].piece(0, 0), out, first_row + 64 * (first + at), first_token);
+            store_box(results.piece(0, 0), out, first_row + 64 * panel, first_token);
             commit_stored_boxes();
         }
     }
