@@ -38,8 +38,10 @@ fn kernel(name: &'static str) -> Kernel {
 }
 
 fn kernels(target: &Target) -> Vec<Kernel> {
-    let steps = [kernel("moe_activate"), kernel("moe_sum"), fp8_quantize::groups_kernel(true)];
-    steps.into_iter().chain(hopper_experts::kernels(target)).collect()
+    let steps = [kernel("moe_activate"), kernel("moe_sum")];
+    // Only W8A8 quantizes its activation, and that needs FP8 tensor cores.
+    let quantizing = target.has_fp8().then(|| fp8_quantize::groups_kernel(true));
+    steps.into_iter().chain(quantizing).chain(hopper_experts::kernels(target)).collect()
 }
 
 fn per_run(name: &'static str, args: &Args) -> Launch {
