@@ -156,6 +156,7 @@ impl DType {
     #[inline]
     pub fn round(self, x: f64) -> f64 {
         match (self, self.format()) {
+            (Self::BF16, _) if (x as f32).is_normal() => round_normal_to_bf16(x),
             (_, Some(format)) => format.encode(x).map_or(x, |code| format.decode(code)),
             (Self::F32, _) => f64::from(x as f32),
             _ => x,
@@ -249,5 +250,31 @@ impl JsonSchema for DType {
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
+    }
+}
+
+/// The commonest rounding, without a detour through the code. Past the largest bf16 it gives infinity.
+#[inline]
+fn round_normal_to_bf16(x: f64) -> f64 {
+    const DROPPED_BITS: u32 = 52 - 7;
+    let is_odd = x.to_bits() >> DROPPED_BITS & 1;
+    let bits = x.to_bits() + (1 << (DROPPED_BITS - 1)) - 1 + is_odd;
+    f64::from(f64::from_bits(bits >> DROPPED_BITS << DROPPED_BITS) as f32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_rounds_as_its_format_does_around_every_value_and_tie() {
+        let format = DType::BF16.format().unwrap();
+        for half_steps in 0..1_u32 << 17 {
+            let middle = f64::from(f32::from_bits(half_steps << 15));
+            for x in [middle.next_down(), middle, middle.next_up()] {
+                let expected = format.decode(format.encode(x).unwrap());
+                assert_eq!(DType::BF16.round(x).to_bits(), expected.to_bits(), "{x:e}");
+            }
+        }
     }
 }

@@ -60,22 +60,7 @@ pub fn run(model: &Model, call: &Call, memory: &mut Memory) -> Result<()> {
 }
 
 fn round(dtype: DType, x: f32) -> f32 {
-    narrow(dtype, x.into())
-}
-
-/// Rounds as [`DType::round`] does. The probes make this the hottest code of the tests.
-#[inline(always)]
-fn narrow(dtype: DType, x: f64) -> f32 {
-    const DROPPED_BITS: u32 = 52 - 7;
-    match dtype {
-        DType::F32 => x as f32,
-        DType::BF16 if (x as f32).is_normal() => {
-            let is_odd = x.to_bits() >> DROPPED_BITS & 1;
-            let bits = x.to_bits() + (1 << (DROPPED_BITS - 1)) - 1 + is_odd;
-            f64::from_bits(bits >> DROPPED_BITS << DROPPED_BITS) as f32
-        }
-        _ => dtype.round(x) as f32,
-    }
+    dtype.round(x.into()) as f32
 }
 
 fn real(model: &Model, problem: &Problem, tensor: Tensor, row: usize, scale: f64) -> Vec<f32> {
@@ -248,7 +233,7 @@ impl Kernel<'_> {
             for (sum, terms) in out.iter_mut().zip(&terms) {
                 let exact = f64::from(*sum) + terms;
                 let toward_zero = f64::from_bits(exact.to_bits() >> 29 << 29);
-                *sum = narrow(accumulator, if truncates { toward_zero } else { exact });
+                *sum = accumulator.round(if truncates { toward_zero } else { exact }) as f32;
             }
         }
         (out.into_iter().map(|x| x / late).collect(), top + total.ln())
