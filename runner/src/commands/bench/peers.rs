@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::case_runner::CaseRunner;
 use crate::commands::BackendArgs;
 use crate::python::{self, Package};
-use crate::report::Status;
+use crate::report::{Status, say};
 use crate::worker::interrupted;
 
 /// Longer vectors, or more requests for one process, would not fit on a command line.
@@ -110,30 +110,55 @@ pub fn time(requests: &[PeerRequest], gpu: Option<usize>) -> Result<Vec<Reply>> 
 
 /// Times each workload through its adapters, and keeps the fastest one whose result is right.
 pub fn add_adapters(replies: &mut [Reply], workloads: &[&Workload], options: &BackendArgs) {
-    let mut errors = vec![Vec::new(); replies.len()];
+    let mut attempts = vec![Vec::new(); replies.len()];
     // A library takes long to import, so each adapter starts once.
-    for adapter in BTreeSet::from_iter(workloads.iter().flat_map(|it| &it.adapters)) {
+    let adapters = BTreeSet::from_iter(workloads.iter().flat_map(|it| &it.adapters));
+    for adapter in adapters.into_iter().take_while(|_| !interrupted()) {
         let mut runner = start(adapter, options).map_err(|cause| format!("{cause:#}"));
-        let is_served = |at: &usize| workloads[*at].adapters.contains(adapter);
-        for at in (0..workloads.len()).filter(is_served).take_while(|_| !interrupted()) {
-            let timed = runner.as_mut().map_err(|cause| cause.clone()).and_then(|runner| {
-                time_adapter(runner, workloads[at]).map_err(|cause| format!("{cause:#}"))
-            });
-            let reply = &mut replies[at];
-            match timed {
-                Ok((ms, version)) if reply.ms.is_none_or(|best| ms < best) => {
-                    (reply.ms, reply.version, reply.settings) =
-                        (Some(ms), Some(version), Some(adapter.clone()));
-                }
-                Ok(_) => {}
-                Err(cause) => errors[at].push(format!("{adapter}: {cause}")),
+        for (workload, attempts) in workloads.iter().zip(&mut attempts) {
+            if !workload.adapters.contains(adapter) || interrupted() {
+                continue;
             }
+            let timed = runner.as_mut().map_err(|cause| cause.clone()).and_then(|runner| {
+                time_adapter(runner, workload).map_err(|cause| format!("{cause:#}"))
+            });
+            attempts.extend((!interrupted()).then_some((adapter.as_str(), timed)));
         }
     }
-    for ((reply, workload), errors) in replies.iter_mut().zip(workloads).zip(errors) {
-        if !workload.adapters.is_empty() {
-            reply.error = reply.ms.is_none().then(|| errors.join("; "));
+    for ((reply, workload), attempts) in replies.iter_mut().zip(workloads).zip(attempts) {
+        if !workload.adapters.is_empty()
+            && let Some(left_out) = reply.take_fastest(attempts, workload.adapters.len())
+        {
+            say(&format!("{}: {} is timed without {left_out}", workload.id, workload.peer));
         }
+    }
+}
+
+/// An adapter, with the result of [`time_adapter`].
+type Attempt<'a> = (&'a str, Result<(f64, String), String>);
+
+impl Reply {
+    /// If it takes a time, returns the adapters that failed, and why. A peer gets no time unless
+    /// all of its `adapters` were tried, since the missing one may be the fastest.
+    fn take_fastest(&mut self, attempts: Vec<Attempt>, adapters: usize) -> Option<String> {
+        if attempts.len() < adapters {
+            self.error = Some("the run was interrupted".into());
+            return None;
+        }
+        let mut errors = Vec::new();
+        for (adapter, timed) in attempts {
+            match timed {
+                Ok((ms, version)) if self.ms.is_none_or(|best| ms < best) => {
+                    (self.ms, self.version, self.settings) =
+                        (Some(ms), Some(version), Some(adapter.into()));
+                }
+                Ok(_) => {}
+                Err(cause) => errors.push(format!("{adapter}: {cause}")),
+            }
+        }
+        let errors = errors.join("; ");
+        self.error = self.ms.is_none().then(|| errors.clone());
+        (self.ms.is_some() && !errors.is_empty()).then_some(errors)
     }
 }
 
@@ -147,4 +172,30 @@ fn time_adapter(runner: &mut CaseRunner, workload: &Workload) -> Result<(f64, St
     let (record, _) = runner.attempt(&workload.case, true)?;
     ensure!(record.status == Status::Pass, "{}", record.describe());
     Ok((record.ms.context("it reported no time")?, runner.worker.device.clone()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ratio_never_hides_an_adapter_that_was_not_timed() {
+        let timed = |adapter, ms| (adapter, Ok((ms, "1.0".to_owned())));
+        let failed = |adapter| (adapter, Err("it crashed".to_owned()));
+        let outcome = |attempts| {
+            let mut reply = Reply::default();
+            let left_out = reply.take_fastest(attempts, 2);
+            (reply.ms.zip(reply.settings), reply.error, left_out)
+        };
+        let text = |text: &str| Some(text.to_owned());
+
+        let both = outcome(vec![timed("slow", 2.0), timed("fast", 1.0)]);
+        assert_eq!(both, (Some(1.0).zip(text("fast")), None, None));
+        let one = outcome(vec![timed("slow", 2.0), failed("fast")]);
+        assert_eq!(one, (Some(2.0).zip(text("slow")), None, text("fast: it crashed")));
+        let neither = outcome(vec![failed("slow"), failed("fast")]);
+        assert_eq!(neither, (None, text("slow: it crashed; fast: it crashed"), None));
+        let cut_short = outcome(vec![timed("slow", 2.0)]);
+        assert_eq!(cut_short, (None, text("the run was interrupted"), None));
+    }
 }
