@@ -3,32 +3,47 @@
 #include "overlap.cuh"
 
 // The slots that a thread starts to load before it uses the first.
-constexpr int BATCH = 4;
+constexpr int BATCH = 8;
+
+// A bit for each slot of a batch that has an expert.
+__device__ inline unsigned live_slots(const Args& args, int token, int first) {
+    unsigned live = 0;
+#pragma unroll
+    for (int choice = first; choice < first + BATCH; ++choice) {
+        if (choice < args.top_k && load_index(args.topk_ids, token, choice) >= 0) live |= 1 << choice - first;
+    }
+    return live;
+}
 
 extern "C" __global__ void moe_sum(const __grid_constant__ Args args) {
     const ChannelRun run = ChannelRun::of_thread(args.width);
-    overlap_launches();
     const int token = run.row;
+    // No earlier launch writes the ids, so they are read during the wait.
+    unsigned live = token < args.rows ? live_slots(args, token, 0) : 0;
+    overlap_launches();
     if (token >= args.rows) return;
-    float sums[8] = {};
-    const auto add = [&](int choice, const float (&x)[8]) {
-        const bool has_expert = load_index(args.topk_ids, token, choice) >= 0;
+    float sums[8] = {}, x[8];
+    const auto add = [&] {
 #pragma unroll
-        for (int at = 0; at < 8; ++at) sums[at] += has_expert ? x[at] : 0.0f;
+        for (int at = 0; at < 8; ++at) sums[at] += x[at];
     };
-    float x[8];
-    int choice = 0;
-    for (; run.width % 8 == 0 && args.from.dtype != F32 && choice + BATCH <= args.top_k; choice += BATCH) {
-        uint4 pieces[BATCH];
+    for (int first = 0; first < args.top_k; first += BATCH) {
+        const int slot = token * args.top_k + first;
+        if (first > 0) live = live_slots(args, token, first);
+        if (run.width % 8 == 0 && args.from.dtype != F32) {
+            uint4 pieces[BATCH] = {};
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) pieces[i] = *(const uint4*)address(args.from, token * args.top_k + choice + i, run.first);
+            for (int i = 0; i < BATCH; ++i) {
+                if (live >> i & 1) pieces[i] = *(const uint4*)address(args.from, slot + i, run.first);
+            }
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) ChannelRun::widen(x, pieces[i], args.from.dtype), add(choice + i, x);
-    }
+            for (const uint4& piece : pieces) ChannelRun::widen(x, piece, args.from.dtype), add();
+        } else {
 #pragma unroll 1
-    for (; choice < args.top_k; ++choice) {
-        ChannelRun{token * args.top_k + choice, run.first, run.width}.read(x, args.from);
-        add(choice, x);
+            for (int i = 0; i < BATCH; ++i) {
+                if (live >> i & 1) ChannelRun{slot + i, run.first, run.width}.read(x, args.from), add();
+            }
+        }
     }
     run.write(sums, args.to);
 }

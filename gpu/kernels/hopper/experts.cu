@@ -9,7 +9,10 @@
 #include "linear.cuh"
 #include "overlap.cuh"
 
-constexpr int TILE_N = 128, TILE_K = 128, STAGES = TILE_M > 64 ? 5 : 8;
+constexpr int TILE_N = 128, TILE_K = 128, STAGES = TILE_M > 64 ? 5 : 4;
+// With few tokens a block needs few registers. It leaves the rest to the launches before and after it,
+// which can then be set up while it runs.
+constexpr bool IS_LIGHT = TILE_M == 16;
 
 typedef float Sums[TILE_M / 8][4];
 
@@ -64,14 +67,23 @@ __device__ inline void produce(Shared& shared, const Args& args, const TensorMap
 #pragma unroll
         for (int i = 0; i < SCALE_TURNS; ++i) scales[i] = row_of(args.a_scale, slots[i]);
 
+        const auto fetch_weights = [&](int step, unsigned turn) {
+            Barrier& full = shared.ring.full[turn % STAGES];
+            full.expect(sizeof(Stage::w));
+            copy_box(shared.stages[turn % STAGES].w.piece(0, 0), w, full, step * TILE_K, first_row, expert);
+        };
+        // The first weights come while the launch before this one still writes the tokens.
+        const int early_steps = turn == 0 ? min(steps, STAGES) : 0;
+        for (int step = 0; threadIdx.x == 0 && step < early_steps; ++step) fetch_weights(step, step);
+        if (turn == 0) await_earlier_launch();
+
 #pragma unroll 1
         for (int step = 0; step < steps; ++step, ++turn) {
             const int block = step * TILE_K / args.block_depth, column = step * TILE_K + 16 * piece;
             Barrier& full = shared.ring.claim(turn);
             Stage& stage = shared.stages[turn % STAGES];
             if (threadIdx.x == 0) {
-                full.expect(sizeof stage.w);
-                copy_box(stage.w.piece(0, 0), w, full, step * TILE_K, first_row, expert);
+                if (step >= early_steps) fetch_weights(step, turn);
                 copy_float(stage.w_scale, address(args.w_scale, expert, row_block, block), true);
             }
 #pragma unroll
@@ -139,17 +151,21 @@ __device__ inline void consume(Shared& shared, const Args& args) {
     });
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1)
+extern "C" __global__ void __launch_bounds__(384, IS_LIGHT ? 3 : 1)
     hopper_experts(const __grid_constant__ Args args, const __grid_constant__ TensorMap w) {
     Shared& shared = shared_storage<Shared>();
     if (threadIdx.x == 0) shared.ring.init(1 + 128, 8);
     sync_blocks();
-    overlap_launches();
+    // The first product lets later launches start only once the slots are sorted, so the second need not wait for that.
+    if (!args.is_second) await_earlier_launch();
+    allow_next_launch();
     if (warp_index() < 4) {
-        shrink_registers<72>();
+        if (!IS_LIGHT) shrink_registers<72>();
         produce(shared, args, w);
     } else {
-        grow_registers<216>();
+        if (!IS_LIGHT) grow_registers<216>();
         consume(shared, args);
     }
+    // A block without a task has not waited yet.
+    await_earlier_launch();
 }

@@ -38,11 +38,8 @@ __device__ inline void commit_stored_boxes() { asm volatile("cp.async.bulk.commi
 __device__ inline void await_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Addresses and sizes are multiples of 16.
-__device__ inline void copy_bulk(void* to, const char* from, int bytes, Barrier& arrival, bool is_read_once = false) {
-#define COPY_BULK "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define OPERANDS "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(arrival.at())
-    if (is_read_once) asm volatile(COPY_BULK ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::OPERANDS, "l"(evict_first()) : "memory");
-    else asm volatile(COPY_BULK " [%0], [%1], %2, [%3];" ::OPERANDS : "memory");
-#undef COPY_BULK
-#undef OPERANDS
+__device__ inline void copy_bulk(void* to, const char* from, int bytes, Barrier& arrival) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(arrival.at())
+                 : "memory");
 }

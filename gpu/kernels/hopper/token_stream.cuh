@@ -1,11 +1,11 @@
-// The frame of a decode. Each of four warps takes one KV head, and a fifth fetches the four heads of
+// The frame of a decode. Each of STREAM_HEADS warps takes one KV head. One more fetches those heads of
 // a token in one copy, so that memory is read in long runs.
 #pragma once
 #include "hopper/roles.cuh"
 #include "hopper/tma.cuh"
 #include "overlap.cuh"
 
-constexpr int STREAM_HEADS = 4, STREAM_THREADS = 32 * (STREAM_HEADS + 1);
+constexpr int STREAM_THREADS = 32 * (STREAM_HEADS + 1);
 
 // A stage has 32 rows, one from each lane.
 template <int ROW_BYTES, int PITCH, int STAGES>
@@ -20,16 +20,16 @@ struct TokenStream {
         allow_next_launch();
     }
 
-    // `locate(tile)` is where this lane's row lies. `spare` stages stay unused.
-    template <typename Locate>
-    __device__ void feed(int tiles, Locate locate, int spare = 0, bool is_read_once = false) {
+    // `locate(tile)` finds this lane's row, and `copy(to, found, arrival)` starts its copy. `spare` stages stay unused.
+    template <typename Locate, typename Copy>
+    __device__ void feed(int tiles, Locate locate, Copy copy, int spare = 0) {
         for (int tile = 0; tile < tiles; ++tile) {
-            const char* from = locate(tile);
+            const auto found = locate(tile);
             if (spare > 0) ring.claim(tile + spare);
             Barrier& full = ring.claim(tile);
             if (threadIdx.x % 32 == 0) full.expect(32 * ROW_BYTES);
             __syncwarp();
-            copy_bulk(rows[tile % STAGES][threadIdx.x % 32], from, ROW_BYTES, full, is_read_once);
+            copy(rows[tile % STAGES][threadIdx.x % 32], found, full);
         }
     }
 

@@ -78,9 +78,10 @@ extern "C" __global__ void __launch_bounds__(STREAM_THREADS)
     stream.init();
     if (warp == STREAM_HEADS) {
         // Keys past the end repeat the last one.
-        return stream.feed(tiles, [&](int tile) {
+        const auto locate = [&](int tile) {
             return (const char*)work.locate(args, min(work.start + tile * BLOCK_KEYS + lane, work.end - 1));
-        });
+        };
+        return stream.feed(tiles, locate, [](char* to, const char* from, Barrier& arrival) { copy_bulk(to, from, 4 * PITCH, arrival); });
     }
 
     unsigned q[WIDTH / 16][4];

@@ -19,6 +19,7 @@ pub struct TensorMap {
     byte_strides: [u64; 3],
     box_sizes: [u32; 4],
     swizzle: sys::CUtensorMapSwizzle,
+    promotion: sys::CUtensorMapL2promotion,
 }
 
 /// An axis beside that of the rows' own elements.
@@ -40,6 +41,7 @@ impl TensorMap {
             byte_strides: [16; 3],
             box_sizes: [(BOX_BYTES / element_bytes) as u32, 1, 1, 1],
             swizzle: sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            promotion: sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         };
         for (at, axis) in axes.iter().enumerate() {
             (map.sizes[at + 1], map.box_sizes[at + 1]) = (axis.size as u64, axis.in_box as u32);
@@ -62,6 +64,12 @@ impl TensorMap {
         Self { swizzle: sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE, ..self }
     }
 
+    /// L2 fetches only what a copy asks for. If a box is one long run of memory, fetching ahead
+    /// gains nothing, and slows down an H200 by a tenth.
+    pub fn without_promotion(self) -> Self {
+        Self { promotion: sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_NONE, ..self }
+    }
+
     pub fn encode(&self) -> Result<sys::CUtensorMap> {
         let dtype = match self.element_bytes {
             1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -81,7 +89,7 @@ impl TensorMap {
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 self.swizzle,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                self.promotion,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };

@@ -12,12 +12,28 @@ pub const SHARED_BYTES: usize = 227 << 10;
 /// A group of warps that produces, and two that consume.
 pub const THREADS: usize = 384;
 
-/// The decode kernels, as in `token_stream.cuh`: two blocks fit on a multiprocessor.
-pub mod stream {
-    pub const HEADS: usize = 4;
-    pub const THREADS: usize = 32 * (HEADS + 1);
-    pub const SHARED_BYTES: usize = 104 << 10;
-    pub const RESIDENT: usize = 2;
+/// A block of a decode kernel, as in `token_stream.cuh`.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    /// The KV heads that it takes.
+    pub heads: usize,
+}
+
+impl Stream {
+    /// The KV heads that a multiprocessor has room for.
+    pub const RESIDENT_HEADS: usize = 8;
+
+    pub fn threads(self) -> usize {
+        32 * (self.heads + 1)
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        self.heads * (28 << 10)
+    }
+
+    pub fn defines(self) -> [(&'static str, usize); 2] {
+        [("STREAM_HEADS", self.heads), ("SHARED_BYTES", self.shared_bytes())]
+    }
 }
 
 impl Planner<'_> {

@@ -23,11 +23,17 @@ pub struct HopperExperts<'a> {
     map: TensorMap,
 }
 
+/// A block of the smallest tile leaves room for the launches beside it, but not for a second block.
+/// Two on one multiprocessor would finish after all the others.
+fn shared_bytes(tile_tokens: usize) -> usize {
+    if tile_tokens == TILES[0].0 { 120 << 10 } else { hopper::SHARED_BYTES }
+}
+
 fn kernel(tile_tokens: usize) -> Kernel {
     Kernel {
         name: "hopper_experts",
         args: Args::declaration() + &wgmma::declarations(DType::E4M3, &[tile_tokens]),
-        defines: vec![("TILE_M", tile_tokens), ("SHARED_BYTES", hopper::SHARED_BYTES)],
+        defines: vec![("TILE_M", tile_tokens), ("SHARED_BYTES", shared_bytes(tile_tokens))],
     }
 }
 
@@ -85,6 +91,7 @@ impl<'a> HopperExperts<'a> {
         let (tasks, args) = gridded(&self.weights, places, tiles, args)?;
         int(tasks)?;
         let kernel = kernel(self.tile_tokens);
-        Ok(Launch::persistent(kernel, (tasks, 1), target, &args, vec![self.map]).overlapping())
+        let launch = Launch::persistent(kernel, (tasks, 1), target, &args, vec![self.map]);
+        Ok(Launch { shared_bytes: shared_bytes(self.tile_tokens), ..launch.overlapping() })
     }
 }

@@ -50,7 +50,8 @@ c_struct!(Args {
     tiles_n: i32,
     group: i32,
     stages: i32,
-    padding: i32,
+    /// Whether this is the second product of a layer of experts.
+    is_second: i32,
 });
 
 /// A build of the tiled kernel.

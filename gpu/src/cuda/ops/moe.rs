@@ -129,6 +129,7 @@ fn plan(planner: &mut Planner) -> Result<Vec<Launch>> {
         out,
         topk_weights: planner.input("topk_weights"),
         slots_per_row: 1,
+        is_second: 1,
         ..sorted
     };
     launches.push(second.launch(planner, dtype, room, args)?);

@@ -8,7 +8,7 @@ use kernproof_reference::ops::turboquant::encode::TurboquantEncode;
 use kernproof_reference::turboquant::{KeyFormat, Slot};
 use kernproof_reference::{DType, Op, Precision};
 
-use super::hopper::stream;
+use super::hopper::Stream;
 use super::{Implementation, Launch, Planner, int, merge, require_aligned};
 use crate::cuda::args::{Tensor, TurboSlot, c_struct};
 use crate::cuda::{Kernel, Target};
@@ -16,6 +16,7 @@ use crate::{strict_precision, unsupported};
 
 /// The head sizes that attention is compiled for. A call takes the first that holds it.
 const WIDTHS: [usize; 3] = [128, 256, 512];
+const STREAM: Stream = Stream { heads: 4 };
 const HOPPER_WIDTHS: [usize; 2] = [128, 256];
 const BLOCK_HEADS: usize = 16;
 const MAX_SPLITS: usize = 64;
@@ -64,12 +65,8 @@ fn attention_kernel(width: usize) -> Kernel {
 }
 
 fn hopper_kernel(width: usize) -> Kernel {
-    let defines = vec![
-        ("IS_BF16", 0),
-        ("LOSSY", 0),
-        ("WIDTH", width),
-        ("SHARED_BYTES", stream::SHARED_BYTES),
-    ];
+    let defines =
+        [&[("IS_BF16", 0), ("LOSSY", 0), ("WIDTH", width)][..], &STREAM.defines()].concat();
     Kernel { name: "hopper_turboquant", args: Args::declaration(), defines }
 }
 
@@ -179,13 +176,13 @@ fn attend(planner: &mut Planner) -> Result<Vec<Launch>> {
         (HOPPER_WIDTHS.contains(&problem.slot.width), "head size 128 or 256"),
         (planner.call.inputs["query"].dtype.size() == 2, "a 16-bit query"),
         (
-            is_aligned && cache.heads % stream::HEADS == 0,
+            is_aligned && cache.heads % STREAM.heads == 0,
             "KV heads in fours, in pages aligned to 16 bytes",
         ),
     ];
     let (kernel, block_heads, threads, shared_bytes) =
         match planner.takes_hopper("TurboQuant", &needs)? {
-            true => (hopper_kernel(width), stream::HEADS, stream::THREADS, stream::SHARED_BYTES),
+            true => (hopper_kernel(width), STREAM.heads, STREAM.threads(), STREAM.shared_bytes()),
             false => (attention_kernel(width), 1, 128, shared_bytes(width)),
         };
     let blocks = problem.requests * cache.heads / block_heads * problem.group.div_ceil(BLOCK_HEADS);

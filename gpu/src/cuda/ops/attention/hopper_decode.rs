@@ -5,24 +5,29 @@ use kernproof_reference::DType;
 use kernproof_reference::ops::attention::Problem;
 
 use super::tiling::splits_to_fill;
-use super::{Args, Served, needs_16_bits, needs_no_additions, needs_no_bias, with_merge};
-use crate::cuda::ops::hopper::{SHARED_BYTES, THREADS, stream};
+use super::{
+    Args, Served, needs_16_bits, needs_no_additions, needs_no_bias, pages_and_tokens, with_merge,
+};
+use crate::cuda::args::Tensor;
+use crate::cuda::ops::hopper::{SHARED_BYTES, Stream, THREADS};
 use crate::cuda::ops::{Launch, Planner, int};
+use crate::cuda::tensor_map::{Axis, TensorMap};
 use crate::cuda::{Kernel, wgmma};
 
-const DECODE_HEAD_SIZES: [usize; 2] = [64, 128];
+/// The head size, and the KV heads of a block. A call takes the first build that fits, since longer
+/// runs of memory are read faster.
+const DECODES: [(usize, Stream); 3] =
+    [(128, Stream { heads: 8 }), (128, Stream { heads: 4 }), (64, Stream { heads: 4 })];
 const DECODE_ROWS: usize = 16;
+/// The dims in a line of 128 bytes.
+const LINE_DIMS: usize = 64;
 /// The rows of a block of the latent kernel, and the most channels of its V.
 const LATENT_ROWS: usize = 64;
 const LATENT_VALUES: usize = 512;
 
-fn decode_kernel(dtype: DType, head_size: usize) -> Kernel {
-    let defines = vec![
-        ("IS_BF16", usize::from(dtype == DType::BF16)),
-        ("LOSSY", 0),
-        ("DK", head_size),
-        ("SHARED_BYTES", stream::SHARED_BYTES),
-    ];
+fn decode_kernel(dtype: DType, head_size: usize, stream: Stream) -> Kernel {
+    let own = [("IS_BF16", usize::from(dtype == DType::BF16)), ("LOSSY", 0), ("DK", head_size)];
+    let defines = [&own[..], &stream.defines()].concat();
     Kernel { name: "hopper_decode", args: Args::declaration(), defines }
 }
 
@@ -37,7 +42,7 @@ fn latent_kernel(dtype: DType) -> Kernel {
 }
 
 pub fn kernels(dtype: DType) -> impl Iterator<Item = Kernel> {
-    let decodes = DECODE_HEAD_SIZES.map(|head_size| decode_kernel(dtype, head_size));
+    let decodes = DECODES.map(|(head_size, stream)| decode_kernel(dtype, head_size, stream));
     decodes.into_iter().chain([latent_kernel(dtype)])
 }
 
@@ -51,35 +56,49 @@ pub fn plan(
     if head_size > LATENT_VALUES {
         return plan_latent(planner, problem, served);
     }
-    let is_built = head_size == problem.v_head_size && DECODE_HEAD_SIZES.contains(&head_size);
-    let are_adjacent =
-        [args.k, args.v].iter().all(|keys| keys.byte_strides[2] == 2 * head_size as i64);
+    let mut streams =
+        DECODES.iter().filter(|(size, _)| *size == head_size).map(|(_, stream)| *stream).peekable();
+    let is_built = head_size == problem.v_head_size && streams.peek().is_some();
+    let fitting =
+        streams.find(|stream| problem.kv_heads.is_multiple_of(stream.heads)).and_then(|stream| {
+            let map = |keys| heads_map(problem, keys, stream);
+            Some((stream, vec![map(args.k)?, map(args.v)?]))
+        });
     let needs = [
         needs_16_bits(problem),
         needs_no_additions(problem),
         (is_built, "head size 64 or 128"),
-        (
-            are_adjacent && problem.kv_heads.is_multiple_of(stream::HEADS),
-            "KV heads side by side, in fours",
-        ),
+        (fitting.is_some() || !is_built, "KV heads side by side, in fours"),
     ];
-    if !planner.takes_hopper("decode", &needs)? {
+    let (true, Some((stream, maps))) = (planner.takes_hopper("decode", &needs)?, fitting) else {
         return Ok(None);
-    }
-    let args = served.in_blocks_of(DECODE_ROWS)?;
-    let blocks = served.count * args.row_blocks as usize * problem.kv_heads / stream::HEADS;
-    let room = stream::RESIDENT * planner.target.multiprocessors;
-    let args = Args {
-        splits: int(splits_to_fill(room, blocks, served.keys))?,
-        has_fast_memory: planner.target.device.contains("H200").into(),
-        ..args
     };
-    let kernel = decode_kernel(problem.out_type(), head_size);
+    let args = served.in_blocks_of(DECODE_ROWS)?;
+    let heads = served.count * args.row_blocks as usize * problem.kv_heads;
+    let room = Stream::RESIDENT_HEADS * planner.target.multiprocessors;
+    let args = Args { splits: int(splits_to_fill(room, heads, served.keys))?, ..args };
+    let kernel = decode_kernel(problem.out_type(), head_size, stream);
     let launches = with_merge(planner, problem, args, |args| Launch {
-        shared_bytes: stream::SHARED_BYTES,
-        ..Launch::simple(kernel, args.tasks(problem) / stream::HEADS, stream::THREADS, args)
+        shared_bytes: stream.shared_bytes(),
+        maps,
+        ..Launch::simple(kernel, args.tasks(problem) / stream.heads, stream.threads(), args)
     });
     launches.map(Some)
+}
+
+/// K or V by dim, line of a token's heads, token and page. A box has the heads of one block.
+/// `None` if the heads do not lie side by side.
+fn heads_map(problem: &Problem, keys: Tensor, stream: Stream) -> Option<TensorMap> {
+    let [page, token, head, dim] = keys.byte_strides;
+    let (pages, tokens) = pages_and_tokens(problem);
+    let lines = problem.head_size / LINE_DIMS;
+    let by_lines = Tensor { byte_strides: [page, token, 2 * LINE_DIMS as i64, dim], ..keys };
+    let axes = [(2, problem.kv_heads * lines, stream.heads * lines), (1, tokens, 1), (0, pages, 1)];
+    let axes = axes.map(|(index, size, in_box)| Axis { index, size, in_box });
+    let are_adjacent = head == 2 * problem.head_size as i64;
+    TensorMap::new(by_lines, 2, LINE_DIMS, &axes)
+        .filter(|_| are_adjacent)
+        .map(TensorMap::without_promotion)
 }
 
 fn plan_latent(

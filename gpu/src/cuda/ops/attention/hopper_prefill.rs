@@ -5,7 +5,7 @@ use kernproof_reference::DType;
 use kernproof_reference::nvfp4::Qdq;
 use kernproof_reference::ops::attention::Problem;
 
-use super::{Args, Served, needs_16_bits, needs_no_additions, needs_no_bias};
+use super::{Args, Served, needs_16_bits, needs_no_additions, needs_no_bias, pages_and_tokens};
 use crate::cuda::args::Tensor;
 use crate::cuda::ops::hopper::SHARED_BYTES;
 use crate::cuda::ops::{Launch, Planner, int};
@@ -200,8 +200,7 @@ fn rel_logits_map(problem: &Problem, args: &Args) -> Option<TensorMap> {
 }
 
 fn keys_map(problem: &Problem, keys: Tensor, width: usize, box_keys: usize) -> Option<TensorMap> {
-    let outer = problem.k.shape()[0];
-    let (pages, tokens) = problem.pages.map_or((1, outer), |pages| (outer, pages.size));
+    let (pages, tokens) = pages_and_tokens(problem);
     paged_map(keys, [pages, tokens, problem.kv_heads, width], box_keys)
 }
 

@@ -99,8 +99,7 @@ c_struct!(Args {
     /// How far a query may see ahead within a span.
     span_reach: i32,
     chunk_size: i32,
-    /// Read only by Hopper's decode.
-    has_fast_memory: i32,
+    padding: i32,
 });
 
 /// The sequences that one launch serves.
@@ -267,6 +266,12 @@ fn with_merge(
     let merge =
         (args.splits > 1).then(|| redirect_to_scratch(planner, problem, &mut args)).transpose()?;
     Ok(std::iter::once(attend(&args)).chain(merge).collect())
+}
+
+/// The sizes of the first two axes of K and V. A packed tensor is a single page.
+fn pages_and_tokens(problem: &Problem) -> (usize, usize) {
+    let outer = problem.k.shape()[0];
+    problem.pages.map_or((1, outer), |pages| (outer, pages.size))
 }
 
 fn needs_16_bits(problem: &Problem) -> (bool, &'static str) {
