@@ -67,16 +67,22 @@ __device__ inline void feed_scales(Shared& shared, const Args& args) {
     const int own_step = threadIdx.x % 8, first_quad = threadIdx.x % 64 / 8;
     unsigned turn = 0;
     for_own_tiles(args, [&](int first_token, int first_row, int steps) {
+        const auto block_of = [&](int row) { return unsigned(min(row, args.rows - 1)) / args.block_rows; };
+        const unsigned left_block = block_of(first_row), right_block = block_of(first_row + TILE_N / 2);
         for (int first = 0; first < steps; first += SCALE_STEPS, ++turn) {
-            const int block = min(first + own_step, steps - 1) * TILE_K / args.block_depth;
-            const auto of_row = [&](int row) { return load_scale(args.w_scale, 0, min(row, args.rows - 1) / args.block_rows, block); };
-            const auto of_token = [&](int token) { return load_scale(args.a_scale, min(token, args.slots - 1), block); };
-            const float left = of_row(first_row), right = of_row(first_row + TILE_N / 2);
+            const unsigned block = unsigned(min(first + own_step, steps - 1) * TILE_K) / args.block_depth;
+            const float left = load_scale(args.w_scale, 0, left_block, block), right = load_scale(args.w_scale, 0, right_block, block);
+            // All loads are on their way at once. One after the other, they would take longer than the round.
+            float of_tokens[TILE_M / 8];
+            const char* from = address(args.a_scale, first_token + first_quad, block);
+#pragma unroll
+            for (int at = 0; at < TILE_M / 8; ++at, from += 8 * args.a_scale.byte_strides[0]) {
+                of_tokens[at] = 8 * at < args.slots - first_token - first_quad ? __ldg((const float*)from) : 0.0f;
+            }
             Barrier& full = shared.scale_ring.claim(turn);
-#pragma unroll 2
+#pragma unroll
             for (int warp = 0; warp < 8; ++warp) {
-                const int token = first_token + 16 * warp + first_quad;
-                const float upper = of_token(token), lower = of_token(token + 8);
+                const float upper = of_tokens[2 * warp], lower = of_tokens[2 * warp + 1];
                 shared.scales[turn % 2][own_step][8 * warp + (first_quad ^ own_step)] = {upper * left, lower * left, upper * right, lower * right};
             }
             full.arrive();
