@@ -91,7 +91,7 @@ impl Norm<'_> {
     fn uncentered(&self, row: usize) -> Result<Vec<Approx>> {
         let kept = self.functions.kept;
         let stored = self.problem.residual.map_or(kept, |residual| coarser(kept, residual.dtype()));
-        let sum = self.sum(row)?.into_iter().map(|h| Approx::exact(h).converted_to(stored));
+        let sum = self.sum(row)?.into_iter().map(|h| flushable(h).converted_to(stored));
         Ok(match self.gate(row, GateOrder::Before)? {
             Some(gate) => sum.zip(gate).map(|(h, gate)| (h * gate).kept_alike(kept)).collect(),
             None => sum.collect(),
@@ -141,6 +141,12 @@ impl Norm<'_> {
         let total = mean_square + Approx::exact(self.problem.settings.eps);
         total.rsqrt(sum_error::root_of_squares(self.problem.width))
     }
+}
+
+/// A GPU may read a subnormal f32 as zero, and the norm then multiplies that loss by up to 1 / sqrt(eps).
+fn flushable(h: f64) -> Approx {
+    let lost = if h.abs() < f32::MIN_POSITIVE.into() { h.abs() } else { 0.0 };
+    Approx::new(h, Budget::systematic(lost))
 }
 
 /// The mean of a row, summed in f32.
